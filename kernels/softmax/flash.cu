@@ -1,0 +1,161 @@
+// `flash` and `flash_deterministic`: the variants, the order of launches, and the descriptors.
+#include "kernels/softmax/descriptors.hpp"
+#include "kernels/softmax/flash/backward.hpp"
+#include "kernels/softmax/flash/forward.hpp"
+
+namespace attncheck::inline ATTNCHECK_TARGET {
+namespace flash {
+
+template <class... T>
+struct Types {};
+template <int... D>
+struct HeadDims {};  // rising
+template <class TypeList, class HeadDimList>
+struct Variants {};
+
+using Compiled = Variants<Types<Half, Bfloat16>, HeadDims<32, 64, 128, 256>>;
+
+ATTNCHECK_KERNEL void clear_dq_kernel(const View sums) {
+  if (assigned_row() >= sums.rows()) return;
+  float* row = sums.address<float>(sums.row(assigned_row()));
+  for (int c = assigned_column(); c < sums.columns(); c += kRowLanes) row[c] = 0;
+}
+
+// dQ = scale (the copies of the sum, added in order)
+ATTNCHECK_KERNEL void finish_dq_kernel(const Params p) {
+  const View& dq = p.problem.dq;
+  if (assigned_row() >= dq.rows()) return;
+  const Row row = dq.row(assigned_row());
+  for (int c = assigned_column(); c < dq.columns(); c += kRowLanes) {
+    float sum = 0;
+    for (int64_t copy = 0; copy < p.dq_copies; ++copy) {
+      sum +=
+          *p.dq_sums.address<float>({copy * p.problem.batch + row.batch, row.token, row.head}, c);
+    }
+    dq.store(row, c, sum * p.problem.scale);
+  }
+}
+
+template <class T, int D>
+void run_backward(Queue& queue, const Params& p) {
+  using Tiles = BackwardTiles<T, D>;
+  static_assert(sizeof(Tiles) <= kMaxSharedBytes);
+  const Problem& problem = p.problem;
+  if (!problem.wants_gradients()) return;
+  pack<T>(queue, problem.d_o, p.d_o);
+  launch_rowwise(queue, delta_kernel<T>, problem.o.rows(),
+                 {.problem = problem, .o = problem.o, .d_o = p.d_o, .statistics = p.statistics});
+  launch_rowwise(queue, clear_dq_kernel, p.dq_sums.rows(), p.dq_sums);
+  const Grid grid{.x = problem.batch * problem.hkv * p.splits,
+                  .y = ceil_div(larger(problem.head_dim, problem.value_dim), Tiles::kSlice)};
+  if (grid.x > 0) {
+    launch(queue, backward_kernel<T, D>,
+           {.grid = grid, .threads = kThreads, .shared_bytes = sizeof(Tiles)}, p);
+  }
+  launch_rowwise(queue, finish_dq_kernel, problem.dq.rows(), p);
+}
+
+using Pass = void (*)(Queue&, const Params&);
+
+// One compute type and padded head dim. All NULL when none fits.
+struct Variant {
+  Params (*plan)(const Problem&, DqOrder, Arena&);
+  Pass forward;
+  Pass backward;
+};
+
+bool any_of_qkvo(const Problem& p, Element element) {
+  return p.q.element == element || p.k.element == element || p.v.element == element ||
+         p.o.element == element;
+}
+
+// bf16 wins, because fp16 cannot hold its range.
+Element compute_type(const Problem& p) {
+  const bool bf16 = any_of_qkvo(p, Element::kBfloat16) || p.d_o.element == Element::kBfloat16;
+  return bf16 ? Element::kBfloat16 : Element::kHalf;
+}
+
+template <class T, int... D>
+Variant narrowest_fit(const Problem& problem) {
+  const int head_dims[] = {D...};
+  const Variant variants[] = {{plan<T>, run_forward<T, D>, run_backward<T, D>}...};
+  for (size_t i = 0; i < sizeof...(D); ++i) {
+    if (larger(problem.head_dim, problem.value_dim) <= head_dims[i]) return variants[i];
+  }
+  return {};
+}
+
+template <class... T, int... D>
+Variant choose(const Problem& problem, Variants<Types<T...>, HeadDims<D...>> /*compiled*/) {
+  const Element types[] = {kElementOf<T>...};
+  const Variant variants[] = {narrowest_fit<T, D...>(problem)...};
+  for (size_t i = 0; i < sizeof...(T); ++i) {
+    if (types[i] == compute_type(problem)) return variants[i];
+  }
+  return {};
+}
+
+const char* supports(const attncheck_call* call) {
+  const Problem problem = read_problem(call);
+  if (const char* reason = common_refusal(problem)) return reason;
+  if (larger(problem.head_dim, problem.value_dim) > 256) return "head dims end at 256";
+  if (!any_of_qkvo(problem, Element::kHalf) && !any_of_qkvo(problem, Element::kBfloat16)) {
+    return "one of q, k, v and o must be fp16 or bf16";
+  }
+  if (choose(problem, Compiled{}).plan == nullptr) return "this variant is not compiled";
+  return nullptr;
+}
+
+template <DqOrder Order>
+size_t workspace_bytes(const attncheck_call* call) {
+  if (supports(call) != nullptr) return 0;
+  const Problem problem = read_problem(call);
+  Arena arena;
+  choose(problem, Compiled{}).plan(problem, Order, arena);
+  return arena.used;
+}
+
+template <DqOrder Order, Pass Variant::* Which>
+const char* run(const attncheck_call* call) {
+  if (const char* reason = supports(call)) return reason;
+  const Problem problem = read_problem(call);
+  const Variant variant = choose(problem, Compiled{});
+  Arena arena{.base = call->workspace};
+  Queue queue{.stream = call->stream, .schedule = call->schedule};
+  (variant.*Which)(queue, variant.plan(problem, Order, arena));
+  return queue.error;
+}
+
+template <DqOrder Order>
+attncheck_kernel describe(const char* name, const char* summary) {
+  const char* reproducible = Order == DqOrder::kFixed ? "o lse dq dk dv" : "o lse dk dv";
+  return {.version = ATTNCHECK_INTERFACE_VERSION,
+          .name = name,
+          .summary = summary,
+          .op = "softmax_attention",
+          .device = ATTNCHECK_DEVICE_NAME,
+          .profile = "tensor_core+cast_operands",
+          .domain = "dtype=fp16,bf16 d<=256 dv<=256",
+          .deterministic = reproducible,
+          .batch_invariant = reproducible,
+          .supports = supports,
+          .workspace_bytes = workspace_bytes<Order>,
+          .forward = run<Order, &Variant::forward>,
+          .backward = run<Order, &Variant::backward>};
+}
+
+}  // namespace flash
+
+const attncheck_kernel* flash_kernel() {
+  static const attncheck_kernel kernel = flash::describe<flash::DqOrder::kAny>(
+      "flash", "FlashAttention-2 style on tensor cores, dQ by atomics");
+  return &kernel;
+}
+
+const attncheck_kernel* flash_deterministic_kernel() {
+  static const attncheck_kernel kernel = flash::describe<flash::DqOrder::kFixed>(
+      "flash_deterministic", "FlashAttention-2 style on tensor cores, dQ in a fixed order");
+  return &kernel;
+}
+
+}  // namespace attncheck::inline ATTNCHECK_TARGET

@@ -1,0 +1,50 @@
+// What the flash kernels are given, and how their workspace is laid out.
+#pragma once
+
+#include "kernels/device/tiles.hpp"
+#include "kernels/softmax/statistics.hpp"
+
+namespace attncheck::inline ATTNCHECK_TARGET::flash {
+
+inline constexpr int kWarps = 4;
+inline constexpr int kThreads = kWarps * kWarpSize;
+// The rows that a block owns: queries in the forward pass, keys in the backward pass.
+inline constexpr int kBlockRows = kWarps * kPiece;
+
+// How the key tiles' contributions to dQ are added up.
+enum class DqOrder {
+  kAny,    // one block for each key tile, and all add to one sum
+  kFixed,  // a few blocks, each of which adds its key tiles in turn to a sum of its own
+};
+
+inline constexpr int64_t kFixedOrderSplits = 4;
+
+struct Params {
+  Problem problem;
+  View q, k, v, d_o;  // packed, in the compute type
+  RowStatistics* statistics;
+  int64_t splits;  // the blocks that share out one head's key tiles
+  int64_t dq_copies;
+  View dq_sums;  // fp32 [dq_copies b, tq, hq, d], before the scale
+};
+
+template <class T>
+Params plan(const Problem& problem, DqOrder order, Arena& arena) {
+  const int64_t key_tiles = ceil_div(problem.mask.tk, kBlockRows);
+  const bool fixed = order == DqOrder::kFixed;
+  const int64_t splits = fixed ? smaller(key_tiles, kFixedOrderSplits) : key_tiles;
+  const int64_t dq_copies = fixed ? splits : 1;
+  View all_copies = problem.dq;
+  all_copies.shape[0] *= dq_copies;
+  return {.problem = problem,
+          .q = packed_view<T>(problem.q, arena),
+          .k = packed_view<T>(problem.k, arena),
+          .v = packed_view<T>(problem.v, arena),
+          .d_o = packed_view<T>(problem.d_o, arena),
+          .statistics = arena.take<RowStatistics>(problem.q.rows()),
+          .splits = splits,
+          .dq_copies = dq_copies,
+          .dq_sums = arena.take_like<float>(all_copies)};
+}
+
+}  // namespace attncheck::inline ATTNCHECK_TARGET::flash

@@ -1,0 +1,76 @@
+// The online softmax of one query row, and what the backward pass keeps of it.
+#pragma once
+
+#include "kernels/device/rowwise.hpp"
+#include "kernels/softmax/problem.hpp"
+
+namespace attncheck::inline ATTNCHECK_TARGET {
+
+// The two parts of the LSE stay apart: in fp32, log(sum) vanishes beside a maximum of 1e11.
+struct RowStatistics {
+  float shift;
+  float inverse_sum;
+  float delta;  // dO . O
+
+  ATTNCHECK_DEVICE float probability(float score) const {
+    return exponential(score - shift) * inverse_sum;
+  }
+};
+
+// Statistics are stored as [b, hq, tq].
+ATTNCHECK_DEVICE int64_t statistics_index(const Problem& p, Row query) {
+  return (query.batch * p.hq + query.head) * p.mask.tq + query.token;
+}
+
+struct OnlineSoftmax {
+  float max = -kInfinity;
+  float sum = 0;  // of weight(score), over the keys so far
+
+  // Before the first visible key, subtracting the maximum would give inf - inf.
+  ATTNCHECK_DEVICE float shift() const { return max == -kInfinity ? 0 : max; }
+  ATTNCHECK_DEVICE float weight(float score) const { return exponential(score - shift()); }
+  ATTNCHECK_DEVICE float inverse_sum() const { return sum == 0 ? 0 : 1 / sum; }
+
+  // Returns the factor by which all earlier weights shrink.
+  ATTNCHECK_DEVICE float raise_max(float candidate) {
+    const float old_max = max;
+    max = larger(max, candidate);
+    const float correction = weight(old_max);
+    sum *= correction;
+    return correction;
+  }
+};
+
+// Writes the LSE, which is -inf for a row that sees no key, and the statistics.
+ATTNCHECK_DEVICE void finish_row(const Problem& p, RowStatistics* statistics, Row query,
+                                 const OnlineSoftmax& softmax) {
+  if (p.lse.present()) p.lse.store(query, 0, softmax.shift() + natural_log(softmax.sum));
+  RowStatistics& row = statistics[statistics_index(p, query)];
+  row.shift = softmax.shift();
+  row.inverse_sum = softmax.inverse_sum();
+}
+
+struct DeltaParams {
+  Problem problem;
+  View o;
+  View d_o;
+  RowStatistics* statistics;
+};
+
+// delta = dO . O, which equals the sum over keys of P dP. T is the element type of `d_o`.
+template <class T>
+ATTNCHECK_KERNEL void delta_kernel(const DeltaParams p) {
+  const bool in_range = assigned_row() < p.o.rows();
+  const Row query = p.o.row(in_range ? assigned_row() : 0);
+  const T* d_o = p.d_o.address<T>(query);
+  float delta = 0;
+  for (int c = assigned_column(); in_range && c < p.o.columns(); c += kRowLanes) {
+    delta = multiply_add(to_float(d_o[c]), p.o.load(query, c), delta);
+  }
+  delta = sum_across<kRowLanes>(delta);
+  if (in_range && assigned_column() == 0) {
+    p.statistics[statistics_index(p.problem, query)].delta = delta;
+  }
+}
+
+}  // namespace attncheck::inline ATTNCHECK_TARGET
