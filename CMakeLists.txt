@@ -28,4 +28,6 @@ if(ATTNCHECK_TESTS)
   enable_testing()
 endif()
 
+add_subdirectory(fixtures)
+add_subdirectory(reference)
 add_subdirectory(kernels)

@@ -1,0 +1,55 @@
+// An operator: its signature and its fp64 reference, which gives each value with its error bound.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fixtures/case.hpp"
+#include "reference/profile.hpp"
+
+namespace attncheck {
+
+// Before its last rounding, a right kernel's result lies within `bias` plus some `sigma`s of
+// `value`. An element that a sampled case leaves unchecked has an infinite bias.
+struct Expected {
+  Array value;
+  Array sigma;  // of the roundings that are independent of each other
+  Array bias;   // the worst-case sum of those that are not
+  // For each row: the share of its variance that comes from roundings which can repeat in other
+  // rows, and which therefore need not average out over the tensor.
+  std::vector<float> coherence;
+  Array guess;  // what a kernel would give that skipped the real work; empty: zeros
+  bool may_overflow = false;  // an intermediate of the profile can leave its format's range
+};
+
+using Expectations = std::map<std::string, Expected>;
+
+// A mistake that kernels make, as the case for which their result would be the right one.
+struct Mistake {
+  std::string description;
+  Case instead;
+};
+
+struct Operator {
+  Signature signature;
+  // Every output and wanted gradient. The result does not depend on `threads`.
+  Expectations (*evaluate)(const Case& c, const Arrays& inputs, const Numerics& numerics,
+                           int threads);
+  // Roughly the multiply-adds of one of its matrix products.
+  double (*work)(const Case& c);
+  // The first token of this tensor that no query before `query` may depend on.
+  int64_t (*future)(const Case& c, const Operand& operand, int64_t query);
+  std::vector<Mistake> (*mistakes)(const Case& c);
+};
+
+std::span<const Operator* const> operators();
+const Operator& find_operator(std::string_view name);
+inline const Operator& operator_of(const Case& c) { return find_operator(c.signature->name); }
+
+// Throws UsageError.
+Case parse_case(std::string_view line);
+
+}  // namespace attncheck

@@ -1,0 +1,96 @@
+// The named roundings, and the profiles made of them.
+#include "reference/profile.hpp"
+
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+// In the order of their usual size.
+constexpr std::array<NamedRounding, 12> kRoundings{{
+    {"truncating_sums", &Roundings::truncating_sums, "fp32 sums truncate, as tensor cores do"},
+    {"polynomial_exp", &Roundings::polynomial_exp, "exp is accurate to 2^-13 only"},
+    {"partials", &Roundings::partials,
+     "split-KV outputs and per-head dK and dV are rounded before they are summed"},
+    {"weights", &Roundings::weights, "P and dS are rounded before they are multiplied"},
+    {"cast_operands", &Roundings::cast_operands, "operands of another dtype are cast to it"},
+    {"rounded_sum", &Roundings::rounded_sum, "the denominator sums the rounded P"},
+    {"scaled_query", &Roundings::scaled_query, "the scale is folded into Q or K, and rounded"},
+    {"scores", &Roundings::scores, "S and dP are stored rounded"},
+    {"block_sums", &Roundings::block_sums, "running sums are rounded after every 16 or more terms"},
+    {"half_sums", &Roundings::half_sums, "running sums are rounded after every term"},
+    {"tf32_operands", &Roundings::tf32_operands, "fp32 operands are cut or rounded to tf32"},
+    {"bf16_operands", &Roundings::bf16_operands, "the working format is bf16 whatever the inputs"},
+}};
+
+constexpr std::array<NamedProfile, 6> kProfiles{{
+    {"fp32", "", "fp32 arithmetic throughout"},
+    {"tensor_core", "truncating_sums+weights+partials", "16-bit operands, fp32 accumulators"},
+    {"default", "tensor_core+cast_operands", "for a kernel that declares no profile"},
+    {"tf32", "tensor_core+cast_operands+tf32_operands", "fp32 inputs on tensor cores"},
+    {"unfused", "default+scaled_query+scores", "one framework operation at a time, in 16 bits"},
+    {"half_accumulate", "unfused+polynomial_exp+rounded_sum+half_sums", "16-bit arithmetic"},
+}};
+
+void add(Roundings& roundings, std::string_view profile) {
+  for (const auto& word : split(profile, "+")) {
+    const auto rounding = std::ranges::find(kRoundings, word, &NamedRounding::name);
+    const auto named = std::ranges::find(kProfiles, word, &NamedProfile::name);
+    if (rounding != kRoundings.end()) {
+      roundings.*rounding->flag = true;
+    } else if (named != kProfiles.end()) {
+      add(roundings, named->roundings);
+    } else {
+      auto known = names_of(kProfiles);
+      for (const auto& each : kRoundings) known.emplace_back(each.name);
+      throw unknown_name("profile or rounding", word, known);
+    }
+  }
+}
+
+}  // namespace
+
+std::span<const NamedRounding> named_roundings() { return kRoundings; }
+std::span<const NamedProfile> named_profiles() { return kProfiles; }
+
+Roundings parse_profile(std::string_view profile) {
+  Roundings roundings;
+  add(roundings, profile);
+  return roundings;
+}
+
+std::vector<std::string> looser_profiles(const std::string& profile) {
+  std::vector<std::string> names;
+  std::vector<Roundings> seen{parse_profile(profile)};
+  const auto offer = [&](std::string_view addition) {
+    const std::string extended = profile + "+" + std::string(addition);
+    const Roundings roundings = parse_profile(extended);
+    if (std::ranges::find(seen, roundings) != seen.end()) return;
+    seen.push_back(roundings);
+    names.push_back(parse_profile(addition) == roundings ? std::string(addition) : extended);
+  };
+  for (const char* addition :
+       {"truncating_sums", "polynomial_exp", "tensor_core", "default", "tf32", "rounded_sum",
+        "scaled_query", "scores", "unfused", "block_sums", "half_accumulate",
+        "default+bf16_operands", "unfused+bf16_operands"}) {
+    offer(addition);
+  }
+  return names;
+}
+
+Numerics numerics_for(const Case& c, std::string_view profile) {
+  Numerics numerics{parse_profile(profile)};
+  numerics.step = kFp32.u() * (numerics.truncating_sums ? 2 : 1);
+  numerics.work = numerics.bf16_operands ? kBf16 : numerics.tf32_operands ? kTf32 : kFp32;
+  // A kernel may work in any of the formats that it is given: take the worst of each limit.
+  for (const Operand* operand : c.operands()) {
+    const Format& format = info(c.dtype(*operand)).format;
+    numerics.work = {.digits = std::min(numerics.work.digits, format.digits),
+                     .min_normal = std::max(numerics.work.min_normal, format.min_normal),
+                     .max = std::min(numerics.work.max, format.max)};
+  }
+  return numerics;
+}
+
+}  // namespace attncheck

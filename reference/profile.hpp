@@ -1,0 +1,59 @@
+// Numerics profiles: which intermediates a kernel rounds. docs/error-model.md derives each term.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fixtures/case.hpp"
+
+namespace attncheck {
+
+struct Roundings {
+  bool truncating_sums = false;
+  bool weights = false;
+  bool partials = false;
+  bool cast_operands = false;
+  bool scaled_query = false;
+  bool polynomial_exp = false;
+  bool rounded_sum = false;
+  bool scores = false;
+  bool block_sums = false;
+  bool half_sums = false;
+  bool tf32_operands = false;
+  bool bf16_operands = false;
+
+  bool operator==(const Roundings&) const = default;
+};
+
+struct NamedRounding {
+  std::string_view name;
+  bool Roundings::* flag;
+  std::string_view summary;
+};
+
+struct NamedProfile {
+  std::string_view name;
+  std::string_view roundings;  // joined by +
+  std::string_view summary;
+};
+
+std::span<const NamedRounding> named_roundings();
+std::span<const NamedProfile> named_profiles();
+
+// Profiles and roundings joined by +, as in "tensor_core+scaled_query". Throws UsageError.
+Roundings parse_profile(std::string_view profile);
+
+// The profiles to try when a kernel fails its own, the smallest additions first.
+std::vector<std::string> looser_profiles(const std::string& profile);
+
+// A profile applied to the dtypes of one case.
+struct Numerics : Roundings {
+  Format work;  // what the named roundings round to
+  double step;  // the largest relative error of one addition in an fp32 accumulator
+};
+
+Numerics numerics_for(const Case& c, std::string_view profile);
+
+}  // namespace attncheck

@@ -1,0 +1,244 @@
+// The error of dot products, of roundings and of long sums.
+#include "reference/uncertain.hpp"
+
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+namespace attncheck {
+namespace {
+
+// A running sum is followed exactly at every kChunk-th term, and bounded in between.
+constexpr int64_t kChunk = 64;
+// A line has at most this many groups with over 1/kHeavy of its weight, and for so few the
+// worst-case sum is smaller than z σ, since z² / 3 > kHeavy.
+constexpr double kHeavy = 12;
+// Up to this many elements share a bin by chance.
+constexpr double kChanceTies = 3;
+constexpr double kFlush = kFp32.min_normal;  // a product below it may become 0
+
+int64_t total_size(const std::vector<Range>& ranges) {
+  return std::accumulate(ranges.begin(), ranges.end(), int64_t{0},
+                         [](int64_t sum, const Range& range) { return sum + range.size(); });
+}
+
+auto rows(const Matrix& m, Range range) { return m.middleRows(range.begin, range.size()).matrix(); }
+
+Matrix times_transposed(const Matrix& a, Range lines, const Matrix& b,
+                        const std::vector<Range>& ranges) {
+  Matrix product(lines.size(), total_size(ranges));
+  int64_t column = 0;
+  for (const Range& range : ranges) {
+    product.middleCols(column, range.size()).matrix().noalias() =
+        rows(a, lines) * rows(b, range).transpose();
+    column += range.size();
+  }
+  return product;
+}
+
+Matrix times(const Matrix& x, const Matrix& b, const std::vector<Range>& ranges) {
+  Matrix product = Matrix::Zero(x.rows(), b.cols());
+  int64_t column = 0;
+  for (const Range& range : ranges) {
+    product.matrix().noalias() += x.middleCols(column, range.size()).matrix() * rows(b, range);
+    column += range.size();
+  }
+  return product;
+}
+
+// A product, and what became of its running sums on the way.
+struct Trace {
+  Matrix total;
+  Matrix span;  // highest minus lowest running sum: bounds the sum of any run of whole chunks
+  Matrix chunk_energy;  // Σ (a chunk's sum)²
+  Matrix range_energy;  // Σ (a range's sum)²
+};
+
+Trace trace_product(const Matrix& x, const Matrix& b, const std::vector<Range>& ranges) {
+  const Matrix zero = Matrix::Zero(x.rows(), b.cols());
+  Trace trace{.total = zero, .chunk_energy = zero, .range_energy = zero};
+  Matrix highest = zero;
+  Matrix lowest = zero;
+  Matrix chunk = zero;
+  int64_t column = 0;
+  for (const Range& range : ranges) {
+    const Matrix before = trace.total;
+    for (int64_t begin = range.begin; begin < range.end; begin += kChunk) {
+      const Range part{.begin = begin, .end = std::min(begin + kChunk, range.end)};
+      chunk.matrix().noalias() = x.middleCols(column, part.size()).matrix() * rows(b, part);
+      column += part.size();
+      trace.total += chunk;
+      trace.chunk_energy += chunk.square();
+      highest = highest.max(trace.total);
+      lowest = lowest.min(trace.total);
+    }
+    trace.range_energy += (trace.total - before).square();
+  }
+  trace.span = highest - lowest;
+  return trace;
+}
+
+// The share of each line's variance that lies in crowded bins or in its largest other element.
+Vector coherence_of(const Matrix& variance, const Matrix& ties) {
+  Vector coherence(variance.rows());
+  for (int64_t i = 0; i < variance.rows(); ++i) {
+    double crowded = 0;
+    double largest = 0;
+    for (int64_t j = 0; j < variance.cols(); ++j) {
+      const bool tied = ties(i, j) > kChanceTies;
+      crowded += tied ? variance(i, j) : 0;
+      largest = std::max(largest, tied ? 0 : variance(i, j));
+    }
+    const double total = variance.row(i).sum();
+    coherence[i] = total > 0 ? (crowded + largest) / total : 1;
+  }
+  return coherence;
+}
+
+// A running sum that is kept in the working format, and rounded once every `interval` terms.
+void add_half_sums(Sums& sums, const Trace& trace, const Matrix& energy, double interval,
+                   const Format& work) {
+  const Vector roundings = (sums.terms / interval).ceil();
+  // Equal terms round alike, by up to u/2 each: past 64 roundings, z σ alone would not cover that.
+  const Vector weight = variance_of(work) * roundings * (roundings / 64).max(1);
+  sums.variance += (trace.span.square() + energy + square(work.min_normal)).colwise() * weight;
+  sums.overflows |= ((trace.span + kReach * energy.sqrt()) > work.max).any();
+}
+
+}  // namespace
+
+Factor make_factor(Matrix value, const Format& own, const Numerics& numerics, bool rescaled) {
+  const Format& work = numerics.work;
+  const bool cast = numerics.cast_operands && (own.digits > work.digits || own.max > work.max);
+  const int roundings = int(cast) + int(rescaled && numerics.scaled_query);
+  Factor factor{.value = std::move(value)};
+  factor.size = factor.value.abs();
+  if (roundings > 0) factor.size = (factor.size > 0).select(factor.size.max(work.min_normal), 0);
+  factor.squared = factor.size.square();
+  factor.norm2 = factor.squared.rowwise().sum();
+  factor.cast_variance = roundings * variance_of(work);
+  // Truncation errs by 0 to 2u: a mean of u, with the variance of rounding around it.
+  factor.cast_bias = cast && numerics.tf32_operands ? kTf32.u() : 0;
+  factor.largest = factor.size.size() > 0 ? factor.size.maxCoeff() : 0;
+  factor.overflows = cast && factor.largest > work.max;
+  return factor;
+}
+
+Lines Lines::zeros(int64_t count, int64_t length) {
+  return {.value = Matrix::Zero(count, length),
+          .variance = Matrix::Zero(count, length),
+          .bias = Matrix::Zero(count, length),
+          .ties = Matrix::Ones(count, length),
+          .shared = Vector::Zero(count)};
+}
+
+Lines dot_products(const Factor& a, Range lines, const Factor& b, const std::vector<Range>& ranges,
+                   double scale, const Numerics& numerics) {
+  const double d = a.value.cols();
+  Vector b_norm2(total_size(ranges));
+  int64_t column = 0;
+  for (const Range& range : ranges) {
+    b_norm2.segment(column, range.size()) = b.norm2.segment(range.begin, range.size());
+    column += range.size();
+  }
+  const Vector a_norm2 = a.norm2.segment(lines.begin, lines.size());
+  const double either_scale = std::max(std::abs(scale), 1.0);
+
+  // Each of d additions errs by at most step · ‖a‖‖b‖. Those that truncate all err towards 0, on a
+  // running sum that is half the result on average. Two more roundings apply the scale.
+  Lines x{.value = scale * times_transposed(a.value, lines, b.value, ranges)};
+  x.variance = (square(numerics.step * scale) * d / 3 * a_norm2).matrix() *
+               b_norm2.matrix().transpose();
+  x.bias = (d * numerics.step / 2 + 2 * kFp32.u() + a.cast_bias + b.cast_bias) * x.value.abs() +
+           d * kFlush * either_scale;
+  x.shared = Vector::Zero(lines.size());
+  if (x.value.size() == 0) return x;
+  x.overflows = a.overflows || b.overflows ||
+                2 * either_scale * std::sqrt(a_norm2.maxCoeff() * b_norm2.maxCoeff()) > kFp32.max;
+
+  const double rounding = variance_of(numerics.work);
+  const double casts = a.cast_variance + b.cast_variance;
+  if (casts > 0 || numerics.half_sums) {
+    const Matrix energy = square(scale) * times_transposed(a.squared, lines, b.squared, ranges);
+    // A cast operand is the same all along its line: one channel's share of its error may follow
+    // the sign of what it is multiplied by, and the whole may be common to the line.
+    x.variance += casts * energy;
+    x.bias += (3 * casts / d * energy).sqrt();
+    x.shared = casts * energy.rowwise().maxCoeff();
+    if (numerics.half_sums) x.variance += rounding * d / 2 * (energy + x.value.square());
+  }
+  if (numerics.scores && scale != 0) {  // rounded before and after the scale
+    x.variance += 2 * rounding * x.value.abs().max(either_scale * numerics.work.min_normal).square();
+    const double largest = (x.value.abs() + x.bias + kReach * x.variance.sqrt()).maxCoeff();
+    x.overflows |= largest * either_scale / std::abs(scale) > numerics.work.max;
+  }
+  return x;
+}
+
+void round_lines(Lines& x, const Format& format) {
+  const int64_t length = x.value.cols();
+  // A bin is a quarter of an ulp wide: further apart, rounding errors no longer correlate.
+  const int shift = 52 - (format.digits - 1) - 2;
+  std::vector<uint32_t> counts(std::bit_ceil(static_cast<uint64_t>(16 * length)));
+  std::vector<uint32_t> bins(length);
+  const double u = format.u();
+  Vector size(length);
+  for (int64_t i = 0; i < x.value.rows(); ++i) {
+    size = x.value.row(i).abs() + x.bias.row(i) + kReach * x.variance.row(i).sqrt();
+    for (int64_t j = 0; j < length; ++j) {
+      const auto bits = std::bit_cast<uint64_t>(std::abs(x.value(i, j)) + format.min_normal);
+      bins[j] = (bits >> shift) & (counts.size() - 1);
+      counts[bins[j]] += size[j] > 0;
+    }
+    const double heavy = size.sum() / kHeavy;
+    for (int64_t j = 0; j < length; ++j) {
+      const double group = counts[bins[j]];
+      const double worst = std::min(u * std::max(size[j], format.min_normal), size[j]);
+      const bool summed = group * size[j] > heavy;
+      x.bias(i, j) += (summed ? worst : 0) + std::min(size[j], kFlush);
+      x.variance(i, j) += summed ? 0 : square(worst) / 3;
+      x.ties(i, j) = std::max(x.ties(i, j), group);
+    }
+    for (const uint32_t bin : bins) counts[bin] = 0;
+    x.overflows |= (size > format.max).any();
+  }
+}
+
+Sums weighted_sums(const Lines& x, const Factor& b, const std::vector<Range>& ranges,
+                   const Numerics& numerics, Partials partials) {
+  const Trace trace = trace_product(x.value, b.value, ranges);
+  Sums sums{.value = trace.total, .overflows = x.overflows || b.overflows};
+  sums.terms = (x.value != 0 || x.bias != 0).rowwise().count().cast<double>();
+
+  // (Σ of n errors that are alike)² ≤ n Σ error².
+  Matrix weights = (x.variance + b.cast_variance * x.value.square()) * x.ties;
+  sums.coherence = coherence_of(weights, x.ties);
+  sums.variance = times(weights, b.squared, ranges) +
+                  trace.total.square().colwise() * (x.shared + b.cast_variance);
+
+  // Each addition errs by at most step · |running sum|, and a running sum is at most `span` plus
+  // the absolute terms of its own chunk. One more rounding forms the product.
+  const Vector in_chunk = (sums.terms.min(kChunk) + 1) * numerics.step;
+  weights = x.bias + x.value.abs().colwise() * in_chunk;
+  sums.bias = times(weights, b.size, ranges) + 2 * b.cast_bias * trace.total.abs() +
+              (numerics.step * trace.span + kFlush).colwise() * sums.terms;
+
+  const Format& work = numerics.work;
+  if (numerics.partials && partials == Partials::anywhere) {
+    sums.variance += variance_of(work) * trace.chunk_energy.max(trace.total.square())
+                                             .max(square(work.min_normal));
+  }
+  if (numerics.partials && partials == Partials::each_range && ranges.size() > 1) {
+    // Equal ranges round alike, so their errors may add up like the total itself.
+    sums.variance += variance_of(work) * (trace.range_energy.max(trace.total.square()) +
+                                          double(ranges.size()) * square(work.min_normal));
+    sums.overflows |= (trace.range_energy > square(work.max)).any();
+  }
+  if (numerics.half_sums || numerics.block_sums) {
+    add_half_sums(sums, trace, times(x.value.square(), b.squared, ranges),
+                  numerics.half_sums ? 1 : 16, work);
+  }
+  return sums;
+}
+
+}  // namespace attncheck
