@@ -55,13 +55,13 @@ struct Machine {
   Thread* first_lane = nullptr;
   int lanes = 0;  // in the running warp
   bool diverged = false;
+  bool failed = false;
 
   LaunchShape shape;
   Grid block;
   void (*body)(const void*) = nullptr;
   const void* closure = nullptr;
 
-  bool failed = false;
   std::string error;
   Mapping shared{2 * Mapping::kGuardBytes};
   Thread scheduler;

@@ -57,8 +57,8 @@ struct BorrowedStack {
 // A fibre serves the same thread index in one block after another.
 void start_fibres(Machine& machine) {
   while (std::ssize(machine.threads) < machine.shape.threads) {
-    Thread thread{.index = static_cast<int>(machine.threads.size()),
-                  .stack = std::make_unique<Mapping>(kStackBytes)};
+    Thread thread{.index = static_cast<int>(machine.threads.size())};
+    thread.stack = std::make_unique<Mapping>(kStackBytes);
     const auto serve = [&machine](boost::context::fiber&& from) -> boost::context::fiber {
       machine.suspended->context = std::move(from);
       for (;;) {
