@@ -72,6 +72,15 @@ endif()
 target_compile_definitions(attncheck_log INTERFACE SPDLOG_FMT_EXTERNAL)
 target_link_libraries(attncheck_log INTERFACE attncheck_format)
 
+# Header-only in either build: its shared library is built with other settings on each system.
+find_path(TOMLPLUSPLUS_INCLUDE_DIR toml++/toml.h)
+if(TOMLPLUSPLUS_INCLUDE_DIR)
+  add_library(tomlplusplus::headers INTERFACE IMPORTED)
+  target_include_directories(tomlplusplus::headers INTERFACE ${TOMLPLUSPLUS_INCLUDE_DIR})
+endif()
+attncheck_require(tomlplusplus TARGET tomlplusplus::headers GITHUB marzer/tomlplusplus TAG v3.3.0
+                  HEADERS include)
+
 set(Boost_USE_STATIC_LIBS ON)
 find_package(Boost CONFIG QUIET COMPONENTS context)
 if(NOT TARGET Boost::context)

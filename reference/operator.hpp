@@ -21,7 +21,7 @@ struct Expected {
   // For each row: the share of its variance that comes from roundings which can repeat in other
   // rows, and which therefore need not average out over the tensor.
   std::vector<float> coherence;
-  Array guess;  // what a kernel would give that skipped the real work; empty: zeros
+  Array guess;                // what a kernel would give that skipped the real work; empty: zeros
   bool may_overflow = false;  // an intermediate of the profile can leave its format's range
 };
 
@@ -38,6 +38,8 @@ struct Operator {
   // Every output and wanted gradient. The result does not depend on `threads`.
   Expectations (*evaluate)(const Case& c, const Arrays& inputs, const Numerics& numerics,
                            int threads);
+  // The value of a numeric option, with its default worked out; 0 for any other option.
+  double (*number)(const Case& c, const Option& option);
   // Roughly the multiply-adds of one of its matrix products.
   double (*work)(const Case& c);
   // The first token of this tensor that no query before `query` may depend on.

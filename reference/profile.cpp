@@ -1,6 +1,8 @@
 // The named roundings, and the profiles made of them.
 #include "reference/profile.hpp"
 
+#include <algorithm>
+
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 

@@ -1,4 +1,5 @@
 // The operator softmax_attention: its signature, and the way from whole tensors to tiles and back.
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <mutex>
@@ -13,6 +14,12 @@ namespace {
 
 // Not a key of case lines: `mistakes` sets it to move the causal diagonal.
 const std::string kDiagonalShift = "diagonal_shift";
+
+double scale(const Case& c) {
+  return c.text("scale") == "default" ? 1 / std::sqrt(c.real("d")) : c.real("scale");
+}
+
+double number(const Case& c, const Option& option) { return option.name == "scale" ? scale(c) : 0; }
 
 // Query i sees the keys up to i + diagonal.
 int64_t diagonal(const Case& c) {
@@ -33,7 +40,7 @@ class Evaluation {
         keys_(c.integer("tk")),
         kv_heads_(c.integer("hkv")),
         group_(c.integer("hq") / kv_heads_),
-        scale_(c.text("scale") == "default" ? 1 / std::sqrt(c.real("d")) : c.real("scale")) {
+        scale_(scale(c)) {
     const int64_t count = c.integer("tq");
     const int64_t sample = c.integer("sample");
     const int64_t offset = diagonal(c);
@@ -227,6 +234,7 @@ const Operator& softmax_attention() {
                                  {"dv", v, Role::gradient, "v"}},
                     .constraints = "hq%hkv=0"},
       .evaluate = evaluate,
+      .number = number,
       .work = work,
       .future = future,
       .mistakes = mistakes};

@@ -2,6 +2,7 @@
 // dK = c dSᵀ Q. A tile holds whole lines of the sum that it forms, so that ties can be counted.
 #include "reference/softmax_slice.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 namespace attncheck {
@@ -41,7 +42,8 @@ void normalise(Slice& slice, Range rows, const Lines& s, const Lines& p,
                const Matrix& score_variance, QueryTile& tile) {
   const Numerics& numerics = slice.numerics;
   const Matrix none = Matrix::Zero(rows.size(), 1);
-  tile.lse = {.value = none, .variance = none, .bias = none, .coherence = Vector::Ones(rows.size())};
+  tile.lse = {
+      .value = none, .variance = none, .bias = none, .coherence = Vector::Ones(rows.size())};
   for (int64_t i = 0; i < rows.size(); ++i) {
     QueryState& query = slice.queries[rows.begin + i];
     tile.lse.value(i) = query.lse.value;
@@ -66,9 +68,9 @@ void normalise(Slice& slice, Range rows, const Lines& s, const Lines& p,
     tile.lse.bias(i) = query.lse.bias;
 
     const double unnormalised = slice.v.largest * std::exp(query.log_sum);
-    tile.o.overflows |= unnormalised * kLazyRescale > kFp32.max ||
-                        ((numerics.half_sums || numerics.block_sums) &&
-                         unnormalised > numerics.work.max);
+    tile.o.overflows |=
+        unnormalised * kLazyRescale > kFp32.max ||
+        ((numerics.half_sums || numerics.block_sums) && unnormalised > numerics.work.max);
   }
   tile.lse.overflows = s.overflows;
 }
@@ -156,7 +158,8 @@ QueryTile query_tile(Slice& slice, Range rows) {
                    }).second;
   tile.dq = weighted_sums(ds, slice.k, {keys}, numerics, Partials::none);
   tile.dq.overflows |= tile.o.overflows || sum_overflows(ds, slice.k, slice.scale);
-  const Matrix mean_key = p.value.matrix() * slice.k.value.middleRows(keys.begin, keys.size()).matrix();
+  const Matrix mean_key =
+      p.value.matrix() * slice.k.value.middleRows(keys.begin, keys.size()).matrix();
   for (int64_t i = 0; i < rows.size(); ++i) {
     const QueryState& query = slice.queries[rows.begin + i];
     tile.dq.variance.row(i) += query.delta.variance * (slice.scale * mean_key.row(i)).square() +
@@ -173,7 +176,8 @@ KeyTile key_tile(const Slice& slice, Range keys) {
     return std::partition_point(visible.begin(), visible.end(), before) - visible.begin();
   };
   const int64_t first = count([&](const Range& seen) { return seen.end <= keys.begin; });
-  const int64_t end = std::max(first, count([&](const Range& seen) { return seen.begin < keys.end; }));
+  const int64_t end =
+      std::max(first, count([&](const Range& seen) { return seen.begin < keys.end; }));
 
   std::vector<Range> heads;
   std::vector<std::pair<Range, const QueryState*>> columns;

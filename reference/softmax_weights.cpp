@@ -1,6 +1,7 @@
 // The softmax and its derivative, element by element, with their errors.
 #include "reference/softmax_weights.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 

@@ -14,11 +14,11 @@ struct Scalar {
 // What the backward pass knows of one query.
 struct QueryState {
   Scalar lse{.value = -INFINITY};
-  Scalar delta;      // Δ = Σ dO · O
-  double top = 0;    // the largest score
-  double log_sum = 0;    // log Σ exp(score − top)
-  double bend = 1;   // the most that second-order terms can multiply the error of a weight by
-  bool wide = false;  // the scores' errors are too large to be treated as linear
+  Scalar delta;        // Δ = Σ dO · O
+  double top = 0;      // the largest score
+  double log_sum = 0;  // log Σ exp(score − top)
+  double bend = 1;     // the most that second-order terms can multiply the error of a weight by
+  bool wide = false;   // the scores' errors are too large to be treated as linear
 };
 
 // Writes line `i` of P = softmax(S) over the `visible` columns, as the forward pass normalises it.

@@ -1,6 +1,7 @@
 // The error of dot products, of roundings and of long sums.
 #include "reference/uncertain.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <numeric>
@@ -147,8 +148,8 @@ Lines dot_products(const Factor& a, Range lines, const Factor& b, const std::vec
   // Each of d additions errs by at most step · ‖a‖‖b‖. Those that truncate all err towards 0, on a
   // running sum that is half the result on average. Two more roundings apply the scale.
   Lines x{.value = scale * times_transposed(a.value, lines, b.value, ranges)};
-  x.variance = (square(numerics.step * scale) * d / 3 * a_norm2).matrix() *
-               b_norm2.matrix().transpose();
+  x.variance =
+      (square(numerics.step * scale) * d / 3 * a_norm2).matrix() * b_norm2.matrix().transpose();
   x.bias = (d * numerics.step / 2 + 2 * kFp32.u() + a.cast_bias + b.cast_bias) * x.value.abs() +
            d * kFlush * either_scale;
   x.shared = Vector::Zero(lines.size());
@@ -168,7 +169,8 @@ Lines dot_products(const Factor& a, Range lines, const Factor& b, const std::vec
     if (numerics.half_sums) x.variance += rounding * d / 2 * (energy + x.value.square());
   }
   if (numerics.scores && scale != 0) {  // rounded before and after the scale
-    x.variance += 2 * rounding * x.value.abs().max(either_scale * numerics.work.min_normal).square();
+    x.variance +=
+        2 * rounding * x.value.abs().max(either_scale * numerics.work.min_normal).square();
     const double largest = (x.value.abs() + x.bias + kReach * x.variance.sqrt()).maxCoeff();
     x.overflows |= largest * either_scale / std::abs(scale) > numerics.work.max;
   }
@@ -225,8 +227,8 @@ Sums weighted_sums(const Lines& x, const Factor& b, const std::vector<Range>& ra
 
   const Format& work = numerics.work;
   if (numerics.partials && partials == Partials::anywhere) {
-    sums.variance += variance_of(work) * trace.chunk_energy.max(trace.total.square())
-                                             .max(square(work.min_normal));
+    sums.variance += variance_of(work) *
+                     trace.chunk_energy.max(trace.total.square()).max(square(work.min_normal));
   }
   if (numerics.partials && partials == Partials::each_range && ranges.size() > 1) {
     // Equal ranges round alike, so their errors may add up like the total itself.

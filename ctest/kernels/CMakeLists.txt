@@ -1,6 +1,4 @@
 # Tests of the host executor, and of the primitives' two bodies against each other.
-include(GoogleTest)
-find_package(Eigen3 CONFIG REQUIRED)
 
 add_executable(host_executor_test numbers_test.cpp)
 attncheck_host_sources(host_executor_test instructions_test.cpp scheduler_test.cpp)

@@ -1,0 +1,13 @@
+add_library(attncheck_cli STATIC arguments.cpp console.cpp list.cpp progress.cpp repro.cpp verify.cpp)
+target_compile_definitions(attncheck_cli PUBLIC ATTNCHECK_VERSION="${PROJECT_VERSION}")
+target_link_libraries(attncheck_cli
+  PUBLIC attncheck_properties attncheck_log nlohmann_json::nlohmann_json)
+foreach(folder compare faults gate regress report)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+add_executable(attncheck main.cpp)
+target_link_libraries(attncheck PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,attncheck_cli>" CLI11::CLI11)
+set_target_properties(attncheck PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

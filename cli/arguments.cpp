@@ -1,0 +1,120 @@
+// Reads the flags that several commands share.
+#include "cli/arguments.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/parallel.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr int64_t kSanitizedCases = 8;
+constexpr int64_t kMostThreads = 1024;
+
+double parse_seconds(const char* flag, const std::string& text, bool may_be_zero = false) {
+  static const std::map<std::string, double> units = {{"", 1},   {"ms", 1e-3}, {"s", 1},
+                                                      {"m", 60}, {"min", 60},  {"h", 3600}};
+  const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  const auto number = parse_real(text.substr(0, digits));
+  const auto unit = units.find(text.substr(digits));
+  if (!number || unit == units.end() || (*number == 0 && !may_be_zero)) {
+    throw UsageError(fmt::format("{} {}: give a time such as 90s, 5m or 2h", flag, text));
+  }
+  return *number * unit->second;
+}
+
+void parse_shard(const std::string& text, Plan& plan) {
+  const auto parts = split(text, "/");
+  const int64_t which = parts.size() == 2 ? parse_integer(parts[0]).value_or(0) : 0;
+  plan.shards = parts.size() == 2 ? parse_integer(parts[1]).value_or(0) : 0;
+  if (which < 1 || which > plan.shards || plan.shards > 1 << 20) {
+    throw UsageError(fmt::format("--shard {}: give I/N with I from 1 to N", text));
+  }
+  plan.shard = which - 1;
+}
+
+}  // namespace
+
+std::vector<Flag> KernelArguments::flags() {
+  return {{"--op", &op, "The operator"},
+          {"--device", &device, "auto, cuda or host"},
+          {"--profile", &profile, "Hold the kernel to this numerics profile, not to its own"},
+          {"--schedule", &schedule, "Another order of threads on the host executor"},
+          {"--timeout", &timeout, "After this long, a small case counts as a hang (20s)"},
+          {"--threads", &threads, "How many to use (all cores)", 1}};
+}
+
+std::vector<Kernel> KernelArguments::kernels() const {
+  const std::vector<std::string> devices{"auto", "cuda", "host"};
+  if (!contains(devices, device)) throw unknown_name("device", device, devices);
+  const Operator* wanted = op.empty() ? nullptr : &find_operator(op);
+  std::vector<Kernel> all;
+  for (const auto& name : names.empty() ? bundled_kernel_names() : names) {
+    for (Kernel& kernel : find_kernels({.name = name,
+                                        .executable = own_executable(),
+                                        .device = device,
+                                        .profile = profile})) {
+      if (wanted != nullptr && kernel.op != wanted) {
+        if (names.empty()) continue;
+        throw UsageError(
+            fmt::format("{} computes {}, not {}", name, kernel.op->signature.name, op));
+      }
+      if (!contains(names_of(all), kernel.name)) all.push_back(std::move(kernel));
+    }
+  }
+  return all;
+}
+
+Conditions KernelArguments::conditions() const {
+  Conditions conditions{
+      .schedule = uint64_t(schedule),
+      .threads = threads > 0 ? int(std::min(threads, kMostThreads)) : available_threads()};
+  if (!timeout.empty()) conditions.timeout = parse_seconds("--timeout", timeout);
+  return conditions;
+}
+
+std::vector<Flag> PlanArguments::flags() {
+  return {{"--dtype", &dtypes, "Only these dtypes"},
+          {"--property", &properties, "Only these properties"},
+          {"--where", &where, "Only cases that meet conditions, as in 'tq<=2 d=128 tk%256=0'"},
+          {"--seed", &seed, "Which cases to draw (0)"},
+          {"--cases", &cases, "How many for each kernel (500 on the host, 2000 on a GPU)", 1},
+          {"--time", &time, "Draw cases for this long for each kernel, as in 60s"},
+          {"--shard", &shard, "I/N: only every Nth case, starting with the Ith"},
+          {"--sanitize", &sanitize, "Also run some cases under compute-sanitizer"},
+          {"--max-failures", &max_failures, "Leave a kernel after this many failing cases (20)", 1},
+          {"--shrink-time", &shrink_time, "The most time to spend on shrinking one failure (30s)"}};
+}
+
+Plan PlanArguments::plan(const Conditions& conditions) const {
+  Plan plan{.properties = split(join(properties, ","), ","),
+            .where = join(where, " "),
+            .seed = uint64_t(seed),
+            .cases = std::min(cases, INT64_MAX / 4),
+            .sanitized_cases = sanitize ? kSanitizedCases : 0,
+            .max_failures = max_failures,
+            .conditions = conditions};
+  for (const auto& name : plan.properties) find_property(name);
+  if (plan.properties == std::vector<std::string>{"sanitizer"} && cases == 0 && time.empty()) {
+    plan.cases = kSanitizedCases;
+  }
+  if (!dtypes.empty()) plan.where += " dtype=" + join(dtypes, ",");
+  if (!time.empty()) plan.seconds = parse_seconds("--time", time);
+  if (!shrink_time.empty()) plan.shrink_seconds = parse_seconds("--shrink-time", shrink_time, true);
+  if (!shard.empty()) parse_shard(shard, plan);
+  return plan;
+}
+
+std::vector<Flag> operator+(std::vector<Flag> first, const std::vector<Flag>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+std::string own_executable() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
+}  // namespace attncheck

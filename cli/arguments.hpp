@@ -1,0 +1,46 @@
+// The flags that several commands share.
+#pragma once
+
+#include "cli/command.hpp"
+#include "properties/runner.hpp"
+
+namespace attncheck {
+
+// Which kernels to run, and how.
+struct KernelArguments {
+  std::vector<std::string> names;  // empty: the bundled ones
+  std::string op;
+  std::string device = "auto";
+  std::string profile;
+  int64_t schedule = 0;
+  std::string timeout;
+  int64_t threads = 0;
+
+  // All but the one for `names`.
+  std::vector<Flag> flags();
+  [[nodiscard]] std::vector<Kernel> kernels() const;
+  [[nodiscard]] Conditions conditions() const;
+};
+
+// Which cases to draw.
+struct PlanArguments {
+  std::vector<std::string> dtypes;
+  std::vector<std::string> properties;
+  int64_t seed = 0;
+  int64_t cases = 0;
+  std::string time;
+  std::vector<std::string> where;
+  std::string shard;
+  bool sanitize = false;
+  int64_t max_failures = Plan{}.max_failures;
+  std::string shrink_time;
+
+  std::vector<Flag> flags();
+  [[nodiscard]] Plan plan(const Conditions& conditions) const;
+};
+
+std::vector<Flag> operator+(std::vector<Flag> first, const std::vector<Flag>& second);
+
+std::string own_executable();
+
+}  // namespace attncheck

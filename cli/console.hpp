@@ -1,0 +1,21 @@
+// Failures and verdicts as they are printed.
+#pragma once
+
+#include "properties/kernel.hpp"
+#include "properties/summary.hpp"
+
+namespace attncheck {
+
+// To standard output at once, with control characters made harmless.
+void print(const std::string& text);
+
+// "  label   text", with any further lines of the text indented alike.
+std::string field(const std::string& label, const std::string& text);
+
+std::string format_failure(const Kernel& kernel, const Failure& failure);
+// One case that did not fail, with the error of each tensor.
+std::string format_result(const Kernel& kernel, const Result& result);
+std::string format_tensors(const Result& result);
+std::string format_summary(const Kernel& kernel, const Summary& summary);
+
+}  // namespace attncheck

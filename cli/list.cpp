@@ -1,0 +1,101 @@
+// attncheck list: the operators, kernels, properties, profiles and input patterns.
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "cli/arguments.hpp"
+#include "cli/console.hpp"
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+#include "kernels/bundled.hpp"
+
+namespace attncheck {
+namespace {
+
+using json = nlohmann::ordered_json;
+
+json describe(const Signature& signature) {
+  json entry{{"name", signature.name}};
+  for (const auto& [name, axis, fallback] : signature.dimensions) {
+    entry["dimensions"].push_back(fallback.empty() ? name : name + "=" + fallback);
+  }
+  for (const auto& option : signature.options) {
+    entry["options"].push_back(
+        option.name + "=" +
+        (option.numeric ? option.choices[0] + "|NUMBER" : join(option.choices, "|")));
+  }
+  for (const auto& operand : signature.operands) {
+    entry[operand.is_input() ? "inputs" : "outputs"].push_back(operand.name + "[" +
+                                                               join(operand.dimensions, ",") + "]");
+  }
+  entry["constraints"] = signature.constraints;
+  return entry;
+}
+
+json describe_bundled(const std::string& name) {
+  const auto text = [](const char* declared) { return declared ? declared : ""; };
+  json entry;
+  std::vector<std::string> devices;
+  for (const attncheck_kernel* kernel : bundled_kernels()) {
+    if (kernel->name != name) continue;
+    devices.emplace_back(kernel->device);
+    entry = {{"name", name},
+             {"summary", text(kernel->summary)},
+             {"op", kernel->op},
+             {"domain", text(kernel->domain)},
+             {"profile", text(kernel->profile)},
+             {"deterministic", text(kernel->deterministic)},
+             {"batch_invariant", text(kernel->batch_invariant)},
+             {"devices", devices}};
+  }
+  return entry;
+}
+
+json catalogue() {
+  json all;
+  const auto add = [&](const char* section, const auto& items) {
+    for (const auto& item : items)
+      all[section].push_back({{"name", item.name}, {"summary", item.summary}});
+  };
+  for (const Operator* op : operators()) all["operators"].push_back(describe(op->signature));
+  for (const auto& name : bundled_kernel_names()) all["kernels"].push_back(describe_bundled(name));
+  add("properties", properties());
+  for (const auto& [name, roundings, summary] : named_profiles()) {
+    all["profiles"].push_back({{"name", name}, {"summary", summary}, {"roundings", roundings}});
+  }
+  add("roundings", named_roundings());
+  add("inputs", patterns());
+  return all;
+}
+
+std::string as_text(const json& all) {
+  std::string text;
+  for (const auto& [section, entries] : all.items()) {
+    text += (text.empty() ? "" : "\n") + section + "\n";
+    for (const json& entry : entries) {
+      text += fmt::format("  {:<21}{}\n", entry.at("name").get<std::string>(),
+                          entry.value("summary", ""));
+      for (const auto& [key, value] : entry.items()) {
+        const std::string shown = value.is_array() ? join(value, " ") : value.get<std::string>();
+        if (key != "name" && key != "summary" && !shown.empty())
+          text += fmt::format("{:23}{}: {}\n", "", key, shown);
+      }
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+Command list_command() {
+  const auto as_json = std::make_shared<bool>(false);
+  return {.name = "list",
+          .summary = "Show the operators, kernels, properties, profiles and input patterns",
+          .flags = {{"--json", as_json.get(), "As JSON"}},
+          .run = [as_json](const std::string&) {
+            print(*as_json ? catalogue().dump(2) + "\n" : as_text(catalogue()));
+            return 0;
+          }};
+}
+
+}  // namespace attncheck

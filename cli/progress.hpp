@@ -1,0 +1,27 @@
+// A progress bar on standard error, when that is a terminal.
+#pragma once
+
+#include <chrono>
+#include <string>
+
+namespace attncheck {
+
+class ProgressBar {
+ public:
+  explicit ProgressBar(std::string label);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar() { clear(); }
+
+  void show(double share, const std::string& status);
+  // Frees the line for other output.
+  void clear();
+
+ private:
+  std::string label_;
+  bool enabled_;
+  bool visible_ = false;
+  std::chrono::steady_clock::time_point drawn_;
+};
+
+}  // namespace attncheck

@@ -1,0 +1,128 @@
+// attncheck repro: runs given cases.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+
+#include "cli/arguments.hpp"
+#include "cli/console.hpp"
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+#include "properties/results_file.hpp"
+
+namespace attncheck {
+namespace {
+
+struct Arguments {
+  std::vector<std::string> words;
+  KernelArguments kernel;
+  std::string property = "accuracy";
+  std::vector<std::string> after;
+  bool shrink = false;
+  std::string out;
+};
+
+// One case on each line; # starts a comment.
+std::vector<Case> read_case_file(const std::string& path) {
+  std::vector<Case> cases;
+  int64_t number = 0;
+  for (const auto& line : read_lines(path)) {
+    ++number;
+    const std::string text = line.substr(0, line.find('#'));
+    try {
+      if (!split(text).empty()) cases.push_back(parse_case(text));
+    } catch (const UsageError& error) {
+      throw UsageError(fmt::format("{}:{}: {}", path, number, error.what()));
+    }
+  }
+  if (cases.empty()) throw UsageError(path + " holds no case");
+  return cases;
+}
+
+// The words may be a case that was typed without quotes.
+std::vector<Case> read_cases(const std::vector<std::string>& words) {
+  if (words.empty())
+    throw UsageError(
+        "repro needs a case, as in 'softmax_attention tq=65 d=32', or a file of cases");
+  std::error_code too_long;
+  const bool is_path = words.size() == 1 && (std::filesystem::is_regular_file(words[0], too_long) ||
+                                             (words[0].find('=') == std::string::npos &&
+                                              words[0].find_first_of("./") != std::string::npos));
+  return is_path ? read_case_file(words[0]) : std::vector{parse_case(join(words, " "))};
+}
+
+Summary run_kernel(const Setting& setting, const Property& property, const std::vector<Case>& cases,
+                   const std::vector<Case>& after, ResultsFolder& folder) {
+  Summary summary;
+  const auto start = std::chrono::steady_clock::now();
+  for (const Case& c : cases) {
+    Result result = replay(setting, property, c, after);
+    result.index = summary.cases.total();
+    summary.add(result);
+    folder.add(result);
+    if (result.outcome != Outcome::fail) {
+      print(format_result(setting.kernel, result));
+      continue;
+    }
+    const Failure failure =
+        setting.shrink_seconds > 0
+            ? triage(setting, result, nullptr)
+            : explain(setting, {.result = result, .original = result.c, .after = after});
+    folder.add(failure);
+    print(format_failure(setting.kernel, failure));
+  }
+  summary.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  // Whoever names a case has been told which of its tensors are weak; its output decides.
+  summary.evidence.clear();
+  return summary;
+}
+
+int run(Arguments& arguments, const std::string& command_line) {
+  const auto cases = read_cases(arguments.words);
+  std::vector<Case> after(arguments.after.size());
+  std::ranges::transform(arguments.after, after.begin(),
+                         [](const auto& line) { return parse_case(line); });
+  if (arguments.shrink && !after.empty()) throw UsageError("--shrink cannot go with --after");
+  for (const auto& list : {cases, after}) std::ranges::for_each(list, require_memory);
+  const Property& property = find_property(arguments.property);
+  const Conditions conditions = arguments.kernel.conditions();
+  if (arguments.kernel.op.empty()) arguments.kernel.op = cases[0].signature->name;
+  const auto kernels = arguments.kernel.kernels();
+  ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, kernels);
+
+  std::vector<Verdict> verdicts;
+  for (const Kernel& kernel : kernels) {
+    const Setting setting{.kernel = kernel,
+                          .conditions = conditions,
+                          .shrink_seconds = arguments.shrink ? Plan{}.shrink_seconds : 0};
+    const Summary summary = run_kernel(setting, property, cases, after, folder);
+    folder.finish(kernel, summary);
+    // With no kernel named, one that does not take the case was not asked for.
+    if (arguments.kernel.names.empty() && summary.cases.unsupported == summary.cases.total())
+      continue;
+    verdicts.push_back(summary.verdict());
+  }
+  if (verdicts.empty()) return static_cast<int>(Verdict::unchecked);
+  return static_cast<int>(
+      std::accumulate(verdicts.begin(), verdicts.end(), Verdict::passed, worse));
+}
+
+}  // namespace
+
+Command repro_command() {
+  const auto a = std::make_shared<Arguments>();
+  return {.name = "repro",
+          .summary = "Run one case, or a file of cases",
+          .flags =
+              std::vector<Flag>{{"case", &a->words, "A case line, or a file with one on each line"},
+                                {"--kernel", &a->kernel.names, "The kernel (all the bundled ones)"},
+                                {"--property", &a->property, "The property (accuracy)"},
+                                {"--after", &a->after, "A case to call first in the same process"},
+                                {"--shrink", &a->shrink, "Shrink a case that fails"},
+                                {"--out", &a->out, "A folder for the results"}} +
+              a->kernel.flags(),
+          .run = [a](const std::string& command_line) { return run(*a, command_line); }};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,18 @@
+add_library(attncheck_properties STATIC
+  arena.cpp channel.cpp explain.cpp generator.cpp judge.cpp kernel.cpp locate.cpp process.cpp
+  property.cpp repair.cpp result.cpp results_file.cpp runner.cpp shrink.cpp statistics.cpp
+  summary.cpp triage.cpp trial.cpp worker.cpp
+  checks/accuracy.cpp checks/determinism.cpp checks/invariance.cpp checks/layout.cpp
+  checks/limits.cpp checks/memory.cpp checks/mixed_dtype.cpp checks/range.cpp checks/sanitizer.cpp
+  worker/host_device.cpp worker/load.cpp worker/serve.cpp)
+target_compile_options(attncheck_properties PRIVATE ${ATTNCHECK_ARCH_FLAGS})
+target_link_libraries(attncheck_properties
+  PUBLIC attncheck_reference attncheck_kernels rapidcheck
+  PRIVATE attncheck_log nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+
+if(ATTNCHECK_HAVE_CUDA)
+  target_sources(attncheck_properties PRIVATE worker/contention.cu worker/cuda_device.cpp)
+  target_link_libraries(attncheck_properties PRIVATE CUDA::cudart_static)
+else()
+  target_sources(attncheck_properties PRIVATE worker/no_cuda_device.cpp)
+endif()

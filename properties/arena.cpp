@@ -1,0 +1,185 @@
+// Lays out, poisons and inspects the shared memory of one call.
+#include "properties/arena.hpp"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+namespace attncheck {
+namespace {
+
+constexpr int64_t kGuardBytes = 4096;
+
+int64_t round_up(int64_t bytes) { return (bytes + kGuardBytes - 1) / kGuardBytes * kGuardBytes; }
+
+}  // namespace
+
+Arena::Arena(const Call& call, const Kernel& kernel, int threads)
+    : call_(call),
+      kernel_(kernel),
+      threads_(threads),
+      file_(memfd_create("attncheck-tensors", MFD_CLOEXEC), "memfd_create") {
+  for (const Operand* operand : call.c.operands()) {
+    if (operand->role == Role::statistic && !kernel.has_lse) continue;
+    Slot slot{.operand = operand,
+              .placement = place(call.c, *operand, kernel.layout),
+              .start = bytes_ + kGuardBytes};
+    // The worker of a kernel that makes its own outputs copies them here, whatever their dtype.
+    if (kernel.allocates && !operand->is_input()) slot.placement.dtype = DType::fp32;
+    const int64_t size = info(slot.placement.dtype).bytes;
+    for (const auto& [begin, end] : slot.placement.extents(4 * kGuardBytes)) {
+      slot.extents.push_back({.begin = slot.start + begin * size - kGuardBytes,
+                              .end = slot.start + end * size + kGuardBytes});
+    }
+    bytes_ = slot.extents.back().end = round_up(slot.extents.back().end);
+    slots_.push_back(std::move(slot));
+  }
+  if (ftruncate(file_.get(), bytes_) != 0) throw std::bad_alloc();
+  memory_ = std::make_unique<Mapping>(file_, bytes_);
+  for (const Slot& slot : slots_) {
+    for (const auto& [begin, end] : slot.extents) {
+      std::memset(memory_->data() + begin, call.fill, end - begin);
+    }
+    if (slot.operand->is_input()) {
+      slot.placement.store(call.inputs->at(slot.operand->name), storage(slot), threads);
+    } else {
+      slot.placement.fill(unwritten(), storage(slot));
+    }
+  }
+}
+
+std::string Arena::request() const {
+  const Case& c = call_.c;
+  nlohmann::json request{{"case", c.line()},
+                         {"bytes", bytes_},
+                         {"fill", call_.fill},
+                         {"schedule", call_.schedule},
+                         {"contend", call_.contend},
+                         {"sanitized", call_.sanitized},
+                         {"backward", c.has_backward()}};
+  for (const auto& option : c.signature->options) {
+    request["options"][option.name] = {{"text", c.text(option.name)},
+                                       {"number", kernel_.op->number(c, option)}};
+  }
+  std::vector<std::array<int64_t, 2>> extents;
+  for (const Slot& slot : slots_) {
+    const Placement& p = slot.placement;
+    const std::string axes = c.axes(*slot.operand);
+    nlohmann::json tensor{{"name", slot.operand->name},
+                          {"input", slot.operand->is_input()},
+                          {"of", slot.operand->of},
+                          {"dtype", info(p.dtype).name},
+                          {"start", slot.start},
+                          {"offset", p.offset},
+                          {"span", p.span()}};
+    std::string order;
+    for (const char letter : kernel_.layout) {
+      const size_t axis = axes.find(letter);
+      if (axis == std::string::npos) continue;
+      order += letter;
+      tensor["shape"].push_back(p.shape[axis]);
+      tensor["strides"].push_back(p.strides[axis]);
+    }
+    tensor["axes"] = order;
+    request["tensors"].push_back(std::move(tensor));
+    for (const auto& [begin, end] : slot.extents) {
+      if (extents.empty() || extents.back()[1] < begin) extents.push_back({begin, end});
+      extents.back()[1] = end;
+    }
+  }
+  request["extents"] = extents;
+  return request.dump();
+}
+
+void Arena::check_input(const Slot& slot, std::vector<Finding>& findings) const {
+  const Array now = slot.placement.load(storage(slot), threads_);
+  const auto& before = call_.inputs->at(slot.operand->name).values;
+  const auto [was, is] =
+      std::mismatch(before.begin(), before.end(), now.values.begin(),
+                    [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); });
+  if (was == before.end()) return;
+  const auto element =
+      describe_element(call_.c.axes(*slot.operand), now.shape, was - before.begin());
+  findings.push_back(
+      {.symptom = Symptom::input_changed,
+       .tensor = slot.operand->name,
+       .message = fmt::format("this input changed, first at {}: from {:.7g} to {:.7g}", element,
+                              *was, *is)});
+}
+
+// Once the tensor's own elements are poison again, any other byte is a stray write.
+void Arena::check_surroundings(const Slot& slot, std::vector<Finding>& findings) const {
+  const Placement& p = slot.placement;
+  const int64_t size = info(p.dtype).bytes;
+  p.wipe(call_.fill, storage(slot));
+  for (const auto& [begin, end] : slot.extents) {
+    const std::byte* last = memory_->data() + end;
+    const std::byte* stray = std::find_if(memory_->data() + begin, memory_->data() + end,
+                                          [&](std::byte b) { return b != std::byte{call_.fill}; });
+    if (stray == last) continue;
+    const int64_t at = stray - storage(slot) - p.offset * size;
+    const int64_t past = at - (p.span() - p.offset) * size;
+    const std::string place = at < 0 ? fmt::format("{} bytes before its start", -at)
+                              : past >= 0
+                                  ? fmt::format("{} bytes past its end", past)
+                                  : fmt::format("in a gap between its elements, at byte {}", at);
+    findings.push_back({.symptom = Symptom::stray_write,
+                        .tensor = slot.operand->name,
+                        .message = "a write outside the tensor, " + place});
+    return;
+  }
+}
+
+Outputs Arena::collect(std::vector<Finding>& findings) {
+  Outputs outputs{.lse_empty = kernel_.lse_empty};
+  for (const Slot& slot : slots_) {
+    const Operand& operand = *slot.operand;
+    if (operand.is_input()) {
+      check_input(slot, findings);
+    } else {
+      Array& array = outputs.values[operand.name] = slot.placement.load(storage(slot), threads_);
+      outputs.dtypes[operand.name] = call_.c.dtype(operand);
+      if (operand.role == Role::statistic) {
+        for (double& x : array.values) x = std::isnan(x) ? x : x * kernel_.lse_to_natural;
+      }
+    }
+    check_surroundings(slot, findings);
+  }
+  return outputs;
+}
+
+double memory_needed(const Case& c) {
+  double bytes = 0;
+  for (const Operand* operand : c.operands()) {
+    const Placement p = place(c, *operand);
+    const double elements = double(element_count(p.shape));
+    // An input is held in fp64 twice, and three times more while the reference works on its head;
+    // an output has a value, a σ, a bias, a guess and what the kernel gave.
+    const double heads = std::max<double>(1, double(p.shape[0] * p.shape[2]) / 32);
+    bytes += elements * 8 * (operand->is_input() ? 2 + 3 / heads : 5);
+    // Each run of elements in a sparse tensor has guard bands of its own.
+    double pieces = 1;
+    for (int axis = 0; axis < 4; ++axis)
+      pieces *= p.strides[axis] > 8 * kGuardBytes ? p.shape[axis] : 1;
+    const double dense = double(p.span() - p.offset) * info(p.dtype).bytes;
+    double piece = 1;
+    for (int axis = 0; axis < 4; ++axis) {
+      piece += p.strides[axis] > 8 * kGuardBytes ? 0 : double(p.strides[axis] * p.shape[axis]);
+    }
+    bytes += std::min(dense, pieces * (4 * piece + 3 * kGuardBytes));
+  }
+  return bytes;
+}
+
+double memory_available() {
+  const double physical = double(sysconf(_SC_PHYS_PAGES)) * double(sysconf(_SC_PAGESIZE));
+  double limit = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(physical, limit) : physical;
+}
+
+}  // namespace attncheck

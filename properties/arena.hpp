@@ -1,0 +1,61 @@
+// The shared memory of one call: every tensor between guard bands, with poison wherever a kernel
+// has no business to read.
+#pragma once
+
+#include <memory>
+
+#include "fixtures/placement.hpp"
+#include "properties/channel.hpp"
+#include "properties/judge.hpp"
+#include "properties/kernel.hpp"
+
+namespace attncheck {
+
+inline constexpr uint8_t kNanFill = 0xff;   // a NaN in every dtype
+inline constexpr uint8_t kHugeFill = 0x7b;  // 61280 in fp16, 1.3e36 in bf16 and fp32
+
+struct Call {
+  Case c;
+  const Arrays* inputs;
+  uint64_t schedule = 0;
+  bool contend = false;  // other work runs on the GPU at the same time
+  uint8_t fill = kNanFill;
+  bool sanitized = false;  // one exact allocation for each tensor, and no poison
+};
+
+class Arena {
+ public:
+  Arena(const Call& call, const Kernel& kernel, int threads);
+
+  [[nodiscard]] const Fd& file() const { return file_; }
+  // The message that asks a worker to run the call.
+  [[nodiscard]] std::string request() const;
+  // Reads the outputs and, once, looks for writes to anything else.
+  Outputs collect(std::vector<Finding>& findings);
+
+ private:
+  struct Slot {
+    const Operand* operand;
+    Placement placement;
+    int64_t start;                // of its storage, in bytes
+    std::vector<Extent> extents;  // in bytes, guard bands included
+  };
+
+  [[nodiscard]] std::byte* storage(const Slot& slot) const { return memory_->data() + slot.start; }
+  void check_input(const Slot& slot, std::vector<Finding>& findings) const;
+  void check_surroundings(const Slot& slot, std::vector<Finding>& findings) const;
+
+  Call call_;
+  const Kernel& kernel_;
+  int threads_;
+  std::vector<Slot> slots_;
+  int64_t bytes_ = 0;
+  Fd file_;
+  std::unique_ptr<Mapping> memory_;
+};
+
+// The bytes of this machine's memory that checking a case takes.
+double memory_needed(const Case& c);
+double memory_available();
+
+}  // namespace attncheck

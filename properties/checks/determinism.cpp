@@ -1,0 +1,67 @@
+// determinism: reruns are bit-equal where the kernel promises it, and within bounds everywhere.
+#include <fmt/core.h>
+
+#include "fixtures/text.hpp"
+#include "properties/property.hpp"
+
+namespace attncheck {
+namespace {
+
+// Two terms add up alike in either order, so a case needs three tiles to show an order.
+Case draw_case(Draw& draw) {
+  if (!draw.one_in(4)) draw.require(draw.dimension(Axis::token).name + ">=130");
+  return draw.any_case();
+}
+
+void check_reruns(Trial& trial) {
+  const bool on_host = trial.kernel.device == "host";
+  std::vector<Call> calls(on_host ? 3 : 5, trial.call());
+  for (size_t i = 1; i < calls.size(); ++i) {
+    calls[i].schedule += i;
+    calls[i].contend = true;
+  }
+  const auto runs = trial.run(calls);
+  trial.judge(runs[0]);
+
+  std::vector<bool> differs(runs.size());
+  for (const Operand* operand : trial.c.operands()) {
+    const std::string& name = operand->name;
+    if (!runs[0].values.contains(name)) continue;
+    const Array& first = runs[0].values.at(name);
+    int reruns = 0;
+    std::string example;
+    for (size_t i = 1; i < runs.size(); ++i) {
+      const Array& again = runs[i].values.at(name);
+      const auto [count, at] = difference(first, again);
+      if (count == 0) continue;
+      differs[i] = true;
+      ++reruns;
+      example = fmt::format("in {} of {} elements, first at {}: {:.9g}, then {:.9g}", count,
+                            first.size(), describe_element(trial.c.axes(*operand), first.shape, at),
+                            first.values[at], again.values[at]);
+    }
+    if (reruns == 0) continue;
+    trial.result.varied.push_back(name);
+    if (!contains(trial.kernel.deterministic, name)) continue;
+    trial.object(
+        {.symptom = Symptom::nondeterministic,
+         .tensor = name,
+         .message = fmt::format("promised to be deterministic, but {} of {} reruns differ, {}",
+                                reruns, runs.size() - 1, example)});
+  }
+  for (size_t i = 1; i < runs.size(); ++i) {
+    if (differs[i]) trial.judge(runs[i]);
+  }
+}
+
+}  // namespace
+
+extern const Property kDeterminism{
+    .name = "determinism",
+    .summary =
+        "reruns under other schedules are bit-equal where promised, and always within bounds",
+    .weight = 2,
+    .draw = draw_case,
+    .check = check_reruns};
+
+}  // namespace attncheck

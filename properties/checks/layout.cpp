@@ -1,0 +1,62 @@
+// layout: results do not depend on where the elements lie, nor on where they lay in the last call.
+#include "properties/property.hpp"
+
+namespace attncheck {
+namespace {
+
+void displace(Case& c, const Operand& operand, Draw& draw) {
+  const std::string axes = c.axes(operand);
+  const int64_t unit = draw.one_in(3) ? 1 : 8;
+  switch (draw.between(0, 4)) {
+    case 0:
+      c.keys[operand.name + ".layout"] =
+          draw.pick({"bhtd", "bthd", "tbhd", "htbd", "bhdt", "dthb"});
+      return;
+    case 1:
+      c.keys[operand.name + ".offset"] = std::to_string(unit * draw.between(1, 3));
+      return;
+    case 2:
+      if (operand.is_input()) {
+        c.keys[operand.name + ".stride_" + draw.pick(axes)] = "0";
+        return;
+      }
+      [[fallthrough]];
+    default:
+      const char axis = draw.pick(axes);
+      pad(c, operand, axis, axis == 'd' ? 1 : unit * draw.between(1, 5), draw.kernel);
+  }
+}
+
+Case draw_case(Draw& draw) {
+  draw.require("contiguous=0");
+  Case c = draw.settled(draw.any_case());
+  if (draw.one_in(5)) return c.with("layout", draw.pick({"bhtd", "bthd", "tbhd"}));
+  for (int64_t count = draw.between(1, 3); count > 0; --count) {
+    displace(c, draw.placed_operand(c), draw);
+  }
+  return c;
+}
+
+// The same values twice, first dense: a plan that is cached by shape goes stale in between.
+void check_both_ways(Trial& trial) {
+  Call dense = trial.call();
+  std::erase_if(dense.c.keys, [](const auto& key) {
+    return key.first.ends_with("layout") || key.first.ends_with(".offset") ||
+           key.first.find(".stride_") != std::string::npos;
+  });
+  const auto runs = trial.run({dense, trial.call()});
+  trial.judge(runs[1]);
+  trial.judge(runs[0]);
+}
+
+}  // namespace
+
+extern const Property kLayout{
+    .name = "layout",
+    .summary =
+        "permuted, padded, offset and broadcast tensors, right after dense ones of that shape",
+    .weight = 2,
+    .draw = draw_case,
+    .check = check_both_ways};
+
+}  // namespace attncheck

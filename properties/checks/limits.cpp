@@ -1,0 +1,142 @@
+// limits: the kernel is right, or refuses, on each side of its own limits and of the hardware's.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+#include "properties/property.hpp"
+
+namespace attncheck {
+namespace {
+
+void pin(Draw& draw, const std::string& dimension, int64_t size) {
+  draw.require(fmt::format("{}={}", dimension, size));
+}
+
+// Only a kernel that checks its own arguments is called outside its domain.
+void lift_limits(Draw& draw, Axis axis) {
+  if (!draw.kernel.guards_domain) return;
+  std::erase_if(draw.domain, [&](const Clause& clause) {
+    const auto dimension =
+        std::ranges::find(draw.signature.dimensions, clause.key, &Dimension::name);
+    return dimension != draw.signature.dimensions.end() && dimension->axis == axis;
+  });
+}
+
+// The least that the domain allows of everything that no condition holds.
+Case small_case(Draw& draw) {
+  Case c = draw.any_case();
+  for (const auto& dimension : draw.signature.dimensions) {
+    const int64_t size = dimension.axis == Axis::token     ? draw.between(1, 3)
+                         : dimension.axis != Axis::channel ? 1
+                         : draw.kernel.compiles            ? 64
+                                                           : 16;
+    c = c.with(dimension.name, size);
+  }
+  return c;
+}
+
+Case any_head_dim(Draw& draw) {
+  lift_limits(draw, Axis::channel);
+  const int64_t size =
+      draw.one_in(2) ? draw.between(1, 576)
+                     : draw.pick({8, 16, 32, 64, 128, 192, 256, 512, 575}) + draw.between(-1, 1);
+  pin(draw, draw.dimension(Axis::channel).name, draw.one_in(8) ? 1 : size);
+  return draw.any_case();
+}
+
+Case at_declared_limit(Draw& draw) {
+  std::vector<std::pair<const Dimension*, int64_t>> limits;
+  for (const Clause& clause : draw.kernel.domain) {
+    const auto dimension =
+        std::ranges::find(draw.signature.dimensions, clause.key, &Dimension::name);
+    if (dimension == draw.signature.dimensions.end()) continue;
+    for (const auto& word : clause.modulus.empty() ? clause.values : std::vector{clause.modulus}) {
+      const auto size = parse_integer(word);
+      if (size && *size <= 1 << 17) limits.emplace_back(&*dimension, *size);
+    }
+  }
+  if (limits.empty()) return any_head_dim(draw);
+  const auto [dimension, size] = draw.pick(limits);
+  lift_limits(draw, dimension->axis);
+  // In turn: at the limit, just past it, just before it, and a whole vector past it.
+  constexpr std::array kSteps{0, 1, -1, 8};
+  pin(draw, dimension->name, std::max<int64_t>(1, size + kSteps[draw.index / 4 % 4]));
+  return size > 1024 ? small_case(draw) : draw.any_case();
+}
+
+Case empty(Draw& draw) {
+  pin(draw, draw.dimension(draw.one_in(4) ? Axis::batch : Axis::token).name, 0);
+  return draw.any_case();
+}
+
+// A grid's second and third sizes end at 65535, and so does a 16-bit index.
+Case past_16_bits(Draw& draw, Axis axis) {
+  draw.budget = 1e9;
+  const std::string& name = draw.dimension(axis).name;
+  pin(draw, name, 65536 + draw.pick({0, 1, 64, 500}));
+  Case c = small_case(draw);
+  // With thousands of terms in a sum, only a probe shows one of them.
+  return axis == Axis::token && draw.one_in(2) ? c.with("inputs", "dominant") : c;
+}
+
+// Too large to check whole.
+Case long_both_ways(Draw& draw) {
+  draw.budget = 1e9;
+  Case c = small_case(draw);
+  for (const auto& dimension : draw.signature.dimensions) {
+    if (dimension.axis == Axis::token) c = c.with(dimension.name, 32768 + draw.between(1, 300));
+  }
+  return c.with("sample", 1021).with("inputs", draw.pick({"dominant", "peaked", "normal"}));
+}
+
+// One stride so large that the last elements lie past 2^31 or 2^32, and the first ones do not.
+Case far_offsets(Draw& draw) {
+  draw.budget /= 4;
+  Case c = draw.settled(draw.any_case());
+  const int64_t reach = int64_t{1} << draw.pick({31, 32});
+  const Operand& operand = draw.placed_operand(c);
+  const std::string axes = c.axes(operand);
+  const Index shape = c.shape(operand);
+  for (const char axis : draw.kernel.layout.substr(0, 3)) {
+    const int64_t size = shape[axes.find(axis)];
+    if (size < 2) continue;
+    pad(c, operand, axis, (reach / (size - 1) / 8 + 1) * 8, draw.kernel);
+    break;
+  }
+  return c;
+}
+
+Case draw_case(Draw& draw) {
+  // After a few attempts, the domain or `where` rules out the kind that this index stands for.
+  const int64_t turn = draw.attempt < 20 ? draw.index : draw.between(0, 3);
+  // The large ones come early, so that a short run has them, and then seldom.
+  const int64_t seldom = draw.attempt < 20 ? draw.index % 256 : -1;
+  if (seldom == 6) return past_16_bits(draw, Axis::token);
+  if (seldom == 10) return past_16_bits(draw, Axis::batch);
+  if (seldom == 14) return past_16_bits(draw, Axis::head);
+  if (seldom == 18) return past_16_bits(draw, Axis::token);
+  if (seldom == 22 && draw.kernel.device != "host") return long_both_ways(draw);
+  switch (turn % 4) {
+    case 0:
+      return at_declared_limit(draw);
+    case 1:
+      return far_offsets(draw);
+    case 2:
+      return empty(draw);
+    default:
+      return draw.kernel.compiles && draw.index > 16 ? empty(draw) : any_head_dim(draw);
+  }
+}
+
+}  // namespace
+
+extern const Property kLimits{
+    .name = "limits",
+    .summary = "each side of each limit, head dims 1 to 576, empty tensors, 16- and 32-bit indices",
+    .weight = 2,
+    .draw = draw_case,
+    .check = check_accuracy};
+
+}  // namespace attncheck

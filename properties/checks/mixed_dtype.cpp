@@ -1,0 +1,39 @@
+// mixed_dtype: the kernel is right, or refuses, on the mixes that automatic mixed precision makes.
+#include <algorithm>
+
+#include "properties/property.hpp"
+
+namespace attncheck {
+namespace {
+
+Case draw_case(Draw& draw) {
+  draw.require("dtype!=fp32");
+  Case c = draw.settled(draw.any_case());
+  auto inputs = c.operands();
+  std::erase_if(inputs, [](const Operand* x) { return !x->is_input(); });
+  const auto upstream = std::ranges::find(inputs, Role::upstream, &Operand::role);
+
+  // A loss scaler multiplies the gradient by a power of 2, up to and past what fp16 can hold.
+  const bool loss_scaled = upstream != inputs.end() && draw.one_in(3);
+  if (loss_scaled)
+    c = c.with((*upstream)->name + ".gain", int64_t{1} << draw.pick({7, 10, 12, 16}));
+  if (loss_scaled && draw.one_in(2)) return c;
+
+  const std::string other_half = c.text("dtype") == "fp16" ? "bf16" : "fp16";
+  const std::string odd = draw.one_in(4) ? other_half : "fp32";
+  for (int64_t count = draw.pick({1, 1, 2}); count > 0; --count) {
+    c.keys[draw.pick(inputs)->name + ".dtype"] = odd;
+  }
+  return c;
+}
+
+}  // namespace
+
+extern const Property kMixedDtype{
+    .name = "mixed_dtype",
+    .summary = "fp32 beside 16-bit operands, fp16 beside bf16, and loss-scaled gradients",
+    .weight = 2,
+    .draw = draw_case,
+    .check = check_accuracy};
+
+}  // namespace attncheck

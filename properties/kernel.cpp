@@ -1,0 +1,114 @@
+// Finds a kernel by its name, and reads what its worker declares.
+#include "properties/kernel.hpp"
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+#include <numbers>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+#include "kernels/bundled.hpp"
+#include "properties/worker.hpp"
+
+namespace attncheck {
+namespace {
+
+using nlohmann::json;
+
+void read_conventions(const std::string& conventions, Kernel& kernel) {
+  kernel.has_lse = true;
+  for (const auto& word : split(conventions)) {
+    if (word == "lse=none") {
+      kernel.has_lse = false;
+    } else if (word == "lse_base=2") {
+      kernel.lse_to_natural = std::numbers::ln2;
+    } else if (word == "lse_empty=inf" || word == "lse_empty=-inf") {
+      kernel.lse_empty = word == "lse_empty=inf" ? INFINITY : -INFINITY;
+    } else if (word != "lse_base=e") {
+      throw unknown_name(
+          "convention", word,
+          {"lse=none", "lse_base=2", "lse_base=e", "lse_empty=inf", "lse_empty=-inf"});
+    }
+  }
+}
+
+std::vector<std::string> promised_tensors(const std::string& names, const Signature& signature) {
+  std::vector<std::string> known;
+  for (const auto& operand : signature.operands) {
+    if (!operand.is_input()) known.push_back(operand.name);
+  }
+  if (names == "all") return known;
+  auto promised = split(names, " ,");
+  for (const auto& name : promised) {
+    if (!contains(known, name)) throw unknown_name("output or gradient", name, known);
+  }
+  return promised;
+}
+
+void read_declaration(const json& hello, Kernel& kernel) {
+  const auto text = [&](const char* key, const std::string& fallback = "") {
+    const std::string value = hello.value(key, "");
+    return value.empty() ? fallback : value;
+  };
+  kernel.op = &find_operator(text("op"));
+  const Signature& signature = kernel.op->signature;
+  kernel.summary = text("summary");
+  kernel.device = text("device");
+  kernel.device_name = text("device_name");
+  kernel.versions = hello.value("versions", kernel.versions);
+  kernel.profile = text("profile", kernel.profile);
+  parse_profile(kernel.profile);
+  kernel.domain = parse_where(signature, text("domain"));
+  kernel.layout = canonical_value(signature, "layout", text("layout", kernel.layout));
+  if (kernel.layout == "native") throw UsageError("its layout must order b, t, h and d");
+  read_conventions(text("conventions"), kernel);
+  kernel.deterministic = promised_tensors(text("deterministic"), signature);
+  kernel.batch_invariant = promised_tensors(text("batch_invariant"), signature);
+  kernel.has_backward = hello.value("backward", false);
+  kernel.guards_domain = hello.value("guards_domain", false);
+  kernel.declares_limits = hello.value("declares_limits", false);
+  kernel.allocates = hello.value("allocates", false);
+  kernel.compiles = hello.value("compiles", false);
+  kernel.max_workers = hello.value("max_workers", 1);
+  kernel.notes = hello.value("notes", kernel.notes);
+}
+
+}  // namespace
+
+std::vector<Kernel> find_kernels(const KernelRequest& request) {
+  Kernel kernel{
+      .name = request.name,
+      .command = {request.executable, "worker", "--device", request.device, "--", request.name}};
+  const json hello = json::parse(Worker(kernel.command).hello());
+  if (hello.contains("choices")) {
+    std::vector<Kernel> all;
+    for (const auto& choice : hello.at("choices")) {
+      KernelRequest one = request;
+      one.name += ":" + choice.get<std::string>();
+      all.push_back(find_kernels(one).at(0));
+    }
+    return all;
+  }
+  try {
+    read_declaration(hello, kernel);
+  } catch (const UsageError& error) {
+    throw UsageError(fmt::format("in the declaration of {}: {}", kernel.name, error.what()));
+  }
+  if (!request.profile.empty()) {
+    parse_profile(request.profile);
+    kernel.profile = request.profile;
+    kernel.flags.insert(kernel.flags.end(), {"--profile", request.profile});
+  }
+  return {kernel};
+}
+
+std::vector<std::string> bundled_kernel_names() {
+  std::vector<std::string> names;
+  for (const attncheck_kernel* kernel : bundled_kernels()) {
+    if (!contains(names, kernel->name)) names.emplace_back(kernel->name);
+  }
+  return names;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,58 @@
+// A kernel under test, as the runner knows it: how to start its worker, and what it declares.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fixtures/where.hpp"
+#include "reference/operator.hpp"
+
+namespace attncheck {
+
+struct Kernel {
+  std::string name;                  // as the user would type it
+  std::vector<std::string> command;  // starts a worker
+  std::vector<std::string> flags;    // what `repro` needs beside the name to get the same kernel
+
+  const Operator* op = nullptr;
+  std::string summary;
+  std::string device;                           // "cuda" or "host"
+  std::string device_name;                      // "NVIDIA H100", "host executor"
+  std::map<std::string, std::string> versions;  // of the libraries that it runs on
+  std::string profile = "default";
+  Where domain;  // steers generation; only `limits` goes beyond it
+  std::string layout = "bthd";
+  bool has_backward = false;
+  bool has_lse = false;
+  double lse_to_natural = 1;
+  std::optional<double> lse_empty;
+  std::vector<std::string> deterministic;
+  std::vector<std::string> batch_invariant;
+
+  bool guards_domain = false;    // it refuses by itself what it cannot do
+  bool declares_limits = false;  // an exception inside the domain is a failure, not a refusal
+  bool allocates = false;        // it makes its own outputs, and its worker copies them
+  bool compiles = false;         // each new head dim or dtype is expensive
+  int max_workers = 1;
+  std::vector<std::string> notes;  // checks that cannot be applied to it
+
+  // As in "cuda (NVIDIA H100)".
+  [[nodiscard]] std::string place() const { return device + " (" + device_name + ")"; }
+};
+
+struct KernelRequest {
+  std::string name;        // bundled, or path.so, or path.so:name
+  std::string executable;  // of attncheck itself
+  std::string device = "auto";
+  std::string profile;  // replaces the declared one
+};
+
+// Asks a worker for the declarations: a plugin may hold several kernels. Throws UsageError and
+// EnvironmentError.
+std::vector<Kernel> find_kernels(const KernelRequest& request);
+
+std::vector<std::string> bundled_kernel_names();
+
+}  // namespace attncheck

@@ -1,0 +1,17 @@
+// Says where in a tensor its wrong elements lie.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "properties/bound.hpp"
+
+namespace attncheck {
+
+// As in "only the last row; only head 2", or empty when they follow no pattern.
+std::string locate(const Comparison& x);
+
+// See Finding::heat.
+std::vector<std::vector<float>> heat_map(const Comparison& x);
+
+}  // namespace attncheck

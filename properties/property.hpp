@@ -1,0 +1,29 @@
+// A property: which cases to draw, and what must hold for each. checks/ has one file for each.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "properties/generator.hpp"
+#include "properties/trial.hpp"
+
+namespace attncheck {
+
+struct Property {
+  std::string_view name;
+  std::string_view summary;
+  int weight;  // its share of a default run; 0: only when asked for
+  Case (*draw)(Draw& draw);
+  void (*check)(Trial& trial);
+};
+
+std::span<const Property> properties();
+const Property& find_property(std::string_view name);
+
+// Runs the check, and returns the trial's result.
+Result check(const Property& property, Trial& trial);
+
+// The check of `accuracy`, which some other properties apply to cases of their own.
+void check_accuracy(Trial& trial);
+
+}  // namespace attncheck

@@ -1,0 +1,88 @@
+// What one property found for one case of one kernel. docs/results.md gives the stored form.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fixtures/case.hpp"
+
+namespace attncheck {
+
+enum class Outcome { pass, fail, unsupported, known, out_of_memory };
+
+enum class Symptom {
+  crash,  // of the process, or a fault on the device
+  hang,
+  error,  // reported by the kernel, for a case that it claims to support
+  sanitizer,
+  stray_write,
+  input_changed,
+  unwritten,
+  not_finite,
+  out_of_bound,
+  nondeterministic,
+  dependence,  // on the future, or on the rest of the batch
+  systematic,  // every element is within its bound, but together they are not
+};
+
+std::string to_string(Outcome outcome);
+std::string to_string(Symptom symptom);
+
+struct Finding {
+  Symptom symptom;
+  std::string tensor;  // empty where no tensor is to blame
+  std::string message;
+  std::string where;  // where in the tensor the error lies, if that says anything
+  // The largest share of the bound in each cell of a grid, tokens down and channels across.
+  std::vector<std::vector<float>> heat;
+};
+
+// One tensor against the reference, over the elements that were finite and checked.
+struct TensorError {
+  std::string name;
+  DType dtype;
+  int64_t elements = 0;
+  int64_t checked = 0;
+  bool weak = false;  // the bound is so wide that a guess would pass, or overflow is legitimate
+  double share = 0;   // of the bound, beyond the last rounding: above 1 fails
+  double systematic_share = 0;  // of the limit of the tests over many elements
+  double max_abs = 0;
+  double max_rel = 0;   // over elements larger than their own bound
+  double max_ulps = 0;  // likewise
+  double rms = 0;
+  double rms_want = 0;
+  double rms_bound = 0;
+  double atol = 0;  // the least that passes beside an rtol of 2u, the dtype's epsilon
+};
+
+struct Result {
+  std::string kernel;
+  std::string device;  // "cuda" or "host"
+  std::string property;
+  Case c;
+  int64_t index = 0;  // among the cases of this kernel in its run
+  Outcome outcome = Outcome::pass;
+  bool weak = false;
+  std::string reason;             // for an outcome other than pass and fail
+  std::string backward_refusal;   // the forward verdict stands, and no gradient was checked
+  std::vector<Finding> findings;  // the gravest first
+  std::vector<TensorError> tensors;
+  std::vector<std::string> varied;  // tensors whose bits differed between reruns
+};
+
+// A failure after it was confirmed, shrunk and explained.
+struct Failure {
+  Result result;  // of the smallest case
+  Case original;
+  int64_t cases = 1;  // of this run that failed in the same way
+  int failed_runs = 1;
+  int runs = 1;
+  std::vector<Case> after;           // calls that must come first, in the same process
+  std::vector<std::string> passing;  // changes to the case with which it passes
+  std::vector<std::string> hints;
+  std::string reproduce;  // a shell command
+};
+
+}  // namespace attncheck

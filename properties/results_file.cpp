@@ -1,0 +1,156 @@
+// Writes a run's folder.
+#include "properties/results_file.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+using json = nlohmann::ordered_json;
+
+std::string dump(const json& value, int indent = -1) {
+  return value.dump(indent, ' ', false, json::error_handler_t::replace) + "\n";
+}
+
+// Four digits, never less than the figure itself: a tolerance that is read from it still holds.
+double brief(double x) {
+  const auto nearest = [](double y) { return parse_real(fmt::format("{:.4g}", y)).value_or(y); };
+  return nearest(x) >= x ? nearest(x) : nearest(x * 1.001);
+}
+
+json to_json(const TensorError& t) {
+  return {{"dtype", info(t.dtype).name},   {"elements", t.elements},
+          {"checked", t.checked},          {"weak", t.weak},
+          {"share", brief(t.share)},       {"systematic_share", brief(t.systematic_share)},
+          {"max_abs", brief(t.max_abs)},   {"max_rel", brief(t.max_rel)},
+          {"max_ulps", brief(t.max_ulps)}, {"rms", brief(t.rms)},
+          {"rms_want", brief(t.rms_want)}, {"rms_bound", brief(t.rms_bound)},
+          {"atol", brief(t.atol)}};
+}
+
+json to_json(const Finding& finding, bool with_heat) {
+  json object{{"symptom", to_string(finding.symptom)},
+              {"tensor", finding.tensor},
+              {"message", finding.message},
+              {"where", finding.where}};
+  if (!with_heat) return object;
+  for (const auto& row : finding.heat) {
+    json& cells = object["heat"].emplace_back(json::array());
+    for (const float cell : row) cells.push_back(brief(cell));
+  }
+  return object;
+}
+
+json to_json(const Result& result, bool with_heat) {
+  json line{{"format", kResultsFormat}, {"kernel", result.kernel},
+            {"device", result.device},  {"property", result.property},
+            {"case", result.c.line()},  {"outcome", to_string(result.outcome)},
+            {"index", result.index}};
+  if (result.weak) line["weak"] = true;
+  if (!result.reason.empty()) line["reason"] = result.reason;
+  if (!result.backward_refusal.empty()) line["backward_refusal"] = result.backward_refusal;
+  if (!result.varied.empty()) line["varied"] = result.varied;
+  for (const auto& finding : result.findings)
+    line["findings"].push_back(to_json(finding, with_heat));
+  for (const auto& tensor : result.tensors) line["tensors"][tensor.name] = to_json(tensor);
+  return line;
+}
+
+}  // namespace
+
+ResultsFolder::ResultsFolder(std::filesystem::path folder, RunInfo info,
+                             std::vector<Kernel> kernels)
+    : folder_(std::move(folder)), info_(std::move(info)), kernels_(std::move(kernels)) {
+  std::error_code error;
+  if (!folder_.empty()) std::filesystem::create_directories(folder_, error);
+  if (error)
+    throw UsageError(
+        fmt::format("cannot make the folder {}: {}", folder_.string(), error.message()));
+}
+
+void ResultsFolder::open() {
+  if (results_.is_open()) return;
+  write_run();
+  results_.open(folder_ / "results.jsonl");
+}
+
+void ResultsFolder::append(const std::string& line) {
+  open();
+  if (!(results_ << line << std::flush)) {
+    throw EnvironmentError(fmt::format("cannot write {}: {}", (folder_ / "results.jsonl").string(),
+                                       std::strerror(errno)));
+  }
+}
+
+void ResultsFolder::add(const Result& result) {
+  if (!folder_.empty()) append(dump(to_json(result, false)));
+}
+
+void ResultsFolder::add(const Failure& failure) {
+  if (folder_.empty()) return;
+  json line = to_json(failure.result, true);
+  std::vector<std::string> after(failure.after.size());
+  std::ranges::transform(failure.after, after.begin(), &Case::line);
+  line["failure"] = {{"original", failure.original.line()},
+                     {"cases", failure.cases},
+                     {"failed_runs", failure.failed_runs},
+                     {"runs", failure.runs},
+                     {"after", after},
+                     {"passing", failure.passing},
+                     {"hints", failure.hints},
+                     {"reproduce", failure.reproduce}};
+  append(dump(line));
+}
+
+void ResultsFolder::finish(const Kernel& kernel, const Summary& summary) {
+  if (folder_.empty()) return;
+  open();
+  finished_[kernel.name] = summary;
+  write_run();
+}
+
+void ResultsFolder::write_run() {
+  json run{{"format", kResultsFormat}, {"attncheck", info_.version}, {"command", info_.command},
+           {"seed", info_.seed},       {"shard", info_.shard + 1},   {"shards", info_.shards}};
+  for (const Kernel& kernel : kernels_) {
+    std::vector<std::string> domain(kernel.domain.size());
+    std::ranges::transform(kernel.domain, domain.begin(), &Clause::text);
+    json entry{{"name", kernel.name},         {"op", kernel.op->signature.name},
+               {"device", kernel.device},     {"device_name", kernel.device_name},
+               {"versions", kernel.versions}, {"profile", kernel.profile},
+               {"domain", join(domain, " ")}, {"notes", kernel.notes},
+               {"verdict", "unfinished"}};
+    if (const auto done = finished_.find(kernel.name); done != finished_.end()) {
+      const Summary& summary = done->second;
+      const Verdict verdict = summary.verdict();
+      entry["verdict"] = verdict == Verdict::passed   ? "pass"
+                         : verdict == Verdict::failed ? "fail"
+                                                      : "unchecked";
+      entry["gap"] = verdict == Verdict::unchecked ? summary.gap() : "";
+      entry["inapplicable"] = summary.inapplicable;
+      entry["seconds"] = brief(summary.seconds);
+    }
+    run["kernels"].push_back(std::move(entry));
+  }
+  write_atomically(folder_ / "run.json", dump(run, 2));
+}
+
+void write_atomically(const std::filesystem::path& path, const std::string& text) {
+  const std::string draft = fmt::format("{}.{}.tmp", path.string(), getpid());
+  if ((std::ofstream(draft, std::ios::binary) << text << std::flush) &&
+      std::rename(draft.c_str(), path.c_str()) == 0)
+    return;
+  const std::string cause = std::strerror(errno);
+  std::remove(draft.c_str());
+  throw UsageError(fmt::format("cannot write {}: {}", path.string(), cause));
+}
+
+}  // namespace attncheck

@@ -1,0 +1,21 @@
+// Finds a smaller case that still fails.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "fixtures/case.hpp"
+
+namespace attncheck {
+
+// Every consistent case that is one step smaller or plainer, the boldest steps first. Head dims and
+// dtypes come last, since a kernel may have to compile for them.
+std::vector<Case> smaller_cases(const Case& c);
+
+// Follows the shrink tree to a case none of whose children `fails`.
+Case shrink(const Case& c, const std::function<bool(const Case&)>& fails);
+
+// The keys that a case can do without: not its sizes, its dtype or its seed.
+std::vector<std::string> optional_keys(const Case& c);
+
+}  // namespace attncheck

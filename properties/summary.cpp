@@ -1,0 +1,105 @@
+// Adds up one kernel's results.
+#include "properties/summary.hpp"
+
+#include <algorithm>
+
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+void count(Tally& tally, const Result& result) {
+  switch (result.outcome) {
+    case Outcome::pass:
+      ++(result.weak ? tally.weak : tally.passed);
+      return;
+    case Outcome::fail:
+      ++tally.failed;
+      return;
+    case Outcome::known:
+      ++tally.known;
+      return;
+    case Outcome::unsupported:
+      ++tally.unsupported;
+      return;
+    case Outcome::out_of_memory:
+      ++tally.out_of_memory;
+      return;
+  }
+}
+
+// Refusals that differ only in their numbers have one cause.
+void count_reason(std::map<std::string, int64_t>& reasons, const std::string& reason) {
+  const auto words = [](const std::string& text) { return split(text, "0123456789"); };
+  const auto same =
+      std::ranges::find_if(reasons, [&](const auto& x) { return words(x.first) == words(reason); });
+  ++reasons[same == reasons.end() ? reason : same->first];
+}
+
+void note_features(const Case& c, std::map<std::string, std::set<std::string>>& seen) {
+  const auto note = [&](const std::string& key, const std::string& value) {
+    if (seen[key].size() < 2) seen[key].insert(value);
+  };
+  for (const auto& [name, axis, fallback] : c.signature->dimensions) {
+    const bool copies = !fallback.empty() && !parse_integer(fallback);
+    note(name, copies && c.text(name) == c.text(fallback) ? fallback : c.text(name));
+  }
+  for (const auto& option : c.signature->options) note(option.name, c.text(option.name));
+  for (const char* key : {"dtype", "inputs"}) note(key, c.text(key));
+  if (!c.has_backward()) note("grad", "none");
+  if (c.has_backward()) seen["grad"] = {"none", "all"};
+}
+
+}  // namespace
+
+Verdict worse(Verdict a, Verdict b) { return a == Verdict::failed || b == Verdict::passed ? a : b; }
+
+void Summary::add(const Result& result) {
+  count(cases, result);
+  count(properties[result.property], result);
+  if (!result.reason.empty()) count_reason(refusals, result.reason);
+  if (!result.backward_refusal.empty()) count_reason(backward_refusals, result.backward_refusal);
+  varied.insert(result.varied.begin(), result.varied.end());
+  if (result.outcome != Outcome::pass) return;
+  note_features(result.backward_refusal.empty() ? result.c : result.c.with("grad", "none"), seen);
+  for (const TensorError& tensor : result.tensors) {
+    evidence[tensor.name] |= !tensor.weak;
+    double& share = shares[parse_dtype(result.c.text("dtype"))][tensor.name];
+    share = std::max(share, tensor.share);
+    systematic_share = std::max(systematic_share, tensor.systematic_share);
+    if (tensor.elements > 0) {
+      least_checked = std::min(least_checked, double(tensor.checked) / double(tensor.elements));
+    }
+  }
+}
+
+std::string Summary::gap() const {
+  if (cases.passed == 0) {
+    return cases.weak > 0 ? "every case that ran was weak: a guess would have passed it too"
+                          : "no case was compared with the reference";
+  }
+  for (const auto& name : required) {
+    if (!properties.contains(name) || properties.at(name).passed == 0) {
+      return "no case of " + name + " passed";
+    }
+  }
+  for (const auto& [name, strong] : evidence) {
+    if (!strong) return "every check of " + name + " was weak: a guess would have passed it too";
+  }
+  return "";
+}
+
+Verdict Summary::verdict() const {
+  if (cases.failed > 0) return Verdict::failed;
+  return gap().empty() ? Verdict::passed : Verdict::unchecked;
+}
+
+std::vector<std::string> Summary::never_varied() const {
+  std::vector<std::string> fixed;
+  for (const auto& [key, values] : seen) {
+    if (values.size() == 1) fixed.push_back(key + "=" + *values.begin());
+  }
+  return fixed;
+}
+
+}  // namespace attncheck

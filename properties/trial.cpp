@@ -1,0 +1,189 @@
+// Runs a kernel on one case, and keeps what was found.
+#include "properties/trial.hpp"
+
+#include <fmt/core.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <bit>
+#include <deque>
+#include <nlohmann/json.hpp>
+
+#include "fixtures/inputs.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+// Far slower than any working kernel, in the units of Operator::work for each second.
+constexpr double kSlowestHost = 2e6;
+constexpr double kSlowestGpu = 2e9;
+
+// What AMP, views and empty batches bring is nothing that a declaration of limits speaks of.
+bool is_plain(const Case& c) {
+  return holds(parse_where(*c.signature, "mixed=0 contiguous=1"), c) &&
+         std::ranges::none_of(c.signature->dimensions,
+                              [&](const Dimension& d) { return c.integer(d.name) == 0; });
+}
+
+// Keeps the worse of each figure.
+void merge(std::vector<TensorError>& kept, const TensorError& error) {
+  const auto same = std::ranges::find(kept, error.name, &TensorError::name);
+  if (same == kept.end()) return kept.push_back(error);
+  for (const auto figure :
+       {&TensorError::share, &TensorError::systematic_share, &TensorError::max_abs,
+        &TensorError::max_rel, &TensorError::max_ulps, &TensorError::rms, &TensorError::atol}) {
+    (*same).*figure = std::max((*same).*figure, error.*figure);
+  }
+}
+
+}  // namespace
+
+Trial::Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Conditions& conditions)
+    : kernel(kernel),
+      c(kernel.has_backward ? c : c.with("grad", "none")),
+      conditions(conditions),
+      result{.kernel = kernel.name, .device = kernel.device, .c = this->c},
+      pool_(pool) {}
+
+const Arrays& Trial::inputs() {
+  if (!inputs_) inputs_ = make_inputs(c, conditions.threads);
+  return *inputs_;
+}
+
+const Expectations& Trial::expected() {
+  if (!expected_) {
+    expected_ =
+        kernel.op->evaluate(c, inputs(), numerics_for(c, kernel.profile), conditions.threads);
+  }
+  return *expected_;
+}
+
+Call Trial::call() {
+  if (!kernel.guards_domain) {
+    for (const auto& clause : kernel.domain) {
+      if (!clause.holds(c)) end(Outcome::unsupported, "outside its declared " + clause.text());
+    }
+  }
+  return {.c = c, .inputs = &inputs(), .schedule = conditions.schedule + c.integer("seed")};
+}
+
+void Trial::end(Outcome outcome, std::string reason) {
+  if (result.findings.empty()) {
+    result.outcome = outcome;
+    result.reason = std::move(reason);
+  }
+  throw Ended{};
+}
+
+void Trial::object(Finding finding) {
+  result.outcome = Outcome::fail;
+  auto& findings = result.findings;
+  const auto repeats = [&](const Finding& known) {
+    return known.symptom == finding.symptom && known.tensor == finding.tensor;
+  };
+  if (std::ranges::any_of(findings, repeats)) return;
+  // Among wrong values, the earliest tensor is the cause of the later ones.
+  const auto rank = [](const Finding& f) {
+    return f.symptom >= Symptom::unwritten && f.symptom <= Symptom::out_of_bound
+               ? Symptom::unwritten
+               : f.symptom;
+  };
+  findings.insert(std::ranges::upper_bound(findings, rank(finding), {}, rank), std::move(finding));
+}
+
+Reply Trial::send(Worker& worker, const Call& call, const Arena& arena, double patience) {
+  const double work = kernel.op->work(call.c.without("sample"));
+  const double slowest = kernel.device == "host" ? kSlowestHost : kSlowestGpu;
+  const double seconds = patience * (conditions.timeout + work / slowest);
+  Reply reply = worker.call(call.c.line(), arena.request(), arena.file(), seconds);
+  if (!reply.output.empty()) spdlog::debug("{} printed:\n{}", kernel.name, printable(reply.output));
+  return reply;
+}
+
+void Trial::require_ok(const Reply& reply) {
+  if (reply.status == "ok") return;
+  if (reply.status == "out_of_memory") end(Outcome::out_of_memory, reply.message);
+  const bool promised = kernel.declares_limits && holds(kernel.domain, c) && is_plain(c);
+  if (reply.status == "unsupported" || (reply.status == "exception" && !promised)) {
+    end(Outcome::unsupported, reply.message);
+  }
+  const Symptom symptom = reply.status == "hang"                               ? Symptom::hang
+                          : reply.status == "crash" || reply.status == "fault" ? Symptom::crash
+                                                                               : Symptom::error;
+  const std::string traceback =
+      reply.json.empty() ? "" : nlohmann::json::parse(reply.json).value("traceback", "");
+  object({.symptom = symptom, .message = traceback.empty() ? reply.message : traceback});
+  throw Ended{};
+}
+
+// A kernel that makes its own outputs picks their dtypes too, but must not buy a wider bound.
+void Trial::adopt_dtypes(const Reply& reply, Outputs& outputs) {
+  const auto said = nlohmann::json::parse(reply.json);
+  if (said.contains("stray_write")) {
+    object({.symptom = Symptom::stray_write,
+            .tensor = "workspace",
+            .message = said.at("stray_write")});
+  }
+  if (said.contains("backward_refusal")) {
+    result.backward_refusal = said.at("backward_refusal");
+    std::erase_if(outputs.values, [&](const auto& x) { return c.operand(x.first).is_backward(); });
+  }
+  for (const auto& [name, text] : said.value("dtypes", std::map<std::string, std::string>())) {
+    const DType dtype = parse_dtype(text);
+    const auto given = [&](const Operand* x) { return c.dtype(*x) == dtype; };
+    if (dtype == DType::fp32 || std::ranges::any_of(c.operands(), given)) {
+      outputs.dtypes[name] = dtype;
+    } else {
+      object({.symptom = Symptom::error,
+              .tensor = name,
+              .message = fmt::format("it is {}, which none of the inputs is", text)});
+    }
+  }
+}
+
+std::vector<Outputs> Trial::run(const std::vector<Call>& calls) {
+  std::deque<Arena> arenas;
+  for (const Call& call : calls) arenas.emplace_back(call, kernel, conditions.threads);
+  std::vector<Reply> replies;
+  {
+    const auto worker = pool_.lease();
+    history = worker->history();
+    for (size_t i = 0; i < calls.size(); ++i) {
+      require_ok(replies.emplace_back(send(*worker, calls[i], arenas[i])));
+    }
+  }
+  std::vector<Outputs> all;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    std::vector<Finding> findings;
+    adopt_dtypes(replies[i], all.emplace_back(arenas[i].collect(findings)));
+    for (auto& finding : findings) object(std::move(finding));
+  }
+  return all;
+}
+
+Judgement Trial::compare(const Outputs& outputs) {
+  return attncheck::judge(c, outputs, expected(), numerics_for(c, kernel.profile),
+                          conditions.threads);
+}
+
+bool Trial::judge(const Outputs& outputs) {
+  Judgement judgement = compare(outputs);
+  result.weak = judgement.weak;
+  for (const auto& error : judgement.tensors) merge(result.tensors, error);
+  for (const auto& finding : judgement.findings) object(finding);
+  return judgement.findings.empty();
+}
+
+Difference difference(const Array& a, const Array& b) {
+  Difference found;
+  for (int64_t i = 0; i < a.size(); ++i) {
+    const bool same =
+        std::bit_cast<uint64_t>(a.values[i]) == std::bit_cast<uint64_t>(b.values[i]) ||
+        (std::isnan(a.values[i]) && std::isnan(b.values[i]));
+    if (!same && found.count++ == 0) found.first = i;
+  }
+  return found;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,64 @@
+// One case of one kernel, as a property sees it: run the kernel, judge what it gave, object.
+#pragma once
+
+#include <optional>
+
+#include "properties/arena.hpp"
+#include "properties/worker.hpp"
+
+namespace attncheck {
+
+struct Conditions {
+  uint64_t schedule = 0;  // added to the case's seed to seed the host executor
+  double timeout = 20;    // seconds for a small case; a large one gets more
+  int threads = 1;
+};
+
+class Trial {
+ public:
+  // Thrown by `run` when the kernel gave nothing to judge; `result` says why.
+  struct Ended {};
+
+  Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Conditions& conditions);
+
+  const Kernel& kernel;
+  const Case c;
+  const Conditions conditions;
+  Result result;
+  std::shared_ptr<History> history;  // of the worker, before its latest calls for this trial
+
+  const Arrays& inputs();
+  const Expectations& expected();
+  // The case as it stands, to be varied by the property.
+  Call call();
+
+  // Runs the calls one after the other in one worker. Each is also checked for stray writes.
+  std::vector<Outputs> run(const std::vector<Call>& calls);
+  Outputs run(const Call& call) { return std::move(run(std::vector{call})[0]); }
+  // Sends one call to a worker of the caller's own.
+  Reply send(Worker& worker, const Call& call, const Arena& arena, double patience = 1);
+  // Ends the trial unless the kernel ran.
+  void require_ok(const Reply& reply);
+
+  Judgement compare(const Outputs& outputs);
+  // Compares, and records the errors and findings. Returns whether all was within bounds.
+  bool judge(const Outputs& outputs);
+  void object(Finding finding);
+
+ private:
+  [[noreturn]] void end(Outcome outcome, std::string reason);
+  void adopt_dtypes(const Reply& reply, Outputs& outputs);
+
+  WorkerPool& pool_;
+  std::optional<Arrays> inputs_;
+  std::optional<Expectations> expected_;
+};
+
+// How many elements differ in their bits, and the first of them. NaNs count as equal.
+struct Difference {
+  int64_t count = 0;
+  int64_t first = 0;
+};
+Difference difference(const Array& a, const Array& b);
+
+}  // namespace attncheck

@@ -1,0 +1,69 @@
+// The runner's side of a worker: the process in which a kernel runs, so that it can crash or hang.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "properties/process.hpp"
+
+namespace attncheck {
+
+struct Reply {
+  // As the worker says it: ok, unsupported, out_of_memory, exception, error or fault. Or crash, or
+  // hang, when it says nothing.
+  std::string status;
+  std::string message;
+  std::string json;    // the whole reply
+  std::string output;  // what the kernel printed
+};
+
+// The case lines that a worker has run, the newest first.
+struct History {
+  std::string line;
+  std::shared_ptr<History> earlier;
+
+  ~History();
+};
+
+class Worker {
+ public:
+  // Waits for its declaration. Throws UsageError and EnvironmentError as the worker asks.
+  explicit Worker(const std::vector<std::string>& command);
+
+  [[nodiscard]] const std::string& hello() const { return hello_; }
+  Reply call(const std::string& line, const std::string& request, const Fd& memory, double seconds);
+  // False after a crash, a fault or a hang.
+  [[nodiscard]] bool usable() const { return usable_; }
+  [[nodiscard]] const std::shared_ptr<History>& history() const { return history_; }
+  Process& process() { return process_; }
+
+ private:
+  Process process_;
+  std::string hello_;
+  bool usable_ = true;
+  std::shared_ptr<History> history_;
+};
+
+// Keeps workers between cases, and replaces those that broke.
+class WorkerPool {
+ public:
+  WorkerPool(std::vector<std::string> command, int size)
+      : command_(std::move(command)), free_slots_(size) {}
+
+  // Waits for a worker, which returns to the pool with the last copy of the pointer.
+  std::shared_ptr<Worker> lease();
+
+ private:
+  void give_back(std::unique_ptr<Worker> worker);
+
+  std::vector<std::string> command_;
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::vector<std::unique_ptr<Worker>> idle_;
+  int free_slots_;
+};
+
+}  // namespace attncheck

@@ -1,0 +1,118 @@
+// A GPU as a worker's device.
+#include <cuda_runtime_api.h>
+#include <fmt/core.h>
+
+#include <vector>
+
+#include "fixtures/errors.hpp"
+#include "properties/worker/contention.hpp"
+#include "properties/worker/device.hpp"
+
+namespace attncheck {
+namespace {
+
+using Stream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
+
+std::string describe(cudaError_t error) {
+  return fmt::format("{} ({})", cudaGetErrorString(error), cudaGetErrorName(error));
+}
+
+void check(cudaError_t error) {
+  if (error != cudaSuccess) throw DeviceFault("CUDA: " + describe(error));
+}
+
+Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  return {stream, cudaStreamDestroy};
+}
+
+std::string version_text(cudaError_t (*get)(int*)) {
+  int version = 0;
+  check(get(&version));
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+std::shared_ptr<std::byte> device_memory(size_t bytes) {
+  void* memory = nullptr;
+  const cudaError_t error = cudaMalloc(&memory, std::max<size_t>(bytes, 1));
+  if (error == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    throw std::bad_alloc();
+  }
+  check(error);
+  return {static_cast<std::byte*>(memory), cudaFree};
+}
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice() { check(cudaGetDeviceProperties(&properties_, 0)); }
+
+  [[nodiscard]] std::string name() const override { return properties_.name; }
+  [[nodiscard]] bool is_host() const override { return false; }
+  [[nodiscard]] void* stream() const override { return stream_.get(); }
+
+  [[nodiscard]] std::map<std::string, std::string> versions() const override {
+    return {{"cuda_driver", version_text(cudaDriverGetVersion)},
+            {"cuda_runtime", version_text(cudaRuntimeGetVersion)},
+            {"compute_capability", fmt::format("{}.{}", properties_.major, properties_.minor)}};
+  }
+
+  // cudaMalloc and cudaFree take longer than a small case, so blocks of one size are kept.
+  std::shared_ptr<std::byte> allocate(size_t bytes, bool exact) override {
+    constexpr size_t kBlockBytes = 32 << 20;
+    if (exact || bytes > kBlockBytes) return device_memory(bytes);
+    for (const auto& block : blocks_) {
+      if (block.use_count() == 1) return block;
+    }
+    return blocks_.emplace_back(device_memory(kBlockBytes));
+  }
+
+  void fill(std::byte* memory, uint8_t byte, size_t bytes) override {
+    check(cudaMemsetAsync(memory, byte, bytes, stream_.get()));
+  }
+
+  void copy(std::byte* to, const std::byte* from, size_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()));
+    check(cudaStreamSynchronize(stream_.get()));
+  }
+
+  void contend(uint64_t seed) override {
+    constexpr size_t kScratchBytes = 64 << 20;  // more than any L2 cache holds
+    if (!scratch_) scratch_ = device_memory(kScratchBytes);
+    launch_contention(rival_.get(), scratch_.get(), kScratchBytes, properties_.multiProcessorCount,
+                      seed);
+    check(cudaGetLastError());
+  }
+
+  std::string synchronise() override {
+    const cudaError_t launch = cudaGetLastError();
+    check(cudaDeviceSynchronize());
+    return launch == cudaSuccess ? "" : "CUDA: " + describe(launch);
+  }
+
+ private:
+  cudaDeviceProp properties_{};
+  Stream stream_ = make_stream();
+  Stream rival_ = make_stream();
+  std::vector<std::shared_ptr<std::byte>> blocks_;
+  std::shared_ptr<std::byte> scratch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_cuda() {
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error != cudaSuccess && !gpu_is_installed()) return nullptr;
+  try {
+    check(error);
+    return std::make_unique<CudaDevice>();
+  } catch (const DeviceFault& fault) {
+    throw EnvironmentError(
+        fmt::format("this machine has a GPU that cannot be used: {}; --device host runs without it",
+                    fault.what()));
+  }
+}
+
+}  // namespace attncheck

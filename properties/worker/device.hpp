@@ -1,0 +1,47 @@
+// Where a worker keeps a call's tensors: in the shared memory itself, or in a copy on the GPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+namespace attncheck {
+
+// After it the device cannot be used again by this process.
+struct DeviceFault : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual std::map<std::string, std::string> versions() const { return {}; }
+  // Whether kernels can use the shared memory as it is.
+  [[nodiscard]] virtual bool is_host() const = 0;
+  [[nodiscard]] virtual void* stream() const { return nullptr; }
+
+  // Aligned to 256 bytes. With `exact`, an allocation of its own of just that size, so that a
+  // sanitizer sees its ends. Throws std::bad_alloc.
+  virtual std::shared_ptr<std::byte> allocate(size_t bytes, bool exact) = 0;
+  virtual void fill(std::byte* memory, uint8_t byte, size_t bytes) = 0;
+  // In either direction.
+  virtual void copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
+  // Starts other work that takes some of the device away from the next launches.
+  virtual void contend(uint64_t /*seed*/) {}
+  // Waits for all work. Returns the error of a launch that was refused; throws DeviceFault.
+  virtual std::string synchronise() { return ""; }
+};
+
+std::unique_ptr<Device> open_host();
+// Null on a machine with no GPU. Throws EnvironmentError for a GPU that cannot be used.
+std::unique_ptr<Device> open_cuda();
+
+// Whether the driver has made a GPU's device file, and the user has not hidden it.
+bool gpu_is_installed();
+
+}  // namespace attncheck

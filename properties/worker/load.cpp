@@ -1,0 +1,91 @@
+// Finds a kernel of the C interface, bundled or in a plugin, and the device to run it on.
+#include "properties/worker/load.hpp"
+
+#include <dlfcn.h>
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+#include "kernels/bundled.hpp"
+
+namespace attncheck {
+namespace {
+
+using Kernels = std::vector<const attncheck_kernel*>;
+
+void check_descriptor(const std::string& path, const attncheck_kernel& kernel) {
+  if (kernel.version != ATTNCHECK_INTERFACE_VERSION) {
+    throw UsageError(fmt::format(
+        "the plugin {} has interface version {}, and this attncheck takes version {}: set .version "
+        "to ATTNCHECK_INTERFACE_VERSION, and build it with this attncheck's header",
+        path, kernel.version, ATTNCHECK_INTERFACE_VERSION));
+  }
+  if (!kernel.name || !kernel.op || !kernel.device || !kernel.forward) {
+    throw UsageError(fmt::format("a kernel in {} lacks one of name, op, device and forward", path));
+  }
+  if (!contains({"cuda", "host"}, kernel.device)) {
+    throw unknown_name("device in " + path, kernel.device, {"cuda", "host"});
+  }
+}
+
+// The library stays loaded for the life of the worker.
+Kernels open_plugin(const std::string& path) {
+  if (!std::filesystem::is_regular_file(path)) {
+    throw UsageError(fmt::format("the plugin {} does not exist", path));
+  }
+  void* library = dlopen(std::filesystem::absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!library) throw UsageError(fmt::format("the plugin {} does not load: {}", path, dlerror()));
+  const auto list =
+      reinterpret_cast<decltype(&attncheck_kernels)>(dlsym(library, "attncheck_kernels"));
+  if (!list) {
+    throw UsageError(fmt::format(
+        "the plugin {} does not export attncheck_kernels(), which attncheck_kernel.h declares",
+        path));
+  }
+  Kernels kernels;
+  for (const auto* each = list(); each && *each; ++each) {
+    check_descriptor(path, **each);
+    kernels.push_back(*each);
+  }
+  if (kernels.empty()) throw UsageError(fmt::format("the plugin {} lists no kernel", path));
+  return kernels;
+}
+
+}  // namespace
+
+Loaded load_kernel(const std::string& name, const std::string& device) {
+  const size_t selector = name.ends_with(".so") ? std::string::npos : name.rfind(".so:");
+  const bool plugin = name.ends_with(".so") || selector != std::string::npos;
+  const std::string path = selector == std::string::npos ? name : name.substr(0, selector + 3);
+  const Kernels kernels = plugin ? open_plugin(path) : bundled_kernels();
+  std::vector<std::string> names;
+  for (const attncheck_kernel* kernel : kernels) {
+    if (!contains(names, kernel->name)) names.emplace_back(kernel->name);
+  }
+  const bool whole_plugin = plugin && selector == std::string::npos;
+  if (whole_plugin && names.size() > 1) return {.choices = names};
+  const std::string wanted = whole_plugin ? names[0] : plugin ? name.substr(selector + 4) : name;
+  if (!contains(names, wanted)) throw unknown_name("kernel", wanted, names);
+
+  const auto built_for = [&](std::string_view kind) -> const attncheck_kernel* {
+    const auto found = std::ranges::find_if(kernels, [&](const auto* kernel) {
+      return kernel->name == wanted && kernel->device == kind;
+    });
+    return found == kernels.end() ? nullptr : *found;
+  };
+  // A bundled kernel is meant for the GPU even in a build that lacks its CUDA half.
+  const bool wants_gpu = device == "cuda" || (device == "auto" && (built_for("cuda") || !plugin));
+  std::unique_ptr<Device> gpu = wants_gpu ? open_cuda() : nullptr;
+  if (!gpu && (device == "cuda" || (device == "auto" && !built_for("host")))) {
+    throw EnvironmentError(fmt::format("{} was to run on a GPU, and this machine has none", name));
+  }
+  const char* kind = gpu ? "cuda" : "host";
+  if (!built_for(kind)) throw EnvironmentError(fmt::format("{} is not built for {}", name, kind));
+  return {
+      .kernel = built_for(kind), .device = gpu ? std::move(gpu) : open_host(), .bundled = !plugin};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,24 @@
+// Finds a kernel of the C interface, bundled or in a plugin, and the device to run it on.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/attncheck_kernel.h"
+#include "properties/worker/device.hpp"
+
+namespace attncheck {
+
+struct Loaded {
+  std::vector<std::string> choices;  // instead of a kernel, when a plugin has several names
+  const attncheck_kernel* kernel = nullptr;
+  std::unique_ptr<Device> device;
+  bool bundled = false;
+};
+
+// `name` is a bundled name, path.so or path.so:name; `device` is auto, cuda or host. Throws
+// UsageError and EnvironmentError.
+Loaded load_kernel(const std::string& name, const std::string& device);
+
+}  // namespace attncheck

@@ -1,0 +1,235 @@
+// Runs the runner's calls on a kernel of the C interface.
+#include "properties/worker/serve.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <poll.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "fixtures/dtype.hpp"
+#include "fixtures/errors.hpp"
+#include "properties/channel.hpp"
+#include "properties/worker/load.hpp"
+
+namespace attncheck {
+namespace {
+
+using nlohmann::json;
+
+constexpr size_t kWorkspaceGuard = 1 << 16;
+
+json answer(const char* status, const std::string& message) {
+  return {{"status", status}, {"message", message}};
+}
+
+std::string text_of(const char* text) { return text ? text : ""; }
+
+json declaration(const Loaded& loaded) {
+  if (!loaded.kernel) return {{"status", "ok"}, {"choices", loaded.choices}};
+  const attncheck_kernel& kernel = *loaded.kernel;
+  const bool on_host = loaded.device->is_host();
+  return {{"status", "ok"},
+          {"op", kernel.op},
+          {"summary", text_of(kernel.summary)},
+          {"device", kernel.device},
+          {"device_name", on_host && loaded.bundled ? "host executor" : loaded.device->name()},
+          {"versions", loaded.device->versions()},
+          {"profile", text_of(kernel.profile)},
+          {"domain", text_of(kernel.domain)},
+          {"layout", text_of(kernel.layout)},
+          {"conventions", text_of(kernel.conventions)},
+          {"deterministic", text_of(kernel.deterministic)},
+          {"batch_invariant", text_of(kernel.batch_invariant)},
+          {"backward", kernel.backward != nullptr},
+          {"guards_domain", kernel.supports != nullptr},
+          // On a GPU, one worker copies while another computes; more only take turns.
+          {"max_workers", on_host ? 1024 : 3}};
+}
+
+// One request as an attncheck_call, with the memory that it points to.
+class Invocation {
+ public:
+  Invocation(const json& request, const Fd& file, Device& device)
+      : request_(request),
+        device_(device),
+        shared_(file, request.at("bytes")),
+        fill_(request.at("fill")),
+        sanitized_(request.at("sanitized")),
+        extents_(request.at("extents")) {
+    geometry_.reserve(2 * request.at("tensors").size());
+    for (const json& tensor : request.at("tensors")) {
+      const DTypeInfo& dtype = info(parse_dtype(tensor.at("dtype").get<std::string>()));
+      const DLDataTypeCode code = dtype.dtype == DType::bf16 ? kDLBfloat : kDLFloat;
+      tensors_.push_back(
+          {.name = c_string(tensor.at("name")),
+           .tensor = {
+               .device = {.device_type = device.is_host() ? kDLCPU : kDLCUDA},
+               .ndim = int(tensor.at("shape").size()),
+               .dtype = {.code = uint8_t(code), .bits = uint8_t(8 * dtype.bytes), .lanes = 1},
+               .shape = geometry_.emplace_back(tensor.at("shape").get<Sizes>()).data(),
+               .strides = geometry_.emplace_back(tensor.at("strides").get<Sizes>()).data()}});
+    }
+    for (const auto& [name, value] : request.at("options").get_ref<const json::object_t&>()) {
+      options_.push_back(
+          {.name = name.c_str(), .text = c_string(value.at("text")), .number = value.at("number")});
+    }
+    call_ = {.tensors = tensors_.data(),
+             .tensor_count = tensors_.size(),
+             .options = options_.data(),
+             .option_count = options_.size(),
+             .stream = device.stream(),
+             .schedule = request.at("schedule")};
+    // Until the tensors are on the device, these show `supports` their alignment.
+    point_into(shared_.data());
+  }
+
+  json run(const attncheck_kernel& kernel) {
+    if (const char* reason = kernel.supports ? kernel.supports(&call_) : nullptr) {
+      return answer("unsupported", reason);
+    }
+    sanitized_ ? upload_exactly() : upload();
+    make_workspace(kernel.workspace_bytes ? kernel.workspace_bytes(&call_) : 0);
+    device_.synchronise();
+    for (const auto pass : {kernel.forward, request_.at("backward") ? kernel.backward : nullptr}) {
+      if (!pass) continue;
+      if (request_.at("contend")) device_.contend(call_.schedule);
+      const char* own = pass(&call_);
+      const std::string error = own ? own : "";
+      const std::string launch = device_.synchronise();
+      if (own || !launch.empty()) return answer("error", own ? error : launch);
+    }
+    json reply{{"status", "ok"}};
+    if (sanitized_) return reply;
+    for (const auto& [begin, end] : extents_) {
+      if (mirror_) device_.copy(shared_.data() + begin, mirror_.get() + begin, end - begin);
+    }
+    if (!workspace_guards_hold()) {
+      reply["stray_write"] = fmt::format(
+          "a write outside the {} bytes of workspace that it asked for", call_.workspace_bytes);
+    }
+    return reply;
+  }
+
+ private:
+  using Sizes = std::vector<int64_t>;
+
+  static const char* c_string(const json& text) {
+    return text.get_ref<const std::string&>().c_str();
+  }
+
+  [[nodiscard]] int64_t field(size_t tensor, const char* key) const {
+    return request_.at("tensors").at(tensor).at(key);
+  }
+
+  [[nodiscard]] int64_t bytes(size_t tensor, const char* key) const {
+    return field(tensor, key) * (tensors_[tensor].tensor.dtype.bits / 8);
+  }
+
+  void point_into(std::byte* arena) {
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      tensors_[i].tensor.data = arena + field(i, "start") + bytes(i, "offset");
+    }
+  }
+
+  void upload() {
+    if (device_.is_host()) return;
+    mirror_ = device_.allocate(request_.at("bytes"), false);
+    if (extents_.size() > 1) device_.fill(mirror_.get(), fill_, request_.at("bytes"));
+    for (const auto& [begin, end] : extents_) {
+      device_.copy(mirror_.get() + begin, shared_.data() + begin, end - begin);
+    }
+    point_into(mirror_.get());
+  }
+
+  void upload_exactly() {
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      std::byte* own = exact_.emplace_back(device_.allocate(bytes(i, "span"), true)).get();
+      if (request_.at("tensors").at(i).at("input")) {
+        device_.copy(own, shared_.data() + field(i, "start"), bytes(i, "span"));
+      }
+      tensors_[i].tensor.data = own + bytes(i, "offset");
+    }
+  }
+
+  void make_workspace(size_t bytes) {
+    const size_t guard = sanitized_ ? 0 : kWorkspaceGuard;
+    if (bytes > SIZE_MAX / 2) throw std::bad_alloc();
+    workspace_ = device_.allocate(bytes + 2 * guard, sanitized_);
+    if (!sanitized_) device_.fill(workspace_.get(), fill_, bytes + 2 * guard);
+    call_.workspace = workspace_.get() + guard;
+    call_.workspace_bytes = bytes;
+  }
+
+  bool workspace_guards_hold() {
+    const std::vector<std::byte> intact(2 * kWorkspaceGuard, std::byte{fill_});
+    std::vector<std::byte> guards(intact.size());
+    device_.copy(guards.data(), workspace_.get(), kWorkspaceGuard);
+    device_.copy(guards.data() + kWorkspaceGuard,
+                 workspace_.get() + kWorkspaceGuard + call_.workspace_bytes, kWorkspaceGuard);
+    return guards == intact;
+  }
+
+  const json& request_;
+  Device& device_;
+  Mapping shared_;
+  uint8_t fill_;
+  bool sanitized_;
+  std::vector<std::array<int64_t, 2>> extents_;
+  std::vector<Sizes> geometry_;
+  std::vector<attncheck_tensor> tensors_;
+  std::vector<attncheck_option> options_;
+  attncheck_call call_{};
+  std::shared_ptr<std::byte> mirror_;
+  std::shared_ptr<std::byte> workspace_;
+  std::vector<std::shared_ptr<std::byte>> exact_;
+};
+
+json run_call(const Message& message, const Loaded& loaded) {
+  try {
+    const json request = json::parse(message.text);
+    return Invocation(request, message.attachment, *loaded.device).run(*loaded.kernel);
+  } catch (const std::bad_alloc&) {
+    return answer("out_of_memory", "the device has too little memory for this case");
+  } catch (const DeviceFault& fault) {
+    return answer("fault", fault.what());
+  }
+}
+
+}  // namespace
+
+int serve(const std::string& kernel, const std::string& device) {
+  Channel channel(Fd(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3), "fcntl"));
+  dup2(Fd(open("/dev/null", O_RDONLY), "open").get(), STDIN_FILENO);
+  std::setvbuf(stdout, nullptr, _IONBF, 0);
+  const rlimit no_core_files{};
+  setrlimit(RLIMIT_CORE, &no_core_files);
+  // A kernel that hangs must not outlive a runner that was killed.
+  std::thread([socket = channel.socket()] {
+    pollfd closed{.fd = socket, .events = 0};
+    TEMP_FAILURE_RETRY(poll(&closed, 1, -1));
+    if (closed.revents & POLLHUP) _exit(0);
+  }).detach();
+
+  const auto send = [&](const json& reply) {
+    channel.send(reply.dump(-1, ' ', false, json::error_handler_t::replace));
+  };
+  try {
+    const Loaded loaded = load_kernel(kernel, device);
+    send(declaration(loaded));
+    for (Message message = channel.receive(); message.status == Message::Status::received;
+         message = channel.receive()) {
+      send(run_call(message, loaded));
+    }
+  } catch (const UsageError& error) {
+    send(answer("usage", error.what()));
+  } catch (const EnvironmentError& error) {
+    send(answer("environment", error.what()));
+  }
+  return 0;
+}
+
+}  // namespace attncheck
