@@ -1,0 +1,1 @@
+"""Tells the author of an attention kernel whether it is right."""

@@ -1,0 +1,19 @@
+"""Finds the attncheck executable, which holds every rule."""
+
+import os
+from pathlib import Path
+
+
+def find() -> str:
+    """$ATTNCHECK_EXECUTABLE, else the one shipped in the wheel, else that of this checkout."""
+    named = os.environ.get("ATTNCHECK_EXECUTABLE")
+    package = Path(__file__).resolve().parent
+    built = [package / "bin" / "attncheck", package.parent.parent / "build" / "attncheck"]
+    for path in [Path(named)] if named else built:
+        if path.is_file():
+            return str(path.absolute())
+    raise FileNotFoundError(
+        f"$ATTNCHECK_EXECUTABLE is {named}, which is no file"
+        if named
+        else "the attncheck executable is missing: install the package with pip, or build it"
+    )
