@@ -6,8 +6,11 @@
 #include <numeric>
 
 #include "cli/arguments.hpp"
+#include "cli/compare/export.hpp"
+#include "cli/compare/replay.hpp"
 #include "cli/console.hpp"
 #include "fixtures/errors.hpp"
+#include "fixtures/inputs.hpp"
 #include "fixtures/text.hpp"
 #include "properties/results_file.hpp"
 
@@ -20,6 +23,7 @@ struct Arguments {
   std::string property = "accuracy";
   std::vector<std::string> after;
   bool shrink = false;
+  std::string dump;
   std::string out;
 };
 
@@ -71,11 +75,25 @@ Summary run_kernel(const Setting& setting, const Property& property, const std::
             : explain(setting, {.result = result, .original = result.c, .after = after});
     folder.add(failure);
     print(format_failure(setting.kernel, failure));
+    summary.failures.push_back(failure);
   }
   summary.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   // Whoever names a case has been told which of its tensors are weak; its output decides.
   summary.evidence.clear();
   return summary;
+}
+
+// Calls the kernel once more, to save what it gives.
+void dump(const std::string& path, const Setting& setting, const Case& c,
+          const std::vector<Case>& after) {
+  const int threads = setting.conditions.threads;
+  WorkerPool pool(setting.kernel.command, 1);
+  Replayed last;
+  for (const auto& list : {after, {c}}) {
+    for (const Case& each : list)
+      last = replay_inputs(setting, pool, each, make_inputs(each, threads));
+  }
+  print(write_dump(path, last.dump, setting.kernel, threads));
 }
 
 int run(Arguments& arguments, const std::string& command_line) {
@@ -89,6 +107,13 @@ int run(Arguments& arguments, const std::string& command_line) {
   const Conditions conditions = arguments.kernel.conditions();
   if (arguments.kernel.op.empty()) arguments.kernel.op = cases[0].signature->name;
   const auto kernels = arguments.kernel.kernels();
+  if (!arguments.dump.empty()) {
+    require_dump_path(arguments.dump);
+    if (cases.size() != 1) throw UsageError("--dump needs exactly one case");
+    if (kernels.empty() || (kernels.size() > 1 && !arguments.kernel.names.empty())) {
+      throw UsageError("--dump needs exactly one --kernel");
+    }
+  }
   ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, kernels);
 
   std::vector<Verdict> verdicts;
@@ -101,6 +126,11 @@ int run(Arguments& arguments, const std::string& command_line) {
     // With no kernel named, one that does not take the case was not asked for.
     if (arguments.kernel.names.empty() && summary.cases.unsupported == summary.cases.total())
       continue;
+    // Of the bundled kernels, the dump holds the first that takes the case.
+    if (!arguments.dump.empty() && verdicts.empty()) {
+      const auto& failures = summary.failures;
+      dump(arguments.dump, setting, failures.empty() ? cases[0] : failures[0].result.c, after);
+    }
     verdicts.push_back(summary.verdict());
   }
   if (verdicts.empty()) return static_cast<int>(Verdict::unchecked);
@@ -115,12 +145,14 @@ Command repro_command() {
   return {.name = "repro",
           .summary = "Run one case, or a file of cases",
           .flags =
-              std::vector<Flag>{{"case", &a->words, "A case line, or a file with one on each line"},
-                                {"--kernel", &a->kernel.names, "The kernel (all the bundled ones)"},
-                                {"--property", &a->property, "The property (accuracy)"},
-                                {"--after", &a->after, "A case to call first in the same process"},
-                                {"--shrink", &a->shrink, "Shrink a case that fails"},
-                                {"--out", &a->out, "A folder for the results"}} +
+              std::vector<Flag>{
+                  {"case", &a->words, "A case line, or a file with one on each line"},
+                  {"--kernel", &a->kernel.names, "The kernel (all the bundled ones)"},
+                  {"--property", &a->property, "The property (accuracy)"},
+                  {"--after", &a->after, "A case to call first in the same process"},
+                  {"--shrink", &a->shrink, "Shrink a case that fails"},
+                  {"--dump", &a->dump, "Save its tensors as .safetensors, with a PyTorch script"},
+                  {"--out", &a->out, "A folder for the results"}} +
               a->kernel.flags(),
           .run = [a](const std::string& command_line) { return run(*a, command_line); }};
 }

@@ -39,14 +39,17 @@ void merge(std::vector<TensorError>& kept, const TensorError& error) {
 
 }  // namespace
 
-Trial::Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Conditions& conditions)
+Trial::Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Conditions& conditions,
+             const Arrays* given)
     : kernel(kernel),
       c(kernel.has_backward ? c : c.with("grad", "none")),
       conditions(conditions),
       result{.kernel = kernel.name, .device = kernel.device, .c = this->c},
-      pool_(pool) {}
+      pool_(pool),
+      given_(given) {}
 
 const Arrays& Trial::inputs() {
+  if (given_ != nullptr) return *given_;
   if (!inputs_) inputs_ = make_inputs(c, conditions.threads);
   return *inputs_;
 }

@@ -19,7 +19,9 @@ class Trial {
   // Thrown by `run` when the kernel gave nothing to judge; `result` says why.
   struct Ended {};
 
-  Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Conditions& conditions);
+  // `given` inputs replace those that the case would generate, and must outlive the trial.
+  Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Conditions& conditions,
+        const Arrays* given = nullptr);
 
   const Kernel& kernel;
   const Case c;
@@ -50,6 +52,7 @@ class Trial {
   void adopt_dtypes(const Reply& reply, Outputs& outputs);
 
   WorkerPool& pool_;
+  const Arrays* given_;
   std::optional<Arrays> inputs_;
   std::optional<Expectations> expected_;
 };

@@ -1,0 +1,231 @@
+// attncheck compare and attncheck reference: the commands that take saved tensors.
+#include <fmt/core.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "cli/arguments.hpp"
+#include "cli/compare/diagnose.hpp"
+#include "cli/compare/export.hpp"
+#include "cli/compare/replay.hpp"
+#include "cli/console.hpp"
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+#include "properties/results_file.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr double kSlowWork = 5e10;  // in the units of Operator::work
+
+struct Arguments {
+  FileArguments file;
+  KernelArguments kernel;
+  std::string name;
+  std::string dump;
+  std::string out;
+};
+
+// One run of `compare`.
+struct Session {
+  const Arguments& arguments;
+  const std::string& command_line;
+  const Reading& reading;
+  const Dump& dump;
+  Conditions conditions;
+  ResultsFolder& folder;
+};
+
+std::string describe_files(const Reading& reading) {
+  return field("layout", reading.layout.words) +
+         field("not used", join(reading.named.unknown, ", "));
+}
+
+// Prints and records a result, with the lines of `notes` below it.
+Verdict conclude(const Session& session, const Kernel& kernel, const Result& result,
+                 const Failure& failure, const std::string& notes) {
+  Summary summary;
+  summary.add(result);
+  session.folder.add(result);
+  std::string text;
+  if (result.outcome == Outcome::fail) {
+    session.folder.add(failure);
+    text = format_failure(kernel, failure);
+  } else {
+    // Any weak tensor withholds the pass, since there is no other case to vouch for it.
+    Result shown = result;
+    shown.weak = summary.verdict() != Verdict::passed && result.outcome == Outcome::pass;
+    text = format_result(kernel, shown);
+  }
+  text.pop_back();
+  print(text + notes + describe_files(session.reading) + "\n");
+  session.folder.finish(kernel, summary);
+  return summary.verdict();
+}
+
+Verdict leave_unchecked(const Session& session, const Kernel& saved, const std::string& notes) {
+  print(fmt::format("NOT CHECKED {}\n", saved.name) + field("case", session.dump.c.line()) + notes +
+        describe_files(session.reading) + "\n");
+  session.folder.finish(saved, {});
+  return Verdict::unchecked;
+}
+
+Verdict judge_saved(const Session& session, const Kernel& saved) {
+  const Dump& dump = session.dump;
+  const int threads = session.conditions.threads;
+  const Numerics numerics = numerics_for(dump.c, saved.profile);
+  const Expectations expected = saved.op->evaluate(dump.c, dump.inputs, numerics, threads);
+  const auto [tensors, findings, weak] = judge(dump.c, dump.outputs, expected, numerics, threads);
+  const std::string notes =
+      field("diagnosis", diagnose_range(dump.c, dump.outputs, expected, findings));
+  if (dump.outputs.values.empty()) {
+    return leave_unchecked(
+        session, saved,
+        notes + field("because",
+                      "there are finite inputs and no output: --kernel runs a kernel on them"));
+  }
+  const Result result{.kernel = saved.name,
+                      .device = saved.device,
+                      .property = "accuracy",
+                      .c = dump.c,
+                      .outcome = findings.empty() ? Outcome::pass : Outcome::fail,
+                      .weak = weak,
+                      .findings = findings,
+                      .tensors = tensors};
+  Failure failure{.result = result, .original = dump.c};
+  if (!findings.empty()) {
+    failure.hints = reading_hints(session.reading, dump, findings, saved.profile, threads);
+    if (failure.hints.empty())
+      failure.hints = reference_hints(dump, findings, saved.profile, threads);
+    if (!session.reading.named.unknown.empty()) {
+      failure.hints.emplace_back("the reference knows nothing of the tensors that were not used");
+    }
+  }
+  return conclude(session, saved, result, failure, notes);
+}
+
+std::string diagnose_replay(const Kernel& kernel, const Replayed& replayed, int threads) {
+  const auto& [c, inputs, outputs] = replayed.dump;
+  const auto finite = [](const auto& entry) {
+    return std::ranges::all_of(entry.second.values, [](double x) { return std::isfinite(x); });
+  };
+  if (std::ranges::all_of(outputs.values, finite)) return "";
+  const auto expected = kernel.op->evaluate(c, inputs, numerics_for(c, kernel.profile), threads);
+  return field("diagnosis", diagnose_range(c, outputs, expected, replayed.result.findings));
+}
+
+Verdict judge_kernel(const Session& session, const Kernel& kernel) {
+  const Setting setting{.kernel = kernel, .conditions = session.conditions};
+  const int threads = session.conditions.threads;
+  const auto call = [&] {
+    WorkerPool pool(kernel.command, 1);
+    return replay_inputs(setting, pool, session.dump.c, session.dump.inputs);
+  };
+  Replayed replayed = call();
+  const Result whole = replayed.result;
+  std::string notes = diagnose_replay(kernel, replayed, threads);
+  Failure failure{.result = whole, .original = whole.c, .reproduce = session.command_line};
+  if (whole.outcome == Outcome::fail) {
+    failure.hints = reference_hints(replayed.dump, whole.findings, kernel.profile, threads);
+    failure.runs = 2;
+    failure.failed_runs += call().result.outcome == Outcome::fail;
+    if (failure.failed_runs == failure.runs) replayed = shrink_by_slicing(setting, replayed);
+    failure.result = replayed.result;
+    notes += field("slice", describe_slice(whole.c, replayed));
+  }
+  if (const auto& path = session.arguments.dump; !path.empty()) {
+    notes += write_dump(path, replayed.dump, kernel, threads);
+  }
+  return conclude(session, kernel, whole, failure, notes);
+}
+
+std::string profile_for(const Arguments& arguments, const Reading& reading) {
+  std::string profile =
+      arguments.kernel.profile.empty() ? reading.profile : arguments.kernel.profile;
+  parse_profile(profile);
+  return profile;
+}
+
+int compare(Arguments& arguments, const std::string& command_line) {
+  const Conditions conditions = arguments.kernel.conditions();
+  const Reading reading(arguments.file, arguments.kernel.op);
+  const Kernel saved{
+      .name = arguments.name.empty() ? join(arguments.file.files, " ") : arguments.name,
+      .op = &operator_of(reading.given),
+      .device = "saved",
+      .device_name = "computed elsewhere",
+      .profile = profile_for(arguments, reading)};
+  arguments.kernel.op = saved.op->signature.name;
+  const auto kernels =
+      arguments.kernel.names.empty() ? std::vector<Kernel>() : arguments.kernel.kernels();
+  if (!arguments.dump.empty()) {
+    require_dump_path(arguments.dump, reading.files.paths);
+    if (kernels.size() != 1) throw UsageError("--dump needs exactly one --kernel");
+  }
+  const Dump dump = reading.load(reading.layout);
+  const auto bad_inputs = non_finite_inputs(dump);
+  const bool judges_saved = kernels.empty() || !dump.outputs.values.empty();
+  auto listed = bad_inputs.empty() ? kernels : std::vector<Kernel>();
+  if (judges_saved || listed.empty()) listed.insert(listed.begin(), saved);
+  ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, listed);
+  const Session session{arguments, command_line, reading, dump, conditions, folder};
+  if (!bad_inputs.empty()) {
+    return static_cast<int>(leave_unchecked(
+        session, saved,
+        field("diagnosis",
+              "the inputs were already non-finite, so the cause lies before this call\n" +
+                  join(bad_inputs, "\n"))));
+  }
+  if (saved.op->work(dump.c) > kSlowWork) {
+    spdlog::info("this is a large case; --case 'sample=64 grad=none' checks one query in 64");
+  }
+  Verdict verdict = judges_saved ? judge_saved(session, saved) : Verdict::passed;
+  for (const Kernel& kernel : kernels) verdict = worse(verdict, judge_kernel(session, kernel));
+  return static_cast<int>(verdict);
+}
+
+int reference(const Arguments& arguments) {
+  const Reading reading(arguments.file, arguments.kernel.op);
+  require_dump_path(arguments.dump, reading.files.paths);
+  const std::string profile = profile_for(arguments, reading);
+  const Dump dump = reading.load(reading.layout);
+  if (const auto lines = non_finite_inputs(dump); !lines.empty())
+    throw UsageError(join(lines, "; "));
+  write_reference(arguments.dump, dump, reading.layout, profile,
+                  arguments.kernel.conditions().threads);
+  print("wrote " + arguments.dump + "\n" + field("case", dump.c.line()) + describe_files(reading));
+  return 0;
+}
+
+}  // namespace
+
+Command compare_command() {
+  const auto a = std::make_shared<Arguments>();
+  return {
+      .name = "compare",
+      .summary = "Judge tensors that were saved elsewhere, or run a kernel on saved inputs",
+      .flags =
+          a->file.flags() +
+          std::vector<Flag>{
+              {"--kernel", &a->kernel.names, "Run it on the inputs, and slice them if it fails"},
+              {"--dump", &a->dump, "Save the kernel's smallest failing slice, with a script"},
+              {"--name", &a->name, "What to call the saved outputs (the files' names)"},
+              {"--out", &a->out, "A folder for the results"}} +
+          a->kernel.flags(),
+      .run = [a](const std::string& command_line) { return compare(*a, command_line); }};
+}
+
+Command reference_command() {
+  const auto a = std::make_shared<Arguments>();
+  auto shared = a->kernel.flags();
+  std::erase_if(
+      shared, [](const Flag& x) { return !contains({"--op", "--profile", "--threads"}, x.name); });
+  return {.name = "reference",
+          .summary = "Write the fp64 results and their bounds for saved inputs",
+          .flags = a->file.flags() +
+                   std::vector<Flag>{{"--dump", &a->dump, "The .safetensors file to write"}} +
+                   shared,
+          .run = [a](const std::string&) { return reference(*a); }};
+}
+
+}  // namespace attncheck

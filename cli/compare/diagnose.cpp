@@ -1,0 +1,164 @@
+// Looks for the cause of a NaN, and for another reading under which wrong values are right.
+#include "cli/compare/diagnose.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numbers>
+
+#include "fixtures/text.hpp"
+#include "properties/hints.hpp"
+
+namespace attncheck {
+namespace {
+
+// As in "2 of 64 elements, first at [b=0 t=1 h=0 d=7]: inf"; empty when the test holds for none.
+template <class Test>
+std::string elements_where(const std::string& axes, const Array& array, Test test) {
+  int64_t count = 0;
+  int64_t first = 0;
+  for (int64_t i = 0; i < array.size(); ++i) {
+    if (test(i) && count++ == 0) first = i;
+  }
+  if (count == 0) return "";
+  return fmt::format("{} of {} elements, first at {}: {:.7g}", count, array.size(),
+                     describe_element(axes, array.shape, first), array.values[first]);
+}
+
+// Tries other references on one call. A large call is cut down to a sample of its forward pass,
+// which is evidence only if that sample fails as it stands.
+class Trier {
+ public:
+  Trier(const Dump& dump, const std::vector<Finding>& findings, const std::string& profile,
+        int threads)
+      : findings_(findings), threads_(threads) {
+    const auto wrong_value = [](const Finding& f) {
+      return f.symptom == Symptom::out_of_bound || f.symptom == Symptom::systematic;
+    };
+    useful = std::ranges::all_of(findings, wrong_value);
+    if (useful && operator_of(dump.c).work(dump.c) > kMostHintWork) {
+      useful = !fits(dump, dump.c, profile) && !findings.empty() &&
+               !dump.c.operand(findings.front().tensor).is_backward();
+    }
+  }
+
+  [[nodiscard]] bool fits(const Dump& dump, const Case& c, const std::string& profile) const {
+    const double work = operator_of(c).work(c);
+    const int64_t sample = c.integer("sample") * int64_t(std::ceil(work / kMostHintWork));
+    return attncheck::fits({dump.inputs, dump.outputs, findings_, threads_},
+                           work > kMostHintWork ? c.with("grad", "none").with("sample", sample) : c,
+                           profile);
+  }
+
+  bool useful;
+
+ private:
+  const std::vector<Finding>& findings_;
+  int threads_;
+};
+
+}  // namespace
+
+std::vector<std::string> non_finite_inputs(const Dump& dump) {
+  std::vector<std::string> lines;
+  for (const Operand* operand : dump.c.operands()) {
+    if (!operand->is_input()) continue;
+    const Array& input = dump.inputs.at(operand->name);
+    const std::string found = elements_where(
+        dump.c.axes(*operand), input, [&](int64_t i) { return !std::isfinite(input.values[i]); });
+    if (!found.empty()) lines.push_back(operand->name + " is NaN or infinite in " + found);
+  }
+  return lines;
+}
+
+std::string diagnose_range(const Case& c, const Outputs& outputs, const Expectations& expected,
+                           const std::vector<Finding>& findings) {
+  const auto blamed = std::ranges::find(findings, Symptom::not_finite, &Finding::symptom);
+  if (blamed != findings.end()) {
+    return fmt::format(
+        "the kernel is wrong: the inputs are finite, and overflow does not explain {}",
+        blamed->tensor);
+  }
+  for (const Operand* operand : c.operands()) {
+    const std::string& name = operand->name;
+    const bool given = outputs.values.contains(name);
+    if (operand->is_input() || (!given && !outputs.values.empty())) continue;
+    const Expected& want = expected.at(name);
+    const DTypeInfo& dtype = info(given ? outputs.dtypes.at(name) : c.dtype(*operand));
+    const std::string past = elements_where(c.axes(*operand), want.value, [&](int64_t i) {
+      const double x = want.value.values[i];
+      return std::isfinite(x) && std::isinf(dtype.format.round(x));
+    });
+    if (!past.empty()) {
+      return fmt::format("the true result overflows {}: {} is beyond {:.5g} in {}", dtype.name,
+                         name, dtype.format.max, past);
+    }
+    if (!given) continue;
+    const Array& got = outputs.values.at(name);
+    const std::string lost = elements_where(c.axes(*operand), got, [&](int64_t i) {
+      return !std::isfinite(got.values[i]) && std::isfinite(want.value.values[i]) &&
+             !std::isinf(want.bias.values[i]) && !is_unwritten(got.values[i]);
+    });
+    if (lost.empty()) continue;
+    return fmt::format("the true {} fits {}, but {} in a right kernel too\nit is not finite in {}",
+                       name, dtype.name,
+                       want.may_overflow ? "an intermediate value can overflow"
+                                         : "so narrowly that rounding can overflow",
+                       lost);
+  }
+  return "";
+}
+
+std::vector<std::string> reference_hints(const Dump& dump, const std::vector<Finding>& findings,
+                                         const std::string& profile, int threads) {
+  const Trier trier(dump, findings, profile, threads);
+  if (!trier.useful) return {};
+  for (const auto& mistake : operator_of(dump.c).mistakes(dump.c)) {
+    if (trier.fits(dump, mistake.instead, profile))
+      return word_hints({mistake.description}, profile, {});
+  }
+  for (const auto& looser : looser_profiles(profile)) {
+    if (trier.fits(dump, dump.c, looser)) return word_hints({}, profile, {looser});
+  }
+  return {};
+}
+
+std::vector<std::string> reading_hints(const Reading& reading, const Dump& dump,
+                                       const std::vector<Finding>& findings,
+                                       const std::string& profile, int threads) {
+  const Trier trier(dump, findings, profile, threads);
+  if (!trier.useful) return {};
+  const auto hint = [&](const std::string& change) { return word_hints({change}, profile, {}); };
+  const Operand& first = dump.c.operand(findings.front().tensor);
+  if (first.role == Role::statistic) {
+    Dump natural = dump;
+    for (double& x : natural.outputs.values.at(first.name).values) x *= std::numbers::ln2;
+    if (trier.fits(natural, dump.c, profile)) {
+      return hint(fmt::format("an {} in base 2: multiply it by ln 2", first.name));
+    }
+  }
+  for (const Layout& layout : usual_layouts(reading.named, reading.given)) {
+    if (layout.orders == reading.layout.orders || dump.c.integer("sample") > 1) continue;
+    const Dump other = reading.load(layout);
+    if (trier.fits(other, other.c, profile)) return hint("the layout " + layout.words);
+  }
+  // NumPy has no bf16, so many people widen their tensors in order to save them.
+  for (const DType dtype : {DType::bf16, DType::fp16}) {
+    if (dump.c.text("dtype") != "fp32") break;
+    Dump narrow = dump;
+    narrow.c.keys["dtype"] = info(dtype).name;
+    const auto narrows = [&](const auto& entry) {
+      if (dump.c.operand(entry.first).role == Role::statistic) return true;
+      if (narrow.outputs.dtypes.contains(entry.first)) narrow.outputs.dtypes[entry.first] = dtype;
+      return is_representable(entry.second, dtype);
+    };
+    if (std::ranges::all_of(dump.inputs, narrows) &&
+        std::ranges::all_of(dump.outputs.values, narrows) &&
+        trier.fits(narrow, narrow.c, profile)) {
+      return hint(fmt::format("dtype={}, which has every one of these values", info(dtype).name));
+    }
+  }
+  return {};
+}
+
+}  // namespace attncheck

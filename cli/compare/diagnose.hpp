@@ -1,0 +1,25 @@
+// Says why saved tensors are not finite or not right.
+#pragma once
+
+#include "cli/compare/reading.hpp"
+
+namespace attncheck {
+
+// A line for each input that holds a NaN or an infinity.
+std::vector<std::string> non_finite_inputs(const Dump& dump);
+
+// Whether the kernel or the dtype's range is to blame for a NaN or an infinity, whether it is in
+// the outputs or, where there are none, only to be expected. Empty when there is nothing to blame.
+std::string diagnose_range(const Case& c, const Outputs& outputs, const Expectations& expected,
+                           const std::vector<Finding>& findings);
+
+// Another convention or a looser profile with which the outputs would pass.
+std::vector<std::string> reference_hints(const Dump& dump, const std::vector<Finding>& findings,
+                                         const std::string& profile, int threads);
+
+// Another layout, dtype or LSE base with which the file's outputs would pass.
+std::vector<std::string> reading_hints(const Reading& reading, const Dump& dump,
+                                       const std::vector<Finding>& findings,
+                                       const std::string& profile, int threads);
+
+}  // namespace attncheck

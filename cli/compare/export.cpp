@@ -1,0 +1,142 @@
+// Writes safetensors files, and the script that goes with a dump.
+#include "cli/compare/export.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "cli/compare/scripts.hpp"
+#include "cli/console.hpp"
+#include "fixtures/errors.hpp"
+#include "fixtures/placement.hpp"
+#include "fixtures/text.hpp"
+#include "properties/results_file.hpp"
+#include "properties/through.hpp"
+
+namespace attncheck {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Adds the reference to `tensors`, and writes them. Without `orders`, axes keep their own order.
+void write_with_reference(const std::string& path, std::vector<Saved> tensors, const Dump& dump,
+                          const Layout& layout, const std::string& profile, int threads) {
+  const Case& c = dump.c;
+  const Numerics numerics = numerics_for(c, profile);
+  const Expectations expected = operator_of(c).evaluate(c, dump.inputs, numerics, threads);
+  std::deque<Array> bounds;
+  for (const auto& [name, want] : expected) {
+    const Operand& operand = c.operand(name);
+    const auto& dtypes = dump.outputs.dtypes;
+    const DType dtype = dtypes.contains(name) ? dtypes.at(name) : c.dtype(operand);
+    const Comparison x{.got = want.value,
+                       .expected = want,
+                       .dtype = dtype,
+                       .through = passes_through(operand, dtype, numerics)};
+    Array& bound = bounds.emplace_back(want.value.shape);
+    for (int64_t i = 0; i < bound.size(); ++i) {
+      const bool exact = x.is_checked(i) && std::isinf(want.value.values[i]);
+      bound.values[i] = exact ? 0 : x.tolerance(i) + x.last_rounding(i);
+    }
+    const std::string axes = c.axes(operand);
+    const std::string order = layout.orders.empty() ? axes : layout.orders.at(name);
+    tensors.push_back({name + ".want", &want.value, axes, order});
+    tensors.push_back({name + ".bound", &bound, axes, order});
+  }
+  write_atomically(path, safetensors_bytes(tensors, {{kDumpFormatKey, std::to_string(kDumpFormat)},
+                                                     {"case", c.line()},
+                                                     {"layout", layout.words},
+                                                     {"profile", profile}}));
+}
+
+// As a Python string. Bytes outside ASCII come back through os.fsdecode.
+std::string literal(const std::string& text) {
+  std::string escaped;
+  for (const unsigned char byte : text) {
+    escaped += byte >= 0x80                                 ? fmt::format("\\udc{:02x}", byte)
+               : byte < 0x20 || byte == '"' || byte == '\\' ? fmt::format("\\x{:02x}", byte)
+                                                            : std::string(1, char(byte));
+  }
+  return '"' + escaped + '"';
+}
+
+std::string script_constants(const fs::path& path, const Case& c, const Kernel& kernel) {
+  const Operator& op = operator_of(c);
+  std::vector<std::string> options;
+  for (const auto& option : c.signature->options) {
+    options.push_back(literal(option.name) + ": " +
+                      (option.numeric ? fmt::format("{:#}", op.number(c, option))
+                                      : literal(c.text(option.name))));
+  }
+  std::vector<std::string> inputs;
+  std::vector<std::string> gradients;
+  for (const Operand* operand : c.operands()) {
+    if (operand->role == Role::gradient) {
+      gradients.push_back(literal(operand->of) + ": " + literal(operand->name));
+    }
+    if (!operand->is_input()) continue;
+    const Placement p = place(c, *operand, kernel.layout);
+    const auto* first = p.strides.data();
+    inputs.push_back(fmt::format("    {}: ([{}], {}),\n", literal(operand->name),
+                                 fmt::join(first, first + operand->dimensions.size(), ", "),
+                                 p.offset));
+  }
+  return fmt::format(
+      "CASE = {}\nKERNEL, DEVICE = {}, {}\nFILE = {}\nOPTIONS = {{{}}}\nGRADIENTS = {{{}}}\n"
+      "PLACES = {{  # the strides and offset of each input\n{}}}\nSAMPLED = {}",
+      literal(c.line()), literal(kernel.name), literal(kernel.device == "cuda" ? "cuda" : "cpu"),
+      literal(path.filename()), join(options, ", "), join(gradients, ", "), join(inputs, ""),
+      c.integer("sample") > 1 ? "True" : "False");
+}
+
+}  // namespace
+
+void require_dump_path(const std::string& path, const std::vector<fs::path>& sources) {
+  if (!path.ends_with(".safetensors"))
+    throw UsageError("--dump needs a name that ends in .safetensors");
+  std::error_code absent;
+  if (!fs::is_directory(fs::absolute(path).parent_path(), absent)) {
+    throw UsageError(fmt::format("--dump {}: its folder does not exist", path));
+  }
+  if (std::ranges::any_of(sources,
+                          [&](const auto& x) { return fs::equivalent(x, path, absent); })) {
+    throw UsageError(fmt::format("--dump {} would replace a file that is being read", path));
+  }
+}
+
+void write_reference(const std::string& path, const Dump& dump, const Layout& layout,
+                     const std::string& profile, int threads) {
+  write_with_reference(path, {}, dump, layout, profile, threads);
+}
+
+std::string write_dump(const std::string& path, const Dump& dump, const Kernel& kernel,
+                       int threads) {
+  const Case& c = dump.c;
+  std::vector<Saved> tensors;
+  Layout layout{.words = "bthd"};
+  for (const Operand* operand : c.operands()) {
+    const std::string& name = operand->name;
+    const std::string axes = c.axes(*operand);
+    if (operand->role == Role::statistic) layout.words += "," + name + "=" + axes;
+    if (operand->is_input()) {
+      tensors.push_back({name, &dump.inputs.at(name), axes, axes, c.dtype(*operand)});
+    } else if (dump.outputs.values.contains(name)) {
+      tensors.push_back(
+          {name, &dump.outputs.values.at(name), axes, axes, dump.outputs.dtypes.at(name)});
+    }
+  }
+  write_with_reference(path, tensors, dump, layout, kernel.profile, threads);
+
+  std::string script = scripts().at("script");
+  const auto formula = scripts().find(c.signature->name);
+  const std::string mark = "# CASE AND FORMULA\n";
+  script.replace(script.find(mark), mark.size(),
+                 script_constants(path, c, kernel) + "\n\n\n" +
+                     (formula == scripts().end() ? "formula = kernel = None\n" : formula->second));
+  const std::string script_path = fs::path(path).replace_extension().string() + "_repro.py";
+  write_atomically(script_path, script);
+  return field("dump", path) + field("script", "python " + shell_quote(script_path));
+}
+
+}  // namespace attncheck

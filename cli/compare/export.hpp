@@ -1,0 +1,21 @@
+// Writes what the reference expects, and dumps that are fit to attach to a bug report.
+#pragma once
+
+#include "cli/compare/reading.hpp"
+#include "properties/kernel.hpp"
+
+namespace attncheck {
+
+// Throws UsageError unless it names a .safetensors file that is none of `sources`.
+void require_dump_path(const std::string& path,
+                       const std::vector<std::filesystem::path>& sources = {});
+
+// Writes NAME.want and NAME.bound in fp64 for every output, each in the order that `layout` gives.
+void write_reference(const std::string& path, const Dump& dump, const Layout& layout,
+                     const std::string& profile, int threads);
+
+// Writes the call with its reference, and a PyTorch script beside it. Returns lines to print.
+std::string write_dump(const std::string& path, const Dump& dump, const Kernel& kernel,
+                       int threads);
+
+}  // namespace attncheck

@@ -1,0 +1,176 @@
+// Tries the usual orders of axes against the shapes in a file.
+#include "cli/compare/layouts.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+using Orders = std::map<std::string, std::string>;  // under "", the one for all other tensors
+
+Orders parse_orders(const Signature& signature, const std::string& text) {
+  Orders orders;
+  for (const auto& word : split(text, " ,")) {
+    const size_t equals = word.find('=');
+    std::string name;
+    if (equals != std::string::npos) {
+      const Operand* operand = recognise(signature, word.substr(0, equals));
+      if (!operand)
+        throw unknown_name("tensor", word.substr(0, equals), names_of(signature.operands));
+      name = operand->name;
+    }
+    std::string order = lower_case(word.substr(equals + 1));
+    std::ranges::replace(order, 's', 't');
+    if (order.find_first_not_of("bthd") != std::string::npos || order.empty() ||
+        std::set(order.begin(), order.end()).size() != order.size()) {
+      throw UsageError(fmt::format(
+          "--layout {}: a layout orders some of the letters b, t, h and d, as in bhtd", word));
+    }
+    if (!orders.emplace(name, order).second) throw UsageError("--layout is given twice: " + word);
+  }
+  return orders;
+}
+
+// A statistic has heads before tokens in FlashAttention and PyTorch, whatever the layout of q.
+std::vector<std::string> orders_for(const Case& c, const Operand& operand, const Orders& asked) {
+  std::string order = asked.at(asked.contains(operand.name) ? operand.name
+                               : asked.contains(operand.of) ? operand.of
+                                                            : "");
+  std::erase_if(order, [&](char x) { return c.axes(operand).find(x) == std::string::npos; });
+  const size_t tokens = order.find("th");
+  if (operand.role != Role::statistic || asked.contains(operand.name) ||
+      tokens == std::string::npos) {
+    return {order};
+  }
+  return {std::string(order).replace(tokens, 2, "ht"), order};
+}
+
+// Adds the sizes of one tensor to the case, or says why they do not fit.
+std::string add_sizes(Case& c, const Operand& operand, const Stored& tensor,
+                      const std::string& order) {
+  const std::string axes = c.axes(operand);
+  const std::string shown = fmt::format("{} [{}]", tensor.name, fmt::join(tensor.shape, ", "));
+  // A reduction may have kept the channel axis, with a size of 1.
+  const bool kept = axes.find('d') == std::string::npos &&
+                    tensor.shape.size() == order.size() + 1 && tensor.shape.back() == 1;
+  if (tensor.shape.size() != order.size() && !kept) {
+    return fmt::format("{} does not have the {} axes {}", shown, order.size(), order);
+  }
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    const size_t at = order.find(axes[axis]);
+    const std::string size = std::to_string(at == std::string::npos ? 1 : tensor.shape[at]);
+    const std::string& key = operand.dimensions[axis];
+    if (const auto known = c.keys.emplace(key, size).first; known->second != size) {
+      return fmt::format("{} has {}={}, which is {} elsewhere", shown, key, size, known->second);
+    }
+  }
+  return "";
+}
+
+// An axis of size 1 may stand anywhere.
+bool reads_alike(const Named& named, const Layout& a, const Layout& b) {
+  return a.c == b.c && std::ranges::all_of(named.operands, [&](const auto& entry) {
+           const auto long_axes = [&](const Layout& layout) {
+             const std::string& order = layout.orders.at(entry.first);
+             std::string letters;
+             for (size_t i = 0; i < order.size(); ++i) {
+               if (entry.second.shape[i] > 1) letters += order[i];
+             }
+             return letters;
+           };
+           return long_axes(a) == long_axes(b);
+         });
+}
+
+// Adds the layouts that follow `asked` and fit. Returns why the first that did not fit did not.
+std::string add_layouts(const Named& named, const Case& given, const Orders& asked,
+                        std::vector<Layout>& found) {
+  std::vector<Layout> partial{{.words = asked.at(""), .c = given}};
+  std::string misfit;
+  for (const Operand& operand : given.signature->operands) {
+    const auto stored = named.operands.find(operand.name);
+    const bool present = stored != named.operands.end();
+    auto orders = orders_for(given, operand, asked);
+    if (!present) orders.resize(1);
+    std::vector<Layout> longer;
+    for (const Layout& start : partial) {
+      for (const auto& order : orders) {
+        Layout layout = start;
+        layout.orders[operand.name] = order;
+        if (orders.size() > 1 || asked.contains(operand.name)) {
+          layout.words += "," + operand.name + "=" + order;
+        }
+        const auto why = present ? add_sizes(layout.c, operand, stored->second, order) : "";
+        if (why.empty()) longer.push_back(std::move(layout));
+        if (misfit.empty()) misfit = why;
+      }
+    }
+    if (longer.empty()) return misfit;
+    misfit.clear();
+    partial = std::move(longer);
+  }
+  for (Layout& layout : partial) {
+    std::vector<std::string> words;
+    for (const auto& [key, value] : layout.c.keys) words.push_back(key + "=" + value);
+    try {
+      layout.c = parse_case(*given.signature, words);
+    } catch (const UsageError& error) {
+      return error.what();
+    }
+    const auto alike = [&](const Layout& other) { return reads_alike(named, layout, other); };
+    if (std::ranges::none_of(found, alike)) found.push_back(layout);
+  }
+  return "";
+}
+
+std::vector<std::string> usual_orders(const Named& named, const Case& given) {
+  const Stored& first = named.operands.at(given.signature->operands.front().name);
+  if (first.shape.size() == 2) return {"td"};
+  if (first.shape.size() == 3) return {"thd", "htd", "btd"};
+  return {"bthd", "bhtd"};
+}
+
+std::string choices(const std::vector<Layout>& layouts) {
+  std::vector<std::string> lines;
+  for (const Layout& layout : layouts) {
+    std::vector<std::string> sizes;
+    for (const auto& d : layout.c.signature->dimensions) {
+      sizes.push_back(d.name + "=" + layout.c.text(d.name));
+    }
+    lines.push_back(fmt::format("--layout {} ({})", layout.words, join(sizes, " ")));
+  }
+  return join(lines, " or ");
+}
+
+}  // namespace
+
+std::vector<Layout> usual_layouts(const Named& named, const Case& given) {
+  std::vector<Layout> found;
+  for (const auto& order : usual_orders(named, given))
+    add_layouts(named, given, {{"", order}}, found);
+  return found;
+}
+
+Layout choose_layout(const Named& named, const Case& given, const std::string& asked) {
+  Orders orders = parse_orders(*given.signature, asked);
+  std::vector<Layout> found;
+  std::vector<std::string> misfits;
+  for (const auto& order :
+       orders.contains("") ? std::vector{orders.at("")} : usual_orders(named, given)) {
+    orders[""] = order;
+    misfits.push_back(fmt::format("as {}, {}", order, add_layouts(named, given, orders, found)));
+  }
+  if (found.size() == 1) return found[0];
+  if (found.size() > 1) throw UsageError("the layout is ambiguous: give " + choices(found));
+  const auto others = usual_layouts(named, given);
+  throw UsageError(fmt::format("the shapes do not fit together: {}{}", join(misfits, "; "),
+                               others.empty() ? "" : "; they would fit " + choices(others)));
+}
+
+}  // namespace attncheck

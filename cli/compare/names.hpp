@@ -1,0 +1,22 @@
+// Tells which of an operator's tensors a name in a file stands for.
+#pragma once
+
+#include "fixtures/files/stored.hpp"
+#include "fixtures/signature.hpp"
+
+namespace attncheck {
+
+struct Named {
+  std::map<std::string, Stored> operands;  // by the signature's names
+  std::vector<std::string> unknown;
+};
+
+std::string lower_case(std::string text);
+
+// Null for a name that is none of the operator's.
+const Operand* recognise(const Signature& signature, const std::string& name);
+
+// Throws UsageError where two tensors claim one name.
+Named name_tensors(const Signature& signature, const std::vector<Stored>& tensors);
+
+}  // namespace attncheck
