@@ -13,10 +13,6 @@ namespace {
 
 constexpr size_t kReasonsShown = 6;
 
-std::string counted(int64_t count, const std::string& noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 // The keys in which the case that was found differs from the one that it was shrunk to.
 std::string origin(const Failure& failure) {
   const auto kept = split(failure.result.c.line());
@@ -24,18 +20,6 @@ std::string origin(const Failure& failure) {
   std::erase_if(
       words, [&](const auto& word) { return contains(kept, word) || word.starts_with("seed="); });
   return words.empty() ? "" : "      (from " + join(words, " ") + ")";
-}
-
-std::string format_tally(const Tally& tally) {
-  std::string text = fmt::format("{} passed", tally.passed);
-  for (const auto& [count, name] : {std::pair{tally.failed, "failed"},
-                                    {tally.weak, "weak"},
-                                    {tally.known, "known"},
-                                    {tally.unsupported, "unsupported"},
-                                    {tally.out_of_memory, "out of memory"}}) {
-    if (count > 0) text += fmt::format(", {} {}", count, name);
-  }
-  return text;
 }
 
 std::string format_reasons(const std::string& label,
@@ -82,6 +66,28 @@ std::string field(const std::string& label, const std::string& text) {
     lines += fmt::format("  {:<15} {}\n", lines.empty() ? label : "", line);
   }
   return lines;
+}
+
+std::string counted(int64_t count, const std::string& noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string format_tally(const Tally& tally) {
+  std::string text = fmt::format("{} passed", tally.passed);
+  for (const auto& [count, name] : {std::pair{tally.failed, "failed"},
+                                    {tally.weak, "weak"},
+                                    {tally.known, "known"},
+                                    {tally.unsupported, "unsupported"},
+                                    {tally.out_of_memory, "out of memory"}}) {
+    if (count > 0) text += fmt::format(", {} {}", count, name);
+  }
+  return text;
+}
+
+std::string verdict_word(Verdict verdict) {
+  return verdict == Verdict::passed   ? "PASS"
+         : verdict == Verdict::failed ? "FAILED"
+                                      : "NOT CHECKED";
 }
 
 std::string format_failure(const Kernel& kernel, const Failure& failure) {
@@ -134,14 +140,14 @@ std::string format_result(const Kernel& kernel, const Result& result) {
 
 std::string format_summary(const Kernel& kernel, const Summary& summary) {
   const Verdict verdict = summary.verdict();
-  const char* word = verdict == Verdict::passed   ? "PASS"
-                     : verdict == Verdict::failed ? "FAILED"
-                                                  : "NOT CHECKED";
   std::string text =
-      fmt::format("{} {}  {}  {}{} in {:.1f} s\n", word, kernel.name, kernel.place(),
-                  format_tally(summary.cases),
+      fmt::format("{} {}  {}  {}{} in {:.1f} s\n", verdict_word(verdict), kernel.name,
+                  kernel.place(), format_tally(summary.cases),
                   summary.backward_refusals.empty() ? "" : ", backward refused", summary.seconds);
   if (verdict == Verdict::unchecked) text += field("because", summary.gap());
+  if (verdict == Verdict::failed) text += field("incomplete", join(summary.omissions, "\n"));
+  for (const auto& [kind, alarm] : summary.alarms) text += field(kind, alarm);
+  for (const auto& [kind, remark] : summary.remarks) text += field(kind, remark);
   text += field("profile", kernel.profile);
   for (const Property& property : properties()) {
     const std::string name(property.name);

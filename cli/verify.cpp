@@ -7,6 +7,7 @@
 #include "cli/arguments.hpp"
 #include "cli/console.hpp"
 #include "cli/progress.hpp"
+#include "cli/report/report.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -22,17 +23,20 @@ int run(const Arguments& arguments, const std::string& command_line) {
   const Plan plan = arguments.plan.plan(arguments.kernel.conditions());
   const auto kernels = arguments.kernel.kernels();
   ResultsFolder folder(arguments.out,
-                       {command_line, ATTNCHECK_VERSION, plan.seed, plan.shard, plan.shards},
+                       {command_line, ATTNCHECK_VERSION, plan.seed, plan.shard, plan.shards,
+                        describe_selection(plan)},
                        kernels);
   Verdict verdict = kernels.empty() ? Verdict::unchecked : Verdict::passed;
   for (const Kernel& kernel : kernels)
     verdict = worse(verdict, verify_aloud(kernel, plan, folder).verdict());
+  write_reports(folder);
   return static_cast<int>(verdict);
 }
 
 }  // namespace
 
-Summary verify_aloud(const Kernel& kernel, const Plan& plan, ResultsFolder& folder) {
+Summary verify_aloud(const Kernel& kernel, const Plan& plan, ResultsFolder& folder,
+                     const Review& review) {
   spdlog::info("checking {} on {}, seed {}", printable(kernel.name), kernel.place(), plan.seed);
   ProgressBar bar(kernel.name);
   int64_t cases = 0;
@@ -58,7 +62,9 @@ Summary verify_aloud(const Kernel& kernel, const Plan& plan, ResultsFolder& fold
     bar.clear();
     print(format_failure(kernel, failure));
   };
-  Summary summary = verify(kernel, plan, {.on_result = on_result, .on_failure = on_failure});
+  Summary summary = verify(
+      kernel, plan, {.on_result = on_result, .on_failure = on_failure, .amend = review.result});
+  review.summary(summary);
   folder.finish(kernel, summary);
   bar.clear();
   print(format_summary(kernel, summary));

@@ -6,7 +6,14 @@
 
 namespace attncheck {
 
+// What a caller has to say about a kernel's run, before it is printed and recorded.
+struct Review {
+  std::function<void(Result&)> result = [](Result&) {};
+  std::function<void(Summary&)> summary = [](Summary&) {};
+};
+
 // Shows progress, prints each failure and the kernel's verdict, and records every result.
-Summary verify_aloud(const Kernel& kernel, const Plan& plan, ResultsFolder& folder);
+Summary verify_aloud(const Kernel& kernel, const Plan& plan, ResultsFolder& folder,
+                     const Review& review = {});
 
 }  // namespace attncheck

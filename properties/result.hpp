@@ -29,6 +29,9 @@ enum class Symptom {
 
 std::string to_string(Outcome outcome);
 std::string to_string(Symptom symptom);
+// Throw UsageError.
+Outcome parse_outcome(const std::string& name);
+Symptom parse_symptom(const std::string& name);
 
 struct Finding {
   Symptom symptom;
@@ -45,6 +48,7 @@ struct TensorError {
   DType dtype;
   int64_t elements = 0;
   int64_t checked = 0;
+  int64_t not_finite = 0;  // checked elements that are NaN or infinite where the reference is not
   bool weak = false;  // the bound is so wide that a guess would pass, or overflow is legitimate
   double share = 0;   // of the bound, beyond the last rounding: above 1 fails
   double systematic_share = 0;  // of the limit of the tests over many elements

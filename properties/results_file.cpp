@@ -27,13 +27,21 @@ double brief(double x) {
 }
 
 json to_json(const TensorError& t) {
-  return {{"dtype", info(t.dtype).name},   {"elements", t.elements},
-          {"checked", t.checked},          {"weak", t.weak},
-          {"share", brief(t.share)},       {"systematic_share", brief(t.systematic_share)},
-          {"max_abs", brief(t.max_abs)},   {"max_rel", brief(t.max_rel)},
-          {"max_ulps", brief(t.max_ulps)}, {"rms", brief(t.rms)},
-          {"rms_want", brief(t.rms_want)}, {"rms_bound", brief(t.rms_bound)},
-          {"atol", brief(t.atol)}};
+  json object{{"dtype", info(t.dtype).name},   {"elements", t.elements},
+              {"checked", t.checked},          {"weak", t.weak},
+              {"share", brief(t.share)},       {"systematic_share", brief(t.systematic_share)},
+              {"max_abs", brief(t.max_abs)},   {"max_rel", brief(t.max_rel)},
+              {"max_ulps", brief(t.max_ulps)}, {"rms", brief(t.rms)},
+              {"rms_want", brief(t.rms_want)}, {"rms_bound", brief(t.rms_bound)},
+              {"atol", brief(t.atol)}};
+  if (t.not_finite > 0) object["not_finite"] = t.not_finite;
+  return object;
+}
+
+json to_json(const std::vector<Remark>& remarks) {
+  json list = json::array();
+  for (const auto& [kind, text] : remarks) list.push_back({{"kind", kind}, {"text", text}});
+  return list;
 }
 
 json to_json(const Finding& finding, bool with_heat) {
@@ -69,15 +77,14 @@ json to_json(const Result& result, bool with_heat) {
 ResultsFolder::ResultsFolder(std::filesystem::path folder, RunInfo info,
                              std::vector<Kernel> kernels)
     : folder_(std::move(folder)), info_(std::move(info)), kernels_(std::move(kernels)) {
-  std::error_code error;
-  if (!folder_.empty()) std::filesystem::create_directories(folder_, error);
-  if (error)
-    throw UsageError(
-        fmt::format("cannot make the folder {}: {}", folder_.string(), error.message()));
+  if (!folder_.empty()) make_folder(folder_);
 }
 
 void ResultsFolder::open() {
-  if (results_.is_open()) return;
+  if (folder_.empty() || results_.is_open()) return;
+  // If this run is killed, an earlier run's report must not speak for it.
+  for (const char* name : {kJunitFile, kPageFile, kMarkdownFile, kCsvFile})
+    std::filesystem::remove(folder_ / name);
   write_run();
   results_.open(folder_ / "results.jsonl");
 }
@@ -91,7 +98,11 @@ void ResultsFolder::append(const std::string& line) {
 }
 
 void ResultsFolder::add(const Result& result) {
-  if (!folder_.empty()) append(dump(to_json(result, false)));
+  if (folder_.empty()) return;
+  Tally& written = written_[result.kernel];
+  written.add(result);
+  // Heat maps are large. The first failure has its own, as the run may not live to shrink it.
+  append(dump(to_json(result, result.outcome == Outcome::fail && written.failed == 1)));
 }
 
 void ResultsFolder::add(const Failure& failure) {
@@ -118,8 +129,11 @@ void ResultsFolder::finish(const Kernel& kernel, const Summary& summary) {
 }
 
 void ResultsFolder::write_run() {
-  json run{{"format", kResultsFormat}, {"attncheck", info_.version}, {"command", info_.command},
-           {"seed", info_.seed},       {"shard", info_.shard + 1},   {"shards", info_.shards}};
+  json run{{"format", kResultsFormat},     {"attncheck", info_.version},
+           {"command", info_.command},     {"seed", info_.seed},
+           {"shard", info_.shard + 1},     {"shards", info_.shards},
+           {"selection", info_.selection}, {"remarks", to_json(info_.remarks)},
+           {"kernels", json::array()}};
   for (const Kernel& kernel : kernels_) {
     std::vector<std::string> domain(kernel.domain.size());
     std::ranges::transform(kernel.domain, domain.begin(), &Clause::text);
@@ -127,7 +141,7 @@ void ResultsFolder::write_run() {
                {"device", kernel.device},     {"device_name", kernel.device_name},
                {"versions", kernel.versions}, {"profile", kernel.profile},
                {"domain", join(domain, " ")}, {"notes", kernel.notes},
-               {"verdict", "unfinished"}};
+               {"flags", kernel.flags},       {"verdict", "unfinished"}};
     if (const auto done = finished_.find(kernel.name); done != finished_.end()) {
       const Summary& summary = done->second;
       const Verdict verdict = summary.verdict();
@@ -136,11 +150,22 @@ void ResultsFolder::write_run() {
                                                       : "unchecked";
       entry["gap"] = verdict == Verdict::unchecked ? summary.gap() : "";
       entry["inapplicable"] = summary.inapplicable;
+      entry["alarms"] = to_json(summary.alarms);
+      entry["remarks"] = to_json(summary.remarks);
+      entry["results"] = written_[kernel.name].total();
       entry["seconds"] = brief(summary.seconds);
     }
     run["kernels"].push_back(std::move(entry));
   }
   write_atomically(folder_ / "run.json", dump(run, 2));
+}
+
+void make_folder(const std::filesystem::path& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error)
+    throw UsageError(
+        fmt::format("cannot make the folder {}: {}", folder.string(), error.message()));
 }
 
 void write_atomically(const std::filesystem::path& path, const std::string& text) {

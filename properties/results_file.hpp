@@ -11,12 +11,20 @@ namespace attncheck {
 
 inline constexpr int kResultsFormat = 1;
 
+// What is made from a folder's results when its run ends.
+inline constexpr const char* kJunitFile = "junit.xml";
+inline constexpr const char* kPageFile = "report.html";
+inline constexpr const char* kMarkdownFile = "report.md";
+inline constexpr const char* kCsvFile = "tolerances.csv";
+
 struct RunInfo {
   std::string command;
   std::string version;  // of attncheck
   uint64_t seed = 0;
   int64_t shard = 0;
   int64_t shards = 1;
+  std::string selection;  // which cases were asked for: the same in all shards of one run
+  std::vector<Remark> remarks;
 };
 
 // results.jsonl gets each line as it comes, so that a killed run loses nothing; run.json is
@@ -29,18 +37,24 @@ class ResultsFolder {
   void add(const Result& result);
   void add(const Failure& failure);
   void finish(const Kernel& kernel, const Summary& summary);
+  // Makes the files, if nothing has yet.
+  void open();
+  [[nodiscard]] const std::filesystem::path& path() const { return folder_; }
 
  private:
   void append(const std::string& line);
-  void open();
   void write_run();
 
   std::filesystem::path folder_;
   RunInfo info_;
   std::vector<Kernel> kernels_;
   std::map<std::string, Summary> finished_;
+  std::map<std::string, Tally> written_;
   std::ofstream results_;
 };
+
+// Throws UsageError.
+void make_folder(const std::filesystem::path& folder);
 
 // Replaces the file in one step. Throws UsageError.
 void write_atomically(const std::filesystem::path& path, const std::string& text);

@@ -9,6 +9,7 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
+#include "fixtures/text.hpp"
 
 namespace attncheck {
 namespace {
@@ -88,6 +89,15 @@ class Run {
     return std::move(summary_);
   }
 
+  [[nodiscard]] std::vector<GivenCase> draw(int64_t count) const {
+    std::vector<GivenCase> drawn;
+    for (int64_t i = 0; i < count && !rotation_.empty(); ++i) {
+      const auto [property, c] = case_at(std::ssize(plan_.given) + plan_.sanitized_cases + i);
+      if (c) drawn.push_back({property, *c});
+    }
+    return drawn;
+  }
+
  private:
   [[nodiscard]] double elapsed() const {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
@@ -115,7 +125,7 @@ class Run {
       }
     }
     std::ranges::stable_sort(rotation_, {}, &Job::index);
-    if (rotation_.empty()) cases_ = 0;
+    if (rotation_.empty() || plan_.only_given) cases_ = 0;
   }
 
   [[nodiscard]] Job job(int64_t index) const {
@@ -125,9 +135,14 @@ class Run {
     return {property, first + round * std::max(property->weight, 1)};
   }
 
+  [[nodiscard]] std::pair<const Property*, std::optional<Case>> case_at(int64_t index) const {
+    if (index < std::ssize(plan_.given)) return {plan_.given[index].property, plan_.given[index].c};
+    const auto [property, own_index] = job(index - std::ssize(plan_.given));
+    return {property, generate(setting_.kernel, *property, setting_.where, plan_.seed, own_index)};
+  }
+
   Finished check_case(int64_t index) {
-    const auto [property, own_index] = job(index);
-    const auto c = generate(setting_.kernel, *property, setting_.where, plan_.seed, own_index);
+    const auto [property, c] = case_at(index);
     if (!c) return {};
     Conditions conditions = plan_.conditions;
     conditions.threads = 1;
@@ -142,8 +157,10 @@ class Run {
   }
 
   void work() {
-    const int64_t end = cases_ + plan_.sanitized_cases;
-    while (!stopped_ && !(plan_.seconds > 0 && elapsed() >= plan_.seconds)) {
+    const int64_t end = cases_ + plan_.sanitized_cases + std::ssize(plan_.given);
+    while (!stopped_) {
+      const bool late = plan_.seconds > 0 && elapsed() >= plan_.seconds;
+      if (late && plan_.shard + next_ * plan_.shards >= std::ssize(plan_.given)) return;
       const int64_t position = next_++;
       const int64_t index = plan_.shard + position * plan_.shards;
       if (index >= end) return;
@@ -160,6 +177,7 @@ class Run {
 
   void deliver(Finished finished, double progress) {
     if (!finished.result) return;
+    observer_.amend(*finished.result);
     const Result& result = *finished.result;
     summary_.add(result);
     observer_.on_result(result, std::min(progress, 1.0));
@@ -215,6 +233,16 @@ class Run {
 
 Summary verify(const Kernel& kernel, const Plan& plan, const Observer& observer) {
   return Run(kernel, plan, observer).run();
+}
+
+std::vector<GivenCase> draw_cases(const Kernel& kernel, const Plan& plan, int64_t count) {
+  return Run(kernel, plan, {}).draw(count);
+}
+
+std::string describe_selection(const Plan& plan) {
+  return fmt::format("properties={} cases={} seconds={} sanitized={} where={}",
+                     join(plan.properties, ","), plan.cases, plan.seconds, plan.sanitized_cases,
+                     join(split(plan.where), " "));
 }
 
 void require_memory(const Case& c) {

@@ -9,6 +9,13 @@
 
 namespace attncheck {
 
+struct GivenCase {
+  const Property* property;
+  Case c;
+
+  bool operator==(const GivenCase&) const = default;
+};
+
 struct Plan {
   std::vector<std::string> properties;  // empty: all but `sanitizer`
   std::string where;
@@ -19,18 +26,29 @@ struct Plan {
   int64_t shard = 0;            // runs the cases whose index leaves this remainder
   int64_t shards = 1;
   int64_t max_failures = 20;
-  double shrink_seconds = 30;  // for each failure
-  Conditions conditions;       // its threads work on as many cases at once
+  double shrink_seconds = 30;    // for each failure
+  Conditions conditions;         // its threads work on as many cases at once
+  // Run before the drawn cases, whatever the limits on those. Their indices start at 0.
+  std::vector<GivenCase> given;
+  bool only_given = false;
 };
+
+// The cases that a plan draws, in words; its shard and seed are no part of that.
+std::string describe_selection(const Plan& plan);
 
 // Called by one thread at a time.
 struct Observer {
   std::function<void(const Result&, double progress)> on_result = [](const Result&, double) {};
   std::function<void(const Failure&)> on_failure = [](const Failure&) {};
+  // May change a result before it counts, as to make a failure a known one.
+  std::function<void(Result&)> amend = [](Result&) {};
 };
 
 // Throws UsageError where no case of the operator meets `where`, or one is too large.
 Summary verify(const Kernel& kernel, const Plan& plan, const Observer& observer = {});
+
+// The first cases that `verify` would draw, without running them.
+std::vector<GivenCase> draw_cases(const Kernel& kernel, const Plan& plan, int64_t count);
 
 // Throws UsageError.
 void require_memory(const Case& c);

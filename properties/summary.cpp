@@ -8,26 +8,6 @@
 namespace attncheck {
 namespace {
 
-void count(Tally& tally, const Result& result) {
-  switch (result.outcome) {
-    case Outcome::pass:
-      ++(result.weak ? tally.weak : tally.passed);
-      return;
-    case Outcome::fail:
-      ++tally.failed;
-      return;
-    case Outcome::known:
-      ++tally.known;
-      return;
-    case Outcome::unsupported:
-      ++tally.unsupported;
-      return;
-    case Outcome::out_of_memory:
-      ++tally.out_of_memory;
-      return;
-  }
-}
-
 // Refusals that differ only in their numbers have one cause.
 void count_reason(std::map<std::string, int64_t>& reasons, const std::string& reason) {
   const auto words = [](const std::string& text) { return split(text, "0123456789"); };
@@ -54,10 +34,31 @@ void note_features(const Case& c, std::map<std::string, std::set<std::string>>& 
 
 Verdict worse(Verdict a, Verdict b) { return a == Verdict::failed || b == Verdict::passed ? a : b; }
 
+void Tally::add(const Result& result) {
+  switch (result.outcome) {
+    case Outcome::pass:
+      ++(result.weak ? weak : passed);
+      return;
+    case Outcome::fail:
+      ++failed;
+      return;
+    case Outcome::known:
+      ++known;
+      return;
+    case Outcome::unsupported:
+      ++unsupported;
+      return;
+    case Outcome::out_of_memory:
+      ++out_of_memory;
+      return;
+  }
+}
+
 void Summary::add(const Result& result) {
-  count(cases, result);
-  count(properties[result.property], result);
-  if (!result.reason.empty()) count_reason(refusals, result.reason);
+  cases.add(result);
+  properties[result.property].add(result);
+  if (!result.reason.empty() && result.outcome != Outcome::known)
+    count_reason(refusals, result.reason);
   if (!result.backward_refusal.empty()) count_reason(backward_refusals, result.backward_refusal);
   varied.insert(result.varied.begin(), result.varied.end());
   if (result.outcome != Outcome::pass) return;
@@ -74,6 +75,7 @@ void Summary::add(const Result& result) {
 }
 
 std::string Summary::gap() const {
+  if (!omissions.empty()) return join(omissions, "\n");
   if (cases.passed == 0) {
     return cases.weak > 0 ? "every case that ran was weak: a guess would have passed it too"
                           : "no case was compared with the reference";
@@ -90,7 +92,7 @@ std::string Summary::gap() const {
 }
 
 Verdict Summary::verdict() const {
-  if (cases.failed > 0) return Verdict::failed;
+  if (cases.failed > 0 || !alarms.empty()) return Verdict::failed;
   return gap().empty() ? Verdict::passed : Verdict::unchecked;
 }
 

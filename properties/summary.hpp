@@ -22,9 +22,18 @@ struct Tally {
   int64_t unsupported = 0;
   int64_t out_of_memory = 0;
 
+  void add(const Result& result);
   [[nodiscard]] int64_t total() const {
     return passed + weak + failed + known + unsupported + out_of_memory;
   }
+};
+
+// Something about a kernel's run as a whole, as in {"growth", "the error of dq grew ..."}.
+struct Remark {
+  std::string kind;
+  std::string text;
+
+  bool operator==(const Remark&) const = default;
 };
 
 struct Summary {
@@ -43,6 +52,9 @@ struct Summary {
   std::vector<std::string> inapplicable;  // properties for which there was no case
   std::vector<std::string> required;      // properties that were asked for by name
   std::vector<Failure> failures;
+  std::vector<Remark> alarms;  // each fails the kernel, although no case need have failed
+  std::vector<Remark> remarks;
+  std::vector<std::string> omissions;  // each keeps the run from being a pass
   double seconds = 0;
 
   void add(const Result& result);

@@ -1,0 +1,9 @@
+set(page page/page.html page/page.css page/draw.js page/page.js)
+add_custom_command(OUTPUT page.cpp DEPENDS embed.cmake ${page}
+  COMMAND ${CMAKE_COMMAND} -DOUTPUT=${CMAKE_CURRENT_BINARY_DIR}/page.cpp -P embed.cmake
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+add_library(attncheck_page OBJECT ${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
+
+target_sources(attncheck_cli PRIVATE
+  command.cpp figures.cpp html.cpp junit.cpp lines.cpp markdown.cpp read.cpp tables.cpp
+  $<TARGET_OBJECTS:attncheck_page>)

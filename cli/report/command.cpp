@@ -1,0 +1,86 @@
+// attncheck report, and the reports that every run leaves in its folder.
+#include "cli/command.hpp"
+
+#include <fmt/core.h>
+
+#include <memory>
+
+#include "cli/console.hpp"
+#include "cli/report/report.hpp"
+#include "fixtures/errors.hpp"
+
+namespace attncheck {
+namespace {
+
+struct Form {
+  std::string_view name;
+  const char* file;
+  std::string (*render)(const Report&);
+};
+
+constexpr std::array<Form, 5> kForms{{{"terminal", nullptr, to_terminal},
+                                      {"markdown", kMarkdownFile, to_markdown},
+                                      {"csv", kCsvFile, to_csv},
+                                      {"junit", kJunitFile, to_junit},
+                                      {"html", kPageFile, to_html}}};
+
+struct Arguments {
+  std::vector<std::string> folders;
+  std::string format = "terminal";
+  std::string out;
+};
+
+void write_files(const Report& report, const std::filesystem::path& folder) {
+  make_folder(folder);
+  for (const Form& form : kForms) {
+    if (form.file) write_atomically(folder / form.file, form.render(report));
+  }
+}
+
+int run(const Arguments& arguments) {
+  const Form& form = find_named(kForms, "format", arguments.format);
+  if (arguments.folders.empty()) throw UsageError("report needs a folder that --out has filled");
+  const Report report = read_report(arguments.folders);
+  if (!arguments.out.empty()) write_files(report, arguments.out);
+  print(form.render(report));
+  return static_cast<int>(report.verdict());
+}
+
+}  // namespace
+
+Verdict Report::verdict() const {
+  Verdict verdict = kernels.empty() ? Verdict::unchecked : Verdict::passed;
+  for (const KernelReport& entry : kernels) verdict = worse(verdict, entry.summary.verdict());
+  return verdict;
+}
+
+std::string Report::headline() const {
+  if (kernels.empty()) return "no kernel was run";
+  const Verdict worst = verdict();
+  const int64_t count = std::ranges::count_if(
+      kernels, [&](const KernelReport& entry) { return entry.summary.verdict() == worst; });
+  const char* what = worst == Verdict::passed   ? "passed"
+                     : worst == Verdict::failed ? "failed"
+                                                : "did not earn a pass";
+  const std::string all = counted(std::ssize(kernels), "kernel");
+  return count == std::ssize(kernels) ? all + " " + what
+                                      : fmt::format("{} of {} {}", count, all, what);
+}
+
+void write_reports(ResultsFolder& folder) {
+  if (folder.path().empty()) return;
+  folder.open();
+  write_files(read_report({folder.path()}), folder.path());
+}
+
+Command report_command() {
+  const auto a = std::make_shared<Arguments>();
+  return {.name = "report",
+          .summary = "Merge the results of runs, and give tolerances for each dtype",
+          .flags = {{"folder", &a->folders, "Folders that --out has filled"},
+                    {"--format", &a->format, "terminal, markdown, csv, junit or html"},
+                    {"--out", &a->out, "A folder for the report in every format"}},
+          .run = [a](const std::string&) { return run(*a); }};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,85 @@
+// The report as JUnit XML: a suite for each kernel, with a test for each property and its verdict.
+#include <fmt/core.h>
+
+#include "cli/console.hpp"
+#include "cli/report/report.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+// XML 1.0 has no way to write most control characters, U+FFFE or U+FFFF.
+std::string escaped(const std::string& text) {
+  std::string safe;
+  for (const char c : printable(text)) {
+    safe += std::string_view("<>&\"").find(c) == std::string_view::npos ? std::string(1, c)
+                                                                        : fmt::format("&#{};", +c);
+    if (safe.ends_with("\uFFFE") || safe.ends_with("\uFFFF")) safe.replace(safe.size() - 3, 3, "?");
+  }
+  return safe;
+}
+
+struct Test {
+  std::string name;
+  std::string problem;  // failure, error or skipped; empty: it passed
+  std::string message;
+  std::string details;
+};
+
+std::vector<Test> tests_of(const KernelReport& entry) {
+  const Summary& summary = entry.summary;
+  const Verdict verdict = summary.verdict();
+  std::vector<Test> tests{
+      {.name = "verdict",
+       .problem = verdict == Verdict::passed   ? ""
+                  : verdict == Verdict::failed ? "failure"
+                                               : "error",
+       .message = verdict == Verdict::unchecked ? summary.gap() : format_tally(summary.cases),
+       .details = format_summary(entry.kernel, summary)}};
+  for (const auto& [kind, text] : summary.alarms)
+    tests.push_back({kind, "failure", text.substr(0, text.find('\n')), text});
+  for (const auto& [property, tally] : summary.properties) {
+    std::string details;
+    for (const Failure& failure : summary.failures) {
+      if (failure.result.property == property) details += format_failure(entry.kernel, failure);
+    }
+    const char* problem = tally.failed > 0 ? "failure" : tally.passed == 0 ? "skipped" : "";
+    tests.push_back({property, problem, format_tally(tally), details});
+  }
+  return tests;
+}
+
+std::string suite(const std::string& name, double seconds, const std::vector<Test>& tests) {
+  const auto count = [&](const char* kind) {
+    return std::ranges::count(tests, kind, &Test::problem);
+  };
+  std::string text = fmt::format(
+      R"(  <testsuite name="{}" tests="{}" failures="{}" errors="{}" skipped="{}" time="{:.3f}">)"
+      "\n",
+      escaped(name), tests.size(), count("failure"), count("error"), count("skipped"), seconds);
+  for (const Test& test : tests) {
+    text += fmt::format(R"(    <testcase classname="{}" name="{}">)", escaped(name),
+                        escaped(test.name));
+    text += test.problem.empty() ? fmt::format("<system-out>{}</system-out>", escaped(test.message))
+                                 : fmt::format(R"(<{0} message="{1}">{2}</{0}>)", test.problem,
+                                               escaped(test.message), escaped(test.details));
+    text += "</testcase>\n";
+  }
+  return text + "  </testsuite>\n";
+}
+
+}  // namespace
+
+std::string to_junit(const Report& report) {
+  std::string text =
+      "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"attncheck\">\n";
+  for (const KernelReport& entry : report.kernels) {
+    text += suite(entry.kernel.name + " on " + entry.kernel.place(), entry.summary.seconds,
+                  tests_of(entry));
+  }
+  if (report.kernels.empty())
+    text += suite("attncheck", 0, {{"verdict", "skipped", report.headline()}});
+  return text + "</testsuites>\n";
+}
+
+}  // namespace attncheck

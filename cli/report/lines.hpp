@@ -1,0 +1,16 @@
+// Reads one line of results.jsonl. Each function throws UsageError or one of JSON's exceptions.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "properties/kernel.hpp"
+#include "properties/result.hpp"
+
+namespace attncheck {
+
+void check_format(const nlohmann::json& object);
+Result read_result(const Kernel& kernel, const nlohmann::json& line);
+// `object` is the line's "failure".
+Failure read_failure(const Result& result, const nlohmann::json& object);
+
+}  // namespace attncheck

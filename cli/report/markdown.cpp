@@ -1,0 +1,96 @@
+// The report as Markdown, short enough for a pull request.
+#include <fmt/core.h>
+
+#include "cli/console.hpp"
+#include "cli/report/tables.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+// More backticks than any run of them in the text, which therefore cannot close it.
+std::string fence(const std::string& text, size_t least) {
+  std::string ticks(least, '`');
+  size_t run = 0;
+  for (const char c : text) {
+    run = c == '`' ? run + 1 : 0;
+    if (run == ticks.size()) ticks += '`';
+  }
+  return ticks;
+}
+
+// A code span for a table's cell. Only there is a user's text safe from links and mentions too.
+std::string code(const std::string& text) {
+  std::string line;
+  for (const char c : printable(text)) {
+    // A backslash of the text's own would undo the one that keeps the bar from ending the cell.
+    if (c == '|') line += line.ends_with('\\') ? " \\" : "\\";
+    line += c == '\n' ? ' ' : c;
+  }
+  const std::string edge = line.find('`') == std::string::npos ? "" : " ";
+  return fence(line, 1) + edge + line + edge + fence(line, 1);
+}
+
+std::string block(const std::string& text) {
+  return fmt::format("{0}text\n{1}\n{0}\n\n", fence(text, 3),
+                     printable(text.substr(0, text.find_last_not_of('\n') + 1)));
+}
+
+std::string line(const Row& row) { return "| " + join(row, " | ") + " |\n"; }
+
+std::string verdicts(const Report& report) {
+  if (report.kernels.empty()) return "";
+  std::string text = "| kernel | device | verdict | cases |\n|---|---|---|---|\n";
+  for (const auto& [kernel, domain, summary, figures] : report.kernels) {
+    text += line({code(kernel.name), code(kernel.place()),
+                  "**" + verdict_word(summary.verdict()) + "**", format_tally(summary.cases)});
+  }
+  return text + "\n";
+}
+
+std::string findings(const KernelReport& entry) {
+  const Summary& summary = entry.summary;
+  std::string said = summary.verdict() == Verdict::unchecked
+                         ? field("because", summary.gap())
+                         : field("incomplete", join(summary.omissions, "\n"));
+  for (const auto& list : {summary.alarms, summary.remarks}) {
+    for (const auto& [kind, text] : list) said += field(kind, text);
+  }
+  std::string text = said.empty() ? "" : block(entry.kernel.name + "\n" + said);
+  for (const Failure& failure : summary.failures)
+    text += block(format_failure(entry.kernel, failure));
+  return text;
+}
+
+std::string tolerances(const KernelReport& entry) {
+  const auto tables = tolerance_tables(entry);
+  if (tables.empty()) return "";
+  const Table& table = tables[0];
+  std::string text = fmt::format("{} on {}: {}; {}.\n\n", code(entry.kernel.name),
+                                 code(entry.kernel.place()), table.inputs.description, table.sizes);
+  text += line(tolerance_columns()) + "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|\n";
+  for (const Row& row : table.rows) text += line(row);
+  return text + "\n";
+}
+
+}  // namespace
+
+std::string to_markdown(const Report& report) {
+  std::string text = fmt::format("## attncheck {}: {}\n\n{}", verdict_word(report.verdict()),
+                                 report.headline(), verdicts(report));
+  for (const auto& [kind, remark] : report.remarks) text += block(field(kind, remark));
+  std::string tables;
+  for (const KernelReport& entry : report.kernels) {
+    text += findings(entry);
+    tables += tolerances(entry);
+  }
+  if (!tables.empty()) {
+    text += fmt::format(
+        "<details><summary>Tolerances</summary>\n\n{} `{}` has every class of inputs.\n\n{}{}"
+        "</details>\n\n",
+        kToleranceMeaning, kCsvFile, block(kToleranceCall), tables);
+  }
+  return text + block(join(report.commands, "\n"));
+}
+
+}  // namespace attncheck

@@ -1,0 +1,39 @@
+// The merged results of runs, and the forms in which they are shown. docs/reports.md is the manual.
+#pragma once
+
+#include "cli/report/figures.hpp"
+#include "properties/results_file.hpp"
+
+namespace attncheck {
+
+// One kernel on one device.
+struct KernelReport {
+  Kernel kernel;
+  std::string domain;
+  Summary summary;  // its failures include the first ones that a run did not shrink
+  Figures figures;
+};
+
+struct Report {
+  std::vector<std::string> commands;
+  std::vector<Remark> remarks;
+  std::vector<KernelReport> kernels;
+
+  [[nodiscard]] Verdict verdict() const;
+  // As in "1 of 3 kernels failed".
+  [[nodiscard]] std::string headline() const;
+};
+
+// Throws UsageError, with the file and line of what is broken.
+Report read_report(const std::vector<std::string>& folders);
+
+std::string to_terminal(const Report& report);
+std::string to_markdown(const Report& report);
+std::string to_csv(const Report& report);
+std::string to_junit(const Report& report);
+std::string to_html(const Report& report);
+
+// Ends a run: puts its reports beside its results. Does nothing for a run that has no folder.
+void write_reports(ResultsFolder& folder);
+
+}  // namespace attncheck

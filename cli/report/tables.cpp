@@ -1,0 +1,132 @@
+// The tolerance table, for the terminal and as CSV.
+#include "cli/report/tables.hpp"
+
+#include <fmt/core.h>
+
+#include "cli/console.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr size_t kTextColumns = 2;
+
+Row cells(const ToleranceKey& key, const Tolerance& t) {
+  const bool exists = t.overflowed == 0;
+  return {std::string(info(key.dtype).name),
+          key.tensor,
+          std::to_string(t.cases),
+          rounded_up(t.max_abs),
+          rounded_up(t.max_rel),
+          rounded_up(t.rms),
+          t.max_ulps < 1000 ? fmt::format("{:.1f}", t.max_ulps) : rounded_up(t.max_ulps),
+          fmt::format("{:.2f}", t.share),
+          exists ? rounded_up(t.atol) : "overflow",
+          exists ? rounded_up(t.rtol) : "overflow"};
+}
+
+std::string aligned(const std::vector<Row>& rows) {
+  std::vector<size_t> widths(rows[0].size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    text += "  ";
+    for (size_t i = 0; i < row.size(); ++i) {
+      text += i < kTextColumns ? fmt::format("  {:<{}}", row[i], widths[i])
+                               : fmt::format("  {:>{}}", row[i], widths[i]);
+    }
+    text += "\n";
+  }
+  return text;
+}
+
+// One line for each class of inputs and dtype, with the tensors across.
+std::string other_atols(const KernelReport& entry, const std::vector<Table>& tables) {
+  Row head{"inputs", "dtype"};
+  for (const auto& operand : entry.kernel.op->signature.operands) {
+    if (!operand.is_input()) head.push_back(operand.name);
+  }
+  std::vector<Row> rows{head};
+  for (size_t i = 1; i < tables.size(); ++i) {
+    for (const Row& row : tables[i].rows) {
+      if (rows.back()[0] != tables[i].inputs.name || rows.back()[1] != row[0]) {
+        rows.push_back({tables[i].inputs.name, row[0]});
+        rows.back().resize(head.size(), "-");
+      }
+      const auto column = std::find(head.begin() + kTextColumns, head.end(), row[1]);
+      if (column != head.end()) rows.back()[column - head.begin()] = row[row.size() - 2];
+    }
+  }
+  return rows.size() == 1 ? "" : "  atol for other inputs\n" + aligned(rows) + "\n";
+}
+
+// A spreadsheet runs a cell that starts like a formula, even in quotes.
+std::string csv_text(const std::string& text) {
+  std::string quoted = text.find_first_of("=+-@\t\r\n") == 0 ? "\"'" : "\"";
+  for (const char c : printable(text)) quoted += c == '"' ? "\"\"" : std::string(1, c);
+  return quoted + "\"";
+}
+
+}  // namespace
+
+const Row& tolerance_columns() {
+  static const Row columns{"dtype", "tensor",   "cases", "max_abs", "max_rel",
+                           "rms",   "max_ulps", "share", "atol",    "rtol"};
+  return columns;
+}
+
+std::vector<Table> tolerance_tables(const KernelReport& entry) {
+  std::vector<Table> tables;
+  Tolerance all;
+  for (const auto& [key, tolerance] : entry.figures.tolerances) {
+    if (tables.empty() || tables.back().inputs != key.inputs) {
+      tables.push_back({.inputs = key.inputs});
+      all = tolerance;
+    }
+    for (auto& [name, range] : all.sizes) {
+      const auto [least, most] = tolerance.sizes.at(name);
+      range = {std::min(range.first, least), std::max(range.second, most)};
+    }
+    tables.back().rows.push_back(cells(key, tolerance));
+    tables.back().sizes = describe_sizes(entry.kernel.op->signature, all);
+  }
+  return tables;
+}
+
+std::string to_terminal(const Report& report) {
+  std::string text;
+  bool has_tolerances = false;
+  for (const KernelReport& entry : report.kernels) {
+    for (const Failure& failure : entry.summary.failures)
+      text += format_failure(entry.kernel, failure);
+    text += format_summary(entry.kernel, entry.summary);
+    const auto tables = tolerance_tables(entry);
+    if (tables.empty()) continue;
+    has_tolerances = true;
+    auto rows = tables[0].rows;
+    rows.insert(rows.begin(), tolerance_columns());
+    text += fmt::format("  tolerances for {}\n  ({})\n{}\n{}", tables[0].inputs.description,
+                        tables[0].sizes, aligned(rows), other_atols(entry, tables));
+  }
+  if (has_tolerances) text += fmt::format("{}\n  {}\n\n", kToleranceMeaning, kToleranceCall);
+  text += verdict_word(report.verdict()) + ": " + report.headline() + "\n";
+  for (const auto& [kind, remark] : report.remarks) text += field(kind, remark);
+  return text;
+}
+
+std::string to_csv(const Report& report) {
+  std::string text = "kernel,device,verdict,inputs," + join(tolerance_columns(), ",") + ",sizes\n";
+  for (const auto& [kernel, domain, summary, figures] : report.kernels) {
+    for (const auto& [key, tolerance] : figures.tolerances) {
+      text += fmt::format("{},{},{},{},{},{}\n", csv_text(kernel.name), csv_text(kernel.place()),
+                          verdict_word(summary.verdict()), key.inputs.name,
+                          join(cells(key, tolerance), ","),
+                          csv_text(describe_sizes(kernel.op->signature, tolerance)));
+    }
+  }
+  return text;
+}
+
+}  // namespace attncheck
