@@ -26,8 +26,8 @@ struct Plan {
   int64_t shard = 0;            // runs the cases whose index leaves this remainder
   int64_t shards = 1;
   int64_t max_failures = 20;
-  double shrink_seconds = 30;    // for each failure
-  Conditions conditions;         // its threads work on as many cases at once
+  double shrink_seconds = 30;  // for each failure
+  Conditions conditions;       // its threads work on as many cases at once
   // Run before the drawn cases, whatever the limits on those. Their indices start at 0.
   std::vector<GivenCase> given;
   bool only_given = false;

@@ -66,10 +66,12 @@ std::string tolerances(const KernelReport& entry) {
   const auto tables = tolerance_tables(entry);
   if (tables.empty()) return "";
   const Table& table = tables[0];
-  std::string text = fmt::format("{} on {}: {}; {}.\n\n", code(entry.kernel.name),
-                                 code(entry.kernel.place()), table.inputs.description, table.sizes);
+  std::string text = fmt::format("{} on {}: {}.\n\n", code(entry.kernel.name),
+                                 code(entry.kernel.place()), table.inputs.description);
   text += line(tolerance_columns()) + "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|\n";
   for (const Row& row : table.rows) text += line(row);
+  text += "\n";
+  for (const auto& [dtype, sizes] : table.sizes) text += "- " + dtype + " sizes: " + sizes + "\n";
   return text + "\n";
 }
 

@@ -81,16 +81,16 @@ std::vector<Table> tolerance_tables(const KernelReport& entry) {
   std::vector<Table> tables;
   Tolerance all;
   for (const auto& [key, tolerance] : entry.figures.tolerances) {
-    if (tables.empty() || tables.back().inputs != key.inputs) {
+    if (tables.empty() || tables.back().inputs != key.inputs)
       tables.push_back({.inputs = key.inputs});
-      all = tolerance;
-    }
+    const std::string dtype(info(key.dtype).name);
+    if (!tables.back().sizes.contains(dtype)) all = tolerance;
     for (auto& [name, range] : all.sizes) {
       const auto [least, most] = tolerance.sizes.at(name);
       range = {std::min(range.first, least), std::max(range.second, most)};
     }
     tables.back().rows.push_back(cells(key, tolerance));
-    tables.back().sizes = describe_sizes(entry.kernel.op->signature, all);
+    tables.back().sizes[dtype] = describe_sizes(entry.kernel.op->signature, all);
   }
   return tables;
 }
@@ -107,8 +107,10 @@ std::string to_terminal(const Report& report) {
     has_tolerances = true;
     auto rows = tables[0].rows;
     rows.insert(rows.begin(), tolerance_columns());
-    text += fmt::format("  tolerances for {}\n  ({})\n{}\n{}", tables[0].inputs.description,
-                        tables[0].sizes, aligned(rows), other_atols(entry, tables));
+    text += "  tolerances for " + tables[0].inputs.description + "\n" + aligned(rows);
+    for (const auto& [dtype, sizes] : tables[0].sizes)
+      text += "    " + dtype + " sizes: " + sizes + "\n";
+    text += "\n" + other_atols(entry, tables);
   }
   if (has_tolerances) text += fmt::format("{}\n  {}\n\n", kToleranceMeaning, kToleranceCall);
   text += verdict_word(report.verdict()) + ": " + report.headline() + "\n";

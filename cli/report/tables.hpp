@@ -10,8 +10,8 @@ using Row = std::vector<std::string>;
 // The tolerances of one class of inputs.
 struct Table {
   InputClass inputs;
-  std::vector<Row> rows;  // under tolerance_columns()
-  std::string sizes;      // of the cases behind all its rows
+  std::vector<Row> rows;                     // under tolerance_columns()
+  std::map<std::string, std::string> sizes;  // of the cases behind each dtype's rows
 };
 
 const Row& tolerance_columns();

@@ -46,14 +46,16 @@ function errorPlot(series, dimension, decades) {
   for (let octave = first; octave <= last; octave += Math.ceil((last - first) / 10)) {
     marks.push(svg("text", {x: x(2 ** octave), y: height - 6, "text-anchor": "middle"}, 2 ** octave));
   }
-  for (const {kernel, points} of series) {
+  for (const [i, {kernel, points}] of series.entries()) {
+    // Kernels with equal errors would hide each other.
+    const dodged = (size) => x(size) + (i - (series.length - 1) / 2) * Math.min(6, 18 / series.length);
     const colour = colourOf(kernel);
     const line = (column, style) => svg("polyline", {
-      points: points.map((p) => `${x(p[0])},${y(p[column])}`).join(" "),
+      points: points.map((p) => `${dodged(p[0])},${y(p[column])}`).join(" "),
       style: `fill:none;stroke:${colour};stroke-linejoin:round;${style}`});
     marks.push(line(3, "stroke-dasharray:5 4;opacity:.8"), line(1, "stroke-width:2"));
     for (const [size, mean, worst, bound, cases, failed] of points) {
-      const [at, tip] = [x(size), y(worst)];
+      const [at, tip] = [dodged(size), y(worst)];
       const said = `${kernel.name}: ${cases} cases near ${dimension}=${size}, ${failed} failed\n` +
         `mean ${mean.toExponential(1)}, worst ${worst.toExponential(1)}, bound ${bound.toExponential(1)}`;
       marks.push(svg("g", {}, svg("title", {}, said),
@@ -101,8 +103,8 @@ function heatMap(tensor, {cells, rows, columns}) {
 function heatLegend() {
   const ramp = (from, to) => html("i", {
     class: "ramp", style: `background:linear-gradient(90deg,${heatColour(from)},${heatColour(to)})`});
-  return html("figcaption", {},
+  return html("div", {class: "key"},
     html("div", {}, ramp(0, 16), "within the bound"),
-    html("div", {}, ramp(17, 30), "1× to 100× and more"),
+    html("div", {}, ramp(17, 30), "beyond it, 1× to 100× or more"),
     html("div", {}, "Tokens down, channels across; the worst of all sequences and heads."));
 }

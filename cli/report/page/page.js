@@ -82,7 +82,7 @@ function failureCard(kernel, failure) {
            ["flaky", failedRuns < runs && `failed in ${failedRuns} of ${runs} runs`],
            ...failure.hints.map((hint) => ["hint", hint])]),
     heats.length > 0 && html("div", {class: "heats"},
-      heats.map(({tensor, heat}) => heatMap(tensor, heat)), html("figure", {}, heatLegend())),
+      heats.map(({tensor, heat}) => heatMap(tensor, heat)), heatLegend()),
     command(failure.reproduce));
 }
 
@@ -125,7 +125,8 @@ function tolerances() {
         html("thead", {}, html("tr", {}, columns.map((name) => html("th", {}, name)))),
         html("tbody", {}, rows))),
       facts([["inputs", shown[0].description],
-             ["sizes", shown.map(({kernel, sizes}) => html("div", {}, dot(colourOf(kernel)), code(sizes)))]]),
+             ["sizes", shown.map(({kernel, sizes}) =>
+               sizes[dtype] && html("div", {}, dot(colourOf(kernel)), code(sizes[dtype])))]]),
       command(data.call));
   };
   return tables.length > 0 && section("Tolerances", data.meaning, {
@@ -192,7 +193,8 @@ function coverage() {
 document.body.append(html("main", {},
   html("div", {class: "brand"}, "attncheck"),
   html("h1", {"data-verdict": data.verdict}, html("span", {class: "verdict"}, data.verdict), data.headline),
-  html("div", {class: "cards"}, kernels.map(verdictCard)),
+  html("div", {class: "cards"}, [...kernels]
+    .sort((a, b) => (a.verdict === "PASS") - (b.verdict === "PASS")).map(verdictCard)),
   html("div", {class: "stack"}, kernels.map(remarkCard),
        data.remarks.length > 0 && html("div", {class: "card"}, facts(data.remarks))),
   failures(), tolerances(), curves(), coverage(),

@@ -1,0 +1,6 @@
+add_library(adjustable_kernel MODULE adjustable_kernel.c)
+target_link_libraries(adjustable_kernel PRIVATE dlpack::dlpack m)
+
+attncheck_test(report_test report_test.cpp)
+target_compile_definitions(report_test PRIVATE ADJUSTABLE_KERNEL="$<TARGET_FILE:adjustable_kernel>")
+add_dependencies(report_test adjustable_kernel)

@@ -1,0 +1,95 @@
+/* A small fp32 kernel that the environment changes, as a commit would change a real one:
+ *   WRONG    the last row is doubled when there are more than 16 queries
+ *   REFUSE   it refuses more than 16 queries, and gives the variable's text as the reason
+ *   ERROR    it fails with the variable's text
+ *   SLOPPY   each output is off by up to this many fp32 epsilons, differently under each schedule
+ *   RENAMED  its plugin holds two kernels, and this is the name of the second
+ *   MARK     it makes this file after 20 calls, and then waits, so that a test can kill the run */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "kernels/attncheck_kernel.h"
+
+static float* row_of(const DLTensor* x, int64_t b, int64_t t, int64_t h) {
+  return (float*)x->data + b * x->strides[0] + t * x->strides[1] + h * x->strides[2];
+}
+
+static double dot(const float* q, const float* k, int64_t size) {
+  double sum = 0;
+  for (int64_t i = 0; i < size; ++i) sum += (double)q[i] * k[i];
+  return sum;
+}
+
+/* Between -1 and 1. */
+static double noise(uint64_t* state) {
+  *state = *state * 6364136223846793005U + 1442695040888963407U;
+  return (double)(*state >> 11) * 0x1p-52 - 1;
+}
+
+static const char* supports(const attncheck_call* call) {
+  const int64_t* q = attncheck_find_tensor(call, "q")->shape;
+  const int64_t* v = attncheck_find_tensor(call, "v")->shape;
+  if (v[1] < 1 || v[1] > 64 || v[2] != q[2] || v[3] != q[3]) return "outside its domain";
+  return q[1] > 16 ? getenv("REFUSE") : NULL;
+}
+
+static void wait_to_be_killed(void) {
+  static int calls = 0;
+  const char* mark = getenv("MARK");
+  if (!mark || ++calls < 20) return;
+  FILE* file = fopen(mark, "w");
+  if (file) fclose(file);
+  sleep(5);
+}
+
+static const char* forward(const attncheck_call* call) {
+  const DLTensor* q = attncheck_find_tensor(call, "q");
+  const DLTensor* k = attncheck_find_tensor(call, "k");
+  const DLTensor* v = attncheck_find_tensor(call, "v");
+  const DLTensor* o = attncheck_find_tensor(call, "o");
+  const double scale = attncheck_find_option(call, "scale")->number;
+  const int64_t queries = q->shape[1], heads = q->shape[2], d = q->shape[3], keys = k->shape[1];
+  const char* sloppy = getenv("SLOPPY");
+  const double slop = sloppy ? strtod(sloppy, NULL) * 0x1p-23 : 0;
+  uint64_t state = call->schedule;
+  wait_to_be_killed();
+  for (int64_t row = 0; row < q->shape[0] * queries * heads; ++row) {
+    const int64_t b = row / heads / queries, t = row / heads % queries, h = row % heads;
+    double scores[64], top = -INFINITY, total = 0;
+    for (int64_t j = 0; j < keys; ++j) {
+      scores[j] = scale * dot(row_of(q, b, t, h), row_of(k, b, j, h), d);
+      top = fmax(top, scores[j]);
+    }
+    for (int64_t j = 0; j < keys; ++j) total += scores[j] = exp(scores[j] - top);
+    const int wrong = getenv("WRONG") && queries > 16 && t == queries - 1;
+    for (int64_t i = 0; i < d; ++i) {
+      double sum = 0;
+      for (int64_t j = 0; j < keys; ++j) sum += scores[j] * row_of(v, b, j, h)[i];
+      row_of(o, b, t, h)[i] = (float)(sum / total * (1 + wrong + slop * noise(&state)));
+    }
+  }
+  return getenv("ERROR");
+}
+
+const attncheck_kernel* const* attncheck_kernels(void) {
+  static const attncheck_kernel first = {
+      .version = ATTNCHECK_INTERFACE_VERSION,
+      .name = "first",
+      .op = "softmax_attention",
+      .device = "host",
+      .profile = "fp32",
+      .domain =
+          "dtype=fp32 mixed=0 unit_stride=1 causal=none b<=2 hq<=2 hkv=hq tq<=40 tk>=2 "
+          "tk<=64 d<=32 dv=d",
+      .conventions = "lse=none",
+      .supports = supports,
+      .forward = forward};
+  static attncheck_kernel second;
+  static const attncheck_kernel* list[] = {&first, NULL, NULL};
+  second = first;
+  second.name = getenv("RENAMED");
+  if (second.name) list[1] = &second;
+  return list;
+}

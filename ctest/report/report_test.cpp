@@ -1,0 +1,169 @@
+// attncheck report, and the reports in a run's folder, as a user meets them.
+#include "ctest/report/adjustable.hpp"
+
+namespace attncheck::test {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::Not;
+
+const std::string kVerify = "attncheck verify --property accuracy --cases 40 --shrink-time 1s ";
+const std::string kMarkup = "</script><img src=x onerror=alert(1)>&\"`|]]>";
+
+class Report : public WithAdjustableKernel {
+ protected:
+  // The cells of the CSV's row for o and these inputs, from `cases` on.
+  std::vector<double> figures(const std::string& folder, const std::string& inputs) {
+    const std::string csv = read(folder + "/tolerances.csv");
+    const std::string start = "," + inputs + ",fp32,o,";
+    std::vector<double> cells;
+    for (const auto& cell : split(csv.substr(csv.find(start) + start.size()), ",")) {
+      if (cells.size() < 8) cells.push_back(std::stod(cell));
+    }
+    return cells;
+  }
+
+  // A kernel whose name is a formula and markup, and whose error is markup too.
+  void run_with_markup() {
+    expect(1, "cp k.so '=1+<b>`|&.so' && ERROR=" + shell_quote(kMarkup + "\x1b\xff") + " " +
+                  kVerify + "'=1+<b>`|&.so' --out marked");
+  }
+};
+
+TEST_F(Report, EveryRunLeavesItsReports) {
+  expect(0, kVerify + "k.so --out a");
+  EXPECT_THAT(read("a/report.md"), testing::StartsWith("## attncheck PASS: 1 kernel passed"));
+  EXPECT_THAT(read("a/junit.xml"), HasSubstr(R"(tests="2" failures="0" errors="0")"));
+  EXPECT_THAT(read("a/report.html"), HasSubstr("<title>attncheck PASS"));
+  EXPECT_EQ(expect(0, "attncheck report a --format markdown"), read("a/report.md"));
+  EXPECT_THAT(expect(0, "attncheck report a"), HasSubstr("tolerances for N(0, 1) inputs"));
+}
+
+TEST_F(Report, ShardsAddUpToTheWholeRunAndCopiesAddNothing) {
+  expect(0, kVerify + "k.so --out whole");
+  for (const char* i : {"1", "2", "3"}) expect(0, kVerify + "k.so --shard " + i + "/3 --out s" + i);
+  EXPECT_EQ(expect(0, "cp -r s2 copy && attncheck report s1 s2 s3 s1 copy whole --format csv"),
+            read("whole/tolerances.csv"));
+  EXPECT_THAT(expect(3, "attncheck report s1 s3 s3"), HasSubstr("missing shard: 2/3"));
+  expect(0, kVerify + "k.so --shard 2/3 --where d=16 --out other");
+  EXPECT_THAT(expect(3, "attncheck report s1 other s3"), HasSubstr("missing shard: 2/3"));
+}
+
+TEST_F(Report, AKilledRunIsReadAndIsNoPass) {
+  expect(0, kVerify + "k.so --out a");
+  expect(0, "{ MARK=mark " + kVerify + "k.so --threads 1 --out a & } && for i in $(seq 600); do " +
+                "[ -e mark ] || sleep 0.05; done; kill -9 $! && ! wait $!");
+  EXPECT_FALSE(std::filesystem::exists(scratch / "a/junit.xml")) << "the earlier run's";
+  expect(0, "test $(wc -l < a/results.jsonl) = 19 && truncate -s -30 a/results.jsonl");
+  EXPECT_THAT(expect(3, "attncheck report a --out a"),
+              AllOf(HasSubstr("did not finish"), HasSubstr("tolerances"), Not(HasSubstr("PASS"))));
+  EXPECT_EQ(figures("a", "normal").size(), 8U);
+  EXPECT_THAT(read("a/junit.xml"), HasSubstr(R"(errors="1")"));
+}
+
+TEST_F(Report, LostLinesAreNoPass) {
+  expect(0, kVerify + "k.so --out a && sed -i 5d a/results.jsonl");
+  EXPECT_THAT(expect(3, "attncheck report a"), HasSubstr("holds 39 of its 40 results"));
+}
+
+TEST_F(Report, AShrunkFailureIsNoFurtherCase) {
+  const std::string ran = expect(1, "WRONG=1 " + kVerify + "k.so --max-failures 3 --out a");
+  const std::string block =
+      ran.substr(ran.find("FAIL k.so"), ran.find("FAILED") - ran.find("FAIL k.so"));
+  EXPECT_THAT(block, HasSubstr("tq=17"));
+  EXPECT_THAT(expect(1, "attncheck report a a"),
+              AllOf(HasSubstr(block + "FAILED"), HasSubstr(" 3 failed")));
+  EXPECT_THAT(read("a/junit.xml"),
+              AllOf(HasSubstr(R"(failures="2")"), HasSubstr("attncheck repro")));
+}
+
+TEST_F(Report, AFailureThatWasNeverShrunkHasAReproducer) {
+  expect(1, "WRONG=1 " + kVerify + "k.so --out a");
+  expect(0, R"(sed -i '/"failure"/d' a/results.jsonl)");
+  expect(1,
+         "export WRONG=1; eval \"$(attncheck report a | sed -n 's/^  reproduce *//p' | head -1)\"");
+}
+
+// Doubling the error must show, and so must values that are 10^32 times as large.
+TEST_F(Report, TolerancesFollowTheErrorAndKeepClassesOfInputsApart) {
+  const std::string run =
+      " attncheck verify k.so --cases 60 --property accuracy,range --where "
+      "'inputs=normal,largest scale=default' --out ";
+  expect(0, "SLOPPY=3" + run + "a && SLOPPY=6" + run + "b");
+  const auto normal = figures("a", "normal");
+  EXPECT_NEAR(normal[2], 3.5 * 0x1p-23, 0.6 * 0x1p-23) << "max_rel";
+  EXPECT_EQ(normal[7], 1.2e-7) << "rtol";
+  EXPECT_LT(normal[6], 2e-6) << "atol";
+  EXPECT_GT(figures("b", "normal")[6], 1.5 * normal[6]);
+  EXPECT_GT(figures("a", "largest")[6], 1e20);
+}
+
+TEST_F(Report, ToleranceIsRoundedUpAndLeavesFailingCasesOut) {
+  expect(1, "WRONG=1 " + kVerify + "k.so --where 'inputs=normal scale=default' --out a");
+  EXPECT_LT(figures("a", "normal")[1], 1e-6) << "max_abs";
+  expect(1,
+         R"(sed -i 's/"atol":[^}]*/"atol":0.001201/' a/results.jsonl; attncheck report a --out a)");
+  EXPECT_EQ(figures("a", "normal")[6], 0.0013);
+}
+
+TEST_F(Report, ReadsFilesAsWindowsSavesThem) {
+  expect(0, kVerify + "k.so --out a && mkdir b && for f in run.json results.jsonl; do " +
+                R"({ printf '\357\273\277'; sed 's/$/\r\n\r/' a/$f; } > b/$f; done)");
+  EXPECT_EQ(expect(0, "attncheck report b"), expect(0, "attncheck report a"));
+}
+
+TEST_F(Report, NamesTheFileAndLineOfWhatIsBroken) {
+  expect(0, kVerify + "k.so --out a");
+  for (const char* edit :
+       {"s/.....$//", R"(s/"pass"/"fail"/)", R"(s/"format":1/"format":2/)", "s/ tq=[0-9]*/ tq=x/",
+        R"(s/"o":/"z":/)", "s/k.so/other.so/", "s/.*/[]/"}) {
+    EXPECT_THAT(expect(2, "rm -rf b; cp -r a b; sed -i '7" + std::string(edit) +
+                              "' b/results.jsonl; attncheck report b"),
+                HasSubstr("b/results.jsonl:7: "));
+  }
+  EXPECT_THAT(expect(2, "sed -i 3s/:// a/run.json; attncheck report a"),
+              AllOf(HasSubstr("a/run.json"), HasSubstr("line 3")));
+  EXPECT_THAT(expect(2, "attncheck report nowhere"), HasSubstr("nowhere holds no run.json"));
+  EXPECT_THAT(expect(2, "attncheck report b --format cvs"), HasSubstr("did you mean 'csv'"));
+}
+
+TEST_F(Report, NamesAndErrorsStayText) {
+  run_with_markup();
+  EXPECT_THAT(read("marked/junit.xml"),
+              AllOf(HasSubstr("&#60;/script&#62;&#60;img"), Not(HasSubstr("<b>")),
+                    Not(HasSubstr("\x1b")), Not(HasSubstr("\xff"))));
+  EXPECT_THAT(read("marked/report.md"), HasSubstr("| `` =1+<b>`\\|&.so `` |"));
+  expect(0, kVerify + "'=1+<b>`|&.so' --out good");
+  EXPECT_THAT(read("good/tolerances.csv"), HasSubstr("\n\"'=1+<b>`|&.so\","));
+}
+
+TEST_F(Report, ThePageDoesNotGrowWithTheResults) {
+  expect(0, kVerify + "k.so --out a && cp -r a b && for i in $(seq 100); do " +
+                R"(sed "s/\"index\":/&$i/" a/results.jsonl; done > b/results.jsonl)");
+  expect(0, "attncheck report b --out b");
+  EXPECT_GT(figures("b", "normal")[0], 90 * figures("a", "normal")[0]);
+  EXPECT_LT(read("b/report.html").size(), read("a/report.html").size() + 1000);
+}
+
+TEST_F(Report, ThePageDrawsInChromium) {
+  if (shell("command -v chromium").status != 0) GTEST_SKIP() << "chromium is not installed";
+  run_with_markup();
+  expect(1, "WRONG=1 " + kVerify + "k.so --out wrong");
+  expect(1, "attncheck report wrong marked --out all");
+  // Chromium's sandbox does not start for root, as in a container.
+  const std::string dom = expect(0,
+                                 "chromium --headless --no-sandbox --disable-gpu "
+                                 "--disable-background-networking --user-data-dir=profile "
+                                 "--dump-dom \"file://$PWD/all/report.html\"");
+  ASSERT_THAT(dom, HasSubstr("<main>")) << "the script did not reach its end";
+  EXPECT_THAT(
+      dom.substr(dom.rfind("<main>")),
+      AllOf(HasSubstr(">FAILED</span>2 kernels failed</h1>"), HasSubstr("class=\"heat\""),
+            HasSubstr("class=\"plot\""), HasSubstr("rtol=1.2e-07</button>"),
+            HasSubstr("attncheck repro 'softmax_attention"), HasSubstr("id=\"coverage\""),
+            HasSubstr("&lt;/script&gt;&lt;img"), Not(HasSubstr("<img")), Not(HasSubstr("NaN"))));
+}
+
+}  // namespace
+}  // namespace attncheck::test
