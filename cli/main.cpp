@@ -7,6 +7,7 @@
 
 #include "cli/command.hpp"
 #include "fixtures/errors.hpp"
+#include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
 #include "properties/worker/serve.hpp"
 
@@ -111,6 +112,7 @@ int main(int argc, char** argv) {
   try {
     spdlog::set_default_logger(spdlog::stderr_color_mt("attncheck"));
     spdlog::set_pattern("%^%l%$: %v");
+    attncheck::keep_freed_memory();
     return attncheck::dispatch(argc, argv);
   } catch (const attncheck::UsageError& error) {
     spdlog::error("{}", attncheck::printable(error.what()));

@@ -55,7 +55,8 @@ struct Comparison {
     if (is_unwritten(value)) return INFINITY;
     if (!std::isfinite(value) && may_overflow(i)) return 0;
     // An unchecked LSE may be that of an empty row.
-    if (!is_checked(i)) return std::isnan(value) ? INFINITY : 0;
+    if (!is_checked(i))
+      return std::isfinite(value) || (std::isinf(value) && axes.size() < 4) ? 0 : INFINITY;
     if (std::isinf(want)) return (empty ? value == *empty : std::isinf(value)) ? 0 : INFINITY;
     if (!std::isfinite(value)) return INFINITY;
     const double excess = std::abs(value - want) - last_rounding(i);

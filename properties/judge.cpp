@@ -33,7 +33,8 @@ bool would_pass(const Comparison& x, Guess guess) {
   for (int64_t i = 0; i < x.got.size(); ++i) {
     if (x.share(i, guess(i)) > 1) return false;
     const double want = x.expected.value.values[i];
-    differs |= x.is_checked(i) && std::abs(guess(i) - want) > info(x.dtype).format.ulp(want);
+    const double own_noise = 1e-7 * std::min(x.tolerance(i), 1.0);  // of fp64, beside fp32's
+    differs |= x.is_checked(i) && std::isfinite(want) && std::abs(guess(i) - want) > own_noise;
   }
   return differs;
 }

@@ -70,7 +70,9 @@ std::vector<std::string> looser_profiles(const std::string& profile) {
     const Roundings roundings = parse_profile(extended);
     if (std::ranges::find(seen, roundings) != seen.end()) return;
     seen.push_back(roundings);
-    names.push_back(parse_profile(addition) == roundings ? std::string(addition) : extended);
+    const bool stands_alone = std::ranges::count(kRoundings, addition, &NamedRounding::name) == 0 &&
+                              parse_profile(addition) == roundings;
+    names.push_back(stands_alone ? std::string(addition) : extended);
   };
   for (const char* addition :
        {"truncating_sums", "polynomial_exp", "tensor_core", "default", "tf32", "rounded_sum",
@@ -84,6 +86,10 @@ std::vector<std::string> looser_profiles(const std::string& profile) {
 Numerics numerics_for(const Case& c, std::string_view profile) {
   Numerics numerics{parse_profile(profile)};
   numerics.step = kFp32.u() * (numerics.truncating_sums ? 2 : 1);
+  numerics.tf32_operands &=
+      !numerics.bf16_operands && std::ranges::all_of(c.operands(), [&](const Operand* x) {
+        return c.dtype(*x) == DType::fp32;
+      });
   numerics.work = numerics.bf16_operands ? kBf16 : numerics.tf32_operands ? kTf32 : kFp32;
   // A kernel may work in any of the formats that it is given: take the worst of each limit.
   for (const Operand* operand : c.operands()) {

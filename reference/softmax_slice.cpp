@@ -17,7 +17,7 @@ Format weight_format(const Numerics& numerics) { return numerics.weights ? numer
 // Rounds P or dS, which tf32 may also truncate.
 void round_weights(Lines& x, const Format& format, const Numerics& numerics) {
   round_lines(x, format);
-  if (numerics.tf32_operands) x.bias += kTf32.u() * x.value.abs();
+  if (numerics.tf32_operands) x.variance += square(kTf32.u()) / 3 * x.value.square();
 }
 
 // c dS may be rounded with or without its factor c.
@@ -66,6 +66,14 @@ void normalise(Slice& slice, Range rows, const Lines& s, const Lines& p,
     const bool shared = s.shared[i] > 0 || numerics.scores;
     tile.lse.variance(i) = variance + (shared ? square(score_variance.row(i).sqrt().sum()) : 0);
     tile.lse.bias(i) = query.lse.bias;
+
+    // A 16-bit denominator can stall far below the true one.
+    if (!query.wide && reach(query.lse) > kLinearLimit) {
+      query.wide = true;
+      const double excess =
+          std::expm1(std::min(reach(query.lse), std::log(n + 1))) - reach(query.lse);
+      tile.o.bias.row(i) += std::max(excess, 0.0) * tile.o.value.row(i).abs();
+    }
 
     const double unnormalised = slice.v.largest * std::exp(query.log_sum);
     tile.o.overflows |=

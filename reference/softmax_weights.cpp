@@ -11,7 +11,6 @@ namespace {
 constexpr double kU = kFp32.u();
 constexpr double kExpError = 0x1p-20;  // ex2.approx and __logf err by up to 2^-21, vector libm more
 constexpr double kPolynomialExpError = 0x1p-13;
-constexpr double kLinearLimit = 0.125;
 // Weights are kept above e^-230: far below what fp32 can hold, and their squares stay normal.
 constexpr double kLowestLog = -230;
 constexpr double kHighestLog = 100;  // past fp32's range
@@ -26,7 +25,6 @@ Scalar exponent_error(const Scalar& score, double top, const Numerics& numerics)
           .bias = score.bias + 2 * kU * (std::abs(score.value) + std::abs(top)) + kExpError};
 }
 
-double reach(const Scalar& error) { return error.bias + kReach * std::sqrt(error.variance); }
 double bounded_exp(double x) { return std::exp(std::clamp(x, kLowestLog, kHighestLog)); }
 
 // Large errors: bound each weight by the most that its own score and the LSE can move. The largest

@@ -1,6 +1,8 @@
 // The softmax and its derivative, element by element, with their errors.
 #pragma once
 
+#include <cmath>
+
 #include "reference/uncertain.hpp"
 
 namespace attncheck {
@@ -10,6 +12,11 @@ struct Scalar {
   double variance = 0;
   double bias = 0;
 };
+
+inline double reach(const Scalar& x) { return x.bias + kReach * std::sqrt(x.variance); }
+
+// Below this error in an exponent, exp is treated as linear, times `bend`.
+inline constexpr double kLinearLimit = 0.125;
 
 // What the backward pass knows of one query.
 struct QueryState {

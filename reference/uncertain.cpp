@@ -118,8 +118,7 @@ Factor make_factor(Matrix value, const Format& own, const Numerics& numerics, bo
   factor.squared = factor.size.square();
   factor.norm2 = factor.squared.rowwise().sum();
   factor.cast_variance = roundings * variance_of(work);
-  // Truncation errs by 0 to 2u: a mean of u, with the variance of rounding around it.
-  factor.cast_bias = cast && numerics.tf32_operands ? kTf32.u() : 0;
+  factor.rescaled = rescaled && numerics.scaled_query;
   factor.largest = factor.size.size() > 0 ? factor.size.maxCoeff() : 0;
   factor.overflows = cast && factor.largest > work.max;
   return factor;
@@ -150,15 +149,17 @@ Lines dot_products(const Factor& a, Range lines, const Factor& b, const std::vec
   Lines x{.value = scale * times_transposed(a.value, lines, b.value, ranges)};
   x.variance =
       (square(numerics.step * scale) * d / 3 * a_norm2).matrix() * b_norm2.matrix().transpose();
-  x.bias = (d * numerics.step / 2 + 2 * kFp32.u() + a.cast_bias + b.cast_bias) * x.value.abs() +
-           d * kFlush * either_scale;
+  x.bias = (d * numerics.step / 2 + 2 * kFp32.u()) * x.value.abs() + d * kFlush * either_scale;
   x.shared = Vector::Zero(lines.size());
   if (x.value.size() == 0) return x;
   x.overflows = a.overflows || b.overflows ||
                 2 * either_scale * std::sqrt(a_norm2.maxCoeff() * b_norm2.maxCoeff()) > kFp32.max;
 
   const double rounding = variance_of(numerics.work);
-  const double casts = a.cast_variance + b.cast_variance;
+  // The scale goes into only one of the two.
+  const double casts = a.cast_variance + b.cast_variance - (a.rescaled ? rounding : 0);
+  // Truncation errs by 0 to 2u: by u on average in each operand, and like rounding around that.
+  if (numerics.tf32_operands) x.variance += square(2 * kTf32.u()) * x.value.square();
   if (casts > 0 || numerics.half_sums) {
     const Matrix energy = square(scale) * times_transposed(a.squared, lines, b.squared, ranges);
     // A cast operand is the same all along its line: one channel's share of its error may follow
@@ -184,25 +185,26 @@ void round_lines(Lines& x, const Format& format) {
   std::vector<uint32_t> counts(std::bit_ceil(static_cast<uint64_t>(16 * length)));
   std::vector<uint32_t> bins(length);
   const double u = format.u();
+  const uint64_t mask = counts.size() - 1;
   Vector size(length);
+  Vector group(length);
+  Vector worst(length);
+  Vector summed(length);
   for (int64_t i = 0; i < x.value.rows(); ++i) {
     size = x.value.row(i).abs() + x.bias.row(i) + kReach * x.variance.row(i).sqrt();
+    const double* value = x.value.row(i).data();
     for (int64_t j = 0; j < length; ++j) {
-      const auto bits = std::bit_cast<uint64_t>(std::abs(x.value(i, j)) + format.min_normal);
-      bins[j] = (bits >> shift) & (counts.size() - 1);
-      counts[bins[j]] += size[j] > 0;
+      bins[j] = (std::bit_cast<uint64_t>(std::abs(value[j]) + format.min_normal) >> shift) & mask;
     }
-    const double heavy = size.sum() / kHeavy;
-    for (int64_t j = 0; j < length; ++j) {
-      const double group = counts[bins[j]];
-      const double worst = std::min(u * std::max(size[j], format.min_normal), size[j]);
-      const bool summed = group * size[j] > heavy;
-      x.bias(i, j) += (summed ? worst : 0) + std::min(size[j], kFlush);
-      x.variance(i, j) += summed ? 0 : square(worst) / 3;
-      x.ties(i, j) = std::max(x.ties(i, j), group);
-    }
+    for (int64_t j = 0; j < length; ++j) counts[bins[j]] += size[j] > 0;
+    for (int64_t j = 0; j < length; ++j) group[j] = counts[bins[j]];
+    worst = (u * size.max(format.min_normal)).min(size);
+    summed = (group * size > size.sum() / kHeavy).select(worst, 0);
+    x.bias.row(i) += summed + size.min(kFlush);
+    x.variance.row(i) += (worst - summed).square() / 3;
+    x.ties.row(i) = x.ties.row(i).max(group.transpose());
     for (const uint32_t bin : bins) counts[bin] = 0;
-    x.overflows |= (size > format.max).any();
+    x.overflows |= length > 0 && size.maxCoeff() > format.max;
   }
 }
 
@@ -222,7 +224,9 @@ Sums weighted_sums(const Lines& x, const Factor& b, const std::vector<Range>& ra
   // the absolute terms of its own chunk. One more rounding forms the product.
   const Vector in_chunk = (sums.terms.min(kChunk) + 1) * numerics.step;
   weights = x.bias + x.value.abs().colwise() * in_chunk;
-  sums.bias = times(weights, b.size, ranges) + 2 * b.cast_bias * trace.total.abs() +
+  // tf32 may truncate the two operands of the scores and the two of this product, by u on average.
+  const double shrinkage = numerics.tf32_operands ? 4 * kTf32.u() : 0;
+  sums.bias = times(weights, b.size, ranges) + shrinkage * trace.total.abs() +
               (numerics.step * trace.span + kFlush).colwise() * sums.terms;
 
   const Format& work = numerics.work;

@@ -33,7 +33,7 @@ struct Factor {
   Matrix squared;  // size²
   Vector norm2;    // the sum of each row of `squared`
   double cast_variance = 0;  // relative
-  double cast_bias = 0;      // relative: tf32 may truncate
+  bool rescaled = false;
   double largest = 0;
   bool overflows = false;
 };

@@ -1,0 +1,2 @@
+attncheck_test(cli_test command_test.cpp)
+target_link_libraries(cli_test PRIVATE attncheck_properties nlohmann_json::nlohmann_json)

@@ -1,0 +1,76 @@
+// Kernels that are wrong, each in one way.
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+
+#include "ctest/properties/emulation.hpp"
+
+namespace attncheck::test {
+namespace {
+
+int64_t length(const attncheck_call* call, const char* tensor) {
+  return attncheck_find_tensor(call, tensor)->shape[1];
+}
+
+const char* crashes(const attncheck_call* call) {
+  if (length(call, "q") <= 20) return styled<Style{}>(call);
+  std::puts("last words \x1b[2J");
+  std::abort();
+}
+
+const char* hangs(const attncheck_call* call) {
+  while (length(call, "k") > 2) pause();
+  return styled<Style{}>(call);
+}
+
+const char* reports_an_error(const attncheck_call* call) {
+  return length(call, "q") > 5 ? "too many resources requested for launch" : styled<Style{}>(call);
+}
+
+// A call with over 100 keys spoils every later one with fewer.
+const char* remembers(const attncheck_call* call) {
+  static bool spoilt = false;
+  const bool many = length(call, "k") > 100;
+  emulate(*call, {.dropped_keys = spoilt && !many});
+  spoilt |= many;
+  return nullptr;
+}
+
+const char* flaky(const attncheck_call* call) {
+  static int calls = 0;
+  emulate(*call, {.dropped_keys = ++calls % 2});
+  return nullptr;
+}
+
+attncheck_kernel refusing() {
+  attncheck_kernel kernel = describe("refuses", "fp32", nullptr, styled<Style{}>);
+  kernel.supports = [](const attncheck_call*) { return "no back end has this operator"; };
+  return kernel;
+}
+
+}  // namespace
+}  // namespace attncheck::test
+
+const attncheck_kernel* const* attncheck_kernels() {
+  using namespace attncheck::test;
+  static const std::array kernels{
+      describe("drops_last_key", "fp32", nullptr, styled<Style{.dropped_keys = 1}>),
+      describe("leaves_last_row", "fp32", nullptr, styled<Style{.unwritten_rows = 1}>),
+      describe("shifts_diagonal", "fp32", nullptr, styled<Style{.diagonal_shift = 1}>),
+      describe("scales_dk", "tensor_core", "dtype=bf16 mixed=0",
+               styled<Style{.weights = true, .dk_factor = 1.01F}>),
+      describe("truncates", "tensor_core", "dtype=bf16 mixed=0",
+               styled<Style{.weights = true, .truncated_output = true}>),
+      describe("crashes", "fp32", nullptr, crashes),
+      describe("hangs", "fp32", nullptr, hangs),
+      describe("reports_an_error", "fp32", nullptr, reports_an_error),
+      describe("remembers", "fp32", nullptr, remembers),
+      describe("flaky", "fp32", nullptr, flaky),
+      refusing(),
+  };
+  static std::array<const attncheck_kernel*, kernels.size() + 1> list{};
+  for (size_t i = 0; i < kernels.size(); ++i) list[i] = &kernels[i];
+  return list.data();
+}

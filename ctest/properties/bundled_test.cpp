@@ -1,0 +1,52 @@
+// Registers each bundled kernel × property as a test: host.flash.accuracy, gpu.flash.accuracy.
+#include <gtest/gtest.h>
+
+#include "ctest/support/command.hpp"
+#include "properties/property.hpp"
+#include "properties/worker/device.hpp"
+
+namespace attncheck {
+namespace {
+
+class KernelTest : public testing::Test {
+ public:
+  KernelTest(std::string kernel, const Property& property, bool on_gpu)
+      : kernel_(std::move(kernel)), property_(property), on_gpu_(on_gpu) {}
+
+  void TestBody() override {
+    if (on_gpu_ && !gpu_is_installed()) GTEST_SKIP() << "this machine has no GPU";
+    const int cases = property_.weight == 0 ? 4 : property_.weight * (on_gpu_ ? 100 : 12);
+    const auto ran = test::attncheck({"verify", kernel_, "--property", std::string(property_.name),
+                                      "--device", on_gpu_ ? "cuda" : "host", "--cases",
+                                      std::to_string(cases), "--seed", "1"});
+    EXPECT_EQ(ran.status, 0) << ran;
+  }
+
+ private:
+  std::string kernel_;
+  const Property& property_;
+  bool on_gpu_;
+};
+
+void register_tests() {
+  for (const auto& kernel : bundled_kernel_names()) {
+    for (const Property& property : properties()) {
+      for (const bool on_gpu : {false, true}) {
+        if (!on_gpu && property.name == "sanitizer") continue;
+        const std::string name = kernel + "." + std::string(property.name);
+        testing::RegisterTest(on_gpu ? "gpu" : "host", name.c_str(), nullptr, nullptr, __FILE__,
+                              __LINE__,
+                              [=, &property] { return new KernelTest(kernel, property, on_gpu); });
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace attncheck
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  attncheck::register_tests();
+  return RUN_ALL_TESTS();
+}

@@ -1,0 +1,124 @@
+// Each kind of broken kernel is reported, shrunk, and reproduced by the line that is printed.
+#include <gmock/gmock.h>
+
+#include "ctest/support/command.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck::test {
+namespace {
+
+using testing::ContainsRegex;
+using testing::HasSubstr;
+using testing::Not;
+
+Ran verify(const std::string& kernel, std::vector<std::string> flags = {}) {
+  flags.insert(flags.begin(), {"verify", BROKEN_KERNELS ":" + kernel, "--property", "accuracy",
+                               "--max-failures", "1"});
+  return attncheck(flags);
+}
+
+// The text after the first label of that name.
+std::string field(const Ran& ran, const std::string& label) {
+  for (const auto& line : split(ran.out, "\n")) {
+    if (line.starts_with("  " + label + " "))
+      return line.substr(line.find_first_not_of(' ', label.size() + 2));
+  }
+  return "";
+}
+
+void expect_reproduced(const Ran& ran, const std::string& symptom) {
+  ASSERT_EQ(ran.status, 1) << ran;
+  EXPECT_THAT(ran.out, HasSubstr(symptom));
+  const Ran again = shell(field(ran, "reproduce"));
+  EXPECT_EQ(again.status, 1) << again;
+  EXPECT_THAT(again.out, HasSubstr(symptom));
+}
+
+TEST(Failure, ADroppedKey) {
+  const Ran ran = verify("drops_last_key");
+  expect_reproduced(ran, "out of bound");
+  EXPECT_THAT(field(ran, "smallest case"),
+              ContainsRegex("^softmax_attention tq=1 tk=2 d=[0-9]+ dtype=bf16 "));
+  EXPECT_THAT(field(ran, "where"), HasSubstr("tk=1 passes"));
+}
+
+TEST(Failure, AnUnwrittenRow) {
+  const Ran ran = verify("leaves_last_row");
+  expect_reproduced(ran, "never written");
+  EXPECT_THAT(field(ran, "smallest case"), ContainsRegex("^softmax_attention tq=1 d="));
+  const Ran large = attncheck(
+      {"repro", "softmax_attention hq=2 tq=65 d=8", "--kernel", BROKEN_KERNELS ":leaves_last_row"});
+  EXPECT_EQ(field(large, "where"), "only the last row") << large;
+}
+
+TEST(Failure, ACrash) {
+  const Ran ran = verify("crashes");
+  expect_reproduced(ran, "killed by signal 6");
+  EXPECT_THAT(field(ran, "smallest case"), ContainsRegex("^softmax_attention tq=21 tk=1 d="));
+  EXPECT_THAT(field(ran, "where"), HasSubstr("tq=20 passes"));
+  EXPECT_THAT(ran.out, HasSubstr("last words ?[2J"));
+}
+
+TEST(Failure, AHang) {
+  const Ran ran = verify("hangs", {"--timeout", "2s", "--where", "b=1 hq=1 tq<=8 tk<=40 d=16"});
+  expect_reproduced(ran, "no answer within");
+  EXPECT_THAT(field(ran, "smallest case"), ContainsRegex("^softmax_attention tq=1 tk=3 d="));
+}
+
+TEST(Failure, AnErrorOnASupportedCase) {
+  expect_reproduced(verify("reports_an_error"), "too many resources");
+}
+
+TEST(Failure, OneThatNeedsAnEarlierCall) {
+  const Ran ran = verify("remembers", {"--threads", "1"});
+  expect_reproduced(ran, "out of bound");
+  EXPECT_THAT(field(ran, "after"), ContainsRegex("^softmax_attention tq=1 tk=101 d="));
+}
+
+TEST(Failure, AFlakyOneStaysAFailure) {
+  const Ran ran = verify("flaky", {"--threads", "1"});
+  EXPECT_EQ(ran.status, 1) << ran;
+  EXPECT_EQ(field(ran, "flaky"), "failed in 3 of 5 runs") << ran;
+}
+
+TEST(Failure, AShiftedDiagonalIsNamed) {
+  EXPECT_THAT(field(verify("shifts_diagonal"), "hint"),
+              HasSubstr("diagonal that shows one key too many"));
+}
+
+TEST(Failure, ThoseWithOneCauseArePrintedOnce) {
+  const Ran ran = attncheck({"verify", BROKEN_KERNELS ":drops_last_key"});
+  EXPECT_EQ(field(ran, "seen in"), "20 cases") << ran;
+}
+
+TEST(Failure, OnePercentInABf16GradientIsCaught) {
+  const Ran ran = verify("scales_dk");
+  EXPECT_EQ(ran.status, 1) << ran;
+  EXPECT_NE(field(ran, "dk"), "") << ran;
+}
+
+TEST(Failure, TruncationIsCaughtOverManyElements) {
+  const Ran ran =
+      attncheck({"repro", "softmax_attention b=2 hq=8 tq=200 tk=100 d=64 inputs=uniform grad=none",
+                 "--kernel", BROKEN_KERNELS ":truncates"});
+  EXPECT_THAT(field(ran, "o"),
+              ContainsRegex("within its bound, but together they are 0.2[0-9]% too small"))
+      << ran;
+}
+
+TEST(NoVerdict, ForAKernelThatSupportsNothing) {
+  const Ran ran = verify("refuses", {"--cases", "20"});
+  EXPECT_EQ(ran.status, 3) << ran;
+  EXPECT_THAT(ran.out, HasSubstr("no back end has this operator"));
+  EXPECT_THAT(ran.out, Not(HasSubstr("PASS")));
+}
+
+TEST(NoVerdict, ForWeakCasesAlone) {
+  const Ran ran = attncheck({"verify", "flash", "--device", "host", "--cases", "5", "--where",
+                             "inputs=subnormal dtype=bf16 gain=1 tk>=64"});
+  EXPECT_EQ(ran.status, 3) << ran;
+  EXPECT_THAT(ran.out, HasSubstr("weak"));
+}
+
+}  // namespace
+}  // namespace attncheck::test

@@ -1,0 +1,95 @@
+// What the generators reach, and how cases shrink.
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "fixtures/placement.hpp"
+#include "properties/property.hpp"
+#include "properties/shrink.hpp"
+
+namespace attncheck {
+namespace {
+
+std::vector<Case> drawn(const std::string& property, int count, const std::string& where = "",
+                        const std::string& domain = "") {
+  const Operator& op = find_operator("softmax_attention");
+  const Kernel kernel{.op = &op,
+                      .device = "cuda",
+                      .domain = parse_where(op.signature, domain),
+                      .has_backward = true,
+                      .guards_domain = true};
+  std::vector<Case> cases;
+  for (int i = 0; i < count; ++i) {
+    const auto c =
+        generate(kernel, find_property(property), parse_where(op.signature, where), 3, i);
+    if (c) cases.push_back(*c);
+  }
+  return cases;
+}
+
+void expect_reached(const std::vector<Case>& cases, const std::vector<std::string>& conditions) {
+  for (const auto& text : conditions) {
+    const Where where = parse_where(*cases.at(0).signature, text);
+    EXPECT_TRUE(std::ranges::any_of(cases, [&](const Case& c) { return holds(where, c); })) << text;
+  }
+}
+
+TEST(Generator, GivesOnlyCasesThatTheirLinesRestore) {
+  for (const Property& property : properties()) {
+    const auto cases = drawn(std::string(property.name), 60);
+    EXPECT_EQ(cases.size(), 60) << property.name;
+    EXPECT_EQ(cases, drawn(std::string(property.name), 60));
+    for (const Case& c : cases) EXPECT_EQ(parse_case(c.line()), c) << c.line();
+  }
+}
+
+TEST(Generator, CombinesEdges) {
+  expect_reached(drawn("accuracy", 800),
+                 {"tq=1 tk>64", "tk%64=1 tk>64 causal=bottom_right hkv<hq",
+                  "tq>tk causal=bottom_right", "hq>2 hkv=1", "d=256", "d%8!=0", "dv!=d", "scale=0",
+                  "grad=k", "tk>1000", "inputs=dominant causal=top_left"});
+}
+
+TEST(Generator, ReachesEachSideOfEachLimit) {
+  const auto cases = drawn("limits", 1000, "", "d<=200");
+  expect_reached(cases, {"d=200", "d=201", "d=1", "d>512", "b=0", "tq=0", "tk=0", "b>65535",
+                         "hq>65535", "sample>1"});
+  for (const int bits : {31, 32}) {
+    EXPECT_TRUE(std::ranges::any_of(cases, [&](const Case& c) {
+      return place(c, c.operand("k")).span() >> bits == 1;
+    })) << bits;
+  }
+}
+
+TEST(Generator, MeetsNarrowConditions) {
+  for (const char* text :
+       {"tq<=2 d=128 tk%256=0", "hq=14 hkv>1 tk=tq dtype=fp16 causal!=none", "tq=5000 tk<3"}) {
+    const auto cases = drawn("accuracy", 30, text);
+    EXPECT_EQ(cases.size(), 30) << text;
+    for (const Case& c : cases) EXPECT_TRUE(holds(parse_where(*c.signature, text), c)) << c.line();
+  }
+  EXPECT_TRUE(drawn("accuracy", 1, "d=64", "d<=32").empty());
+}
+
+TEST(Shrinker, KeepsOnlyWhatTheFailureNeeds) {
+  const Case large = parse_case(
+      "softmax_attention b=3 hq=8 hkv=2 tq=700 tk=1025 d=128 dv=64 dtype=fp16 causal=top_left "
+      "scale=0.3 "
+      "inputs=peaked k.stride_t=4096 seed=9");
+  const Where bug = parse_where(*large.signature, "tk%64=1 tk>64 hkv<hq causal=top_left");
+  EXPECT_EQ(shrink(large, [&](const Case& c) { return holds(bug, c); }).line(),
+            "softmax_attention hq=2 hkv=1 tq=1 tk=65 d=16 dtype=bf16 causal=top_left");
+}
+
+TEST(Shrinker, AlwaysEnds) {
+  for (const Case& c : drawn("layout", 20)) {
+    std::set<std::string> path;
+    shrink(c, [&](const Case& next) {
+      EXPECT_TRUE(path.insert(next.line()).second) << "a cycle through " << next.line();
+      return !testing::Test::HasFailure();
+    });
+  }
+}
+
+}  // namespace
+}  // namespace attncheck

@@ -1,0 +1,2 @@
+attncheck_test(reference_test softmax_attention_test.cpp)
+target_link_libraries(reference_test PRIVATE attncheck_reference)

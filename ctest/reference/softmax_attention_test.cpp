@@ -1,0 +1,190 @@
+// Proves the reference three ways: a plain formula in higher precision, finite differences, and
+// tensors from PyTorch.
+#include <gtest/gtest.h>
+#include <sys/resource.h>
+
+#include <cmath>
+
+#include "ctest/support/command.hpp"
+#include "fixtures/inputs.hpp"
+#include "fixtures/text.hpp"
+#include "reference/operator.hpp"
+
+namespace attncheck {
+namespace {
+
+using Real = long double;
+
+Expectations evaluate(const Case& c, const Arrays& inputs, int threads = 1) {
+  return operator_of(c).evaluate(c, inputs, numerics_for(c, "tensor_core"), threads);
+}
+
+void expect_close(const Array& got, const Array& want, const std::string& what) {
+  ASSERT_EQ(got.shape, want.shape) << what;
+  for (int64_t i = 0; i < want.size(); ++i) {
+    if (got.values[i] == want.values[i]) continue;
+    ASSERT_NEAR(got.values[i], want.values[i], 1e-11 * (1 + std::abs(want.values[i])))
+        << what << " at " << i;
+  }
+}
+
+Real dot(const double* a, const double* b, int64_t count) {
+  Real sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += Real(a[i]) * b[i];
+  return sum;
+}
+
+// One query at a time, straight from the definition.
+Arrays plain_formula(const Case& c, const Arrays& in) {
+  const int64_t tq = c.integer("tq"), tk = c.integer("tk"), d = c.integer("d"),
+                dv = c.integer("dv");
+  const Real scale = c.text("scale") == "default" ? 1 / std::sqrt(Real(d)) : c.real("scale");
+  const int64_t group = c.integer("hq") / c.integer("hkv");
+  const int64_t shift = c.text("causal") == "none"       ? tk
+                        : c.text("causal") == "top_left" ? 0
+                                                         : tk - tq;
+  Arrays out;
+  for (const char* name : {"o", "lse", "dq", "dk", "dv"})
+    out[name] = Array(c.shape(c.operand(name)));
+  for (int64_t row = 0; row < out["lse"].size(); ++row) {
+    const Index at = unflatten(out["lse"].shape, row);
+    const double* q = &in.at("q")[at];
+    const double* d_o = &in.at("do")[at];
+    const auto key = [&](int64_t j) { return Index{at[0], j, at[2] / group, 0}; };
+    std::vector<Real> p;
+    Real sum = 0;
+    for (int64_t j = 0; j < tk && j <= at[1] + shift; ++j) {
+      sum += p.emplace_back(std::exp(scale * dot(q, &in.at("k")[key(j)], d)));
+    }
+    out["lse"][at] = double(std::log(sum));
+    Real delta = 0;
+    for (int64_t j = 0; j < std::ssize(p); ++j) {
+      p[j] /= sum;
+      delta += p[j] * dot(d_o, &in.at("v")[key(j)], dv);
+    }
+    const auto add = [&](const char* name, const Index& to, Real weight, const double* from) {
+      double* target = &out[name][to];
+      for (int64_t x = 0; x < out[name].shape[3]; ++x) target[x] += double(weight * from[x]);
+    };
+    for (int64_t j = 0; j < std::ssize(p); ++j) {
+      const Real ds = scale * p[j] * (dot(d_o, &in.at("v")[key(j)], dv) - delta);
+      add("o", at, p[j], &in.at("v")[key(j)]);
+      add("dv", key(j), p[j], d_o);
+      add("dq", at, ds, &in.at("k")[key(j)]);
+      add("dk", key(j), ds, q);
+    }
+  }
+  return out;
+}
+
+TEST(SoftmaxReference, MatchesAPlainFormulaInHigherPrecision) {
+  for (const char* shape :
+       {"tq=1 d=1", "b=2 hq=4 hkv=2 tq=70 tk=131 d=5 dv=3", "hq=3 hkv=1 tq=135 tk=66 d=4",
+        "tq=3 tk=0 d=2", "tq=0 tk=3 d=2", "b=0 tq=3 d=2"}) {
+    for (const char* options :
+         {"", "causal=top_left inputs=peaked", "causal=bottom_right scale=-0.2",
+          "causal=bottom_right scale=0", "scale=1 inputs=negative gain=0.04"}) {
+      const Case c = parse_case(std::string("softmax_attention ") + shape + " " + options);
+      const Arrays inputs = make_inputs(c);
+      const Expectations got = evaluate(c, inputs);
+      for (const auto& [name, want] : plain_formula(c, inputs)) {
+        expect_close(got.at(name).value, want, c.line() + ": " + name);
+      }
+    }
+  }
+}
+
+TEST(SoftmaxReference, MatchesFiniteDifferences) {
+  constexpr double kStep = 1e-5;
+  for (const char* keys :
+       {"hq=2 hkv=1 tq=3 tk=4 d=3 dv=2", "b=2 tq=4 tk=3 d=2 causal=bottom_right scale=0.9",
+        "hq=2 tq=3 tk=4 d=2 causal=top_left"}) {
+    const Case c = parse_case(std::string("softmax_attention ") + keys);
+    Arrays inputs = make_inputs(c);
+    const Expectations analytic = evaluate(c, inputs);
+    const auto loss = [&] {
+      const Array o = evaluate(c, inputs).at("o").value;
+      return dot(o.values.data(), inputs.at("do").values.data(), o.size());
+    };
+    for (const std::string name : {"q", "k", "v"}) {
+      for (int64_t i = 0; i < inputs.at(name).size(); ++i) {
+        double& x = inputs.at(name).values[i];
+        x += kStep;
+        const Real above = loss();
+        x -= 2 * kStep;
+        const Real below = loss();
+        x += kStep;
+        EXPECT_NEAR(analytic.at("d" + name).value.values[i], double(above - below) / (2 * kStep),
+                    1e-8)
+            << keys << ": d" << name << " at " << i;
+      }
+    }
+  }
+}
+
+TEST(SoftmaxReference, MatchesPyTorch) {
+  std::vector<std::pair<Case, Arrays>> goldens;
+  for (const auto& line :
+       read_lines(test::source_dir() / "fixtures/golden/softmax_attention.txt")) {
+    const auto words = split(line);
+    if (words[0] == "softmax_attention") {
+      goldens.emplace_back(parse_case(line), Arrays{});
+    } else if (words[0] != "#") {
+      auto& [c, tensors] = goldens.back();
+      Array& array = tensors[words[0]] = Array(c.shape(c.operand(words[0])));
+      ASSERT_EQ(array.size() + 1, words.size());
+      for (int64_t i = 0; i < array.size(); ++i) array.values[i] = std::stod(words[i + 1]);
+    }
+  }
+  ASSERT_EQ(goldens.size(), 5);
+  for (const auto& [c, tensors] : goldens) {
+    const Expectations got = evaluate(c, tensors);
+    ASSERT_EQ(got.size(), 5);
+    for (const auto& [name, expected] : got)
+      expect_close(expected.value, tensors.at(name), c.line() + ": " + name);
+  }
+}
+
+TEST(SoftmaxReference, GivesTheSameBitsOnAnyNumberOfThreads) {
+  const Case c = parse_case("softmax_attention b=2 hq=4 hkv=2 tq=150 tk=200 d=8 causal=top_left");
+  const Arrays inputs = make_inputs(c);
+  const Expectations one = evaluate(c, inputs, 1);
+  for (const int threads : {2, 5}) {
+    for (const auto& [name, many] : evaluate(c, inputs, threads)) {
+      EXPECT_TRUE(many.value.values == one.at(name).value.values) << name;
+      EXPECT_TRUE(many.sigma.values == one.at(name).sigma.values) << name;
+      EXPECT_TRUE(many.bias.values == one.at(name).bias.values) << name;
+    }
+  }
+}
+
+TEST(SoftmaxReference, ChecksSampledQueriesAndAllKeys) {
+  const Case c = parse_case("softmax_attention hq=2 tq=50 tk=70 d=4 causal=bottom_right sample=7");
+  const Arrays inputs = make_inputs(c);
+  const Expectations got = evaluate(c, inputs);
+  const Arrays want = plain_formula(c, inputs);
+  for (const char* name : {"dq", "dk", "dv"}) expect_close(got.at(name).value, want.at(name), name);
+  for (int64_t t = 0; t < 50; ++t) {
+    const Index at{0, t, 1, 2};
+    EXPECT_EQ(std::isinf(got.at("o").bias[at]), t % 7 != 0);
+    if (t % 7 == 0) {
+      EXPECT_NEAR(got.at("o").value[at], want.at("o")[at], 1e-12);
+    }
+  }
+}
+
+// The matrix of scores alone would take 128 MiB.
+TEST(SoftmaxReference, NeverHoldsAllTheScores) {
+  const auto peak_mib = [] {
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss / 1024;
+  };
+  const Case c = parse_case("softmax_attention tq=4096 d=1 causal=top_left");
+  const int64_t before = peak_mib();
+  evaluate(c, make_inputs(c));
+  EXPECT_LT(peak_mib() - before, 64);
+}
+
+}  // namespace
+}  // namespace attncheck
