@@ -158,8 +158,9 @@ Lines dot_products(const Factor& a, Range lines, const Factor& b, const std::vec
   const double rounding = variance_of(numerics.work);
   // The scale goes into only one of the two.
   const double casts = a.cast_variance + b.cast_variance - (a.rescaled ? rounding : 0);
-  // Truncation errs by 0 to 2u: by u on average in each operand, and like rounding around that.
-  if (numerics.tf32_operands) x.variance += square(2 * kTf32.u()) * x.value.square();
+  // Truncation shrinks each operand by a little under u on average, and errs like rounding around
+  // that. The shrinkage is bounded, so z σ covers it with a σ of half its size.
+  if (numerics.tf32_operands) x.variance += square(kTf32.u()) * x.value.square();
   if (casts > 0 || numerics.half_sums) {
     const Matrix energy = square(scale) * times_transposed(a.squared, lines, b.squared, ranges);
     // A cast operand is the same all along its line: one channel's share of its error may follow
