@@ -3,6 +3,7 @@
  *   REFUSE   it refuses more than 16 queries, and gives the variable's text as the reason
  *   ERROR    it fails with the variable's text
  *   SLOPPY   each output is off by up to this many fp32 epsilons, differently under each schedule
+ *   MOODY    under half of the schedules, it is four times as sloppy
  *   RENAMED  its plugin holds two kernels, and this is the name of the second
  *   MARK     it makes this file after 20 calls, and then waits, so that a test can kill the run */
 #include <math.h>
@@ -52,8 +53,9 @@ static const char* forward(const attncheck_call* call) {
   const double scale = attncheck_find_option(call, "scale")->number;
   const int64_t queries = q->shape[1], heads = q->shape[2], d = q->shape[3], keys = k->shape[1];
   const char* sloppy = getenv("SLOPPY");
-  const double slop = sloppy ? strtod(sloppy, NULL) * 0x1p-23 : 0;
   uint64_t state = call->schedule;
+  double slop = sloppy ? strtod(sloppy, NULL) * 0x1p-23 : 0;
+  if (getenv("MOODY") && sin(1e6 * noise(&state)) > 0) slop *= 4;
   wait_to_be_killed();
   for (int64_t row = 0; row < q->shape[0] * queries * heads; ++row) {
     const int64_t b = row / heads / queries, t = row / heads % queries, h = row % heads;

@@ -1,0 +1,141 @@
+// attncheck gate: holds kernels against a baseline, for CI.
+#include <fmt/core.h>
+
+#include "cli/arguments.hpp"
+#include "cli/console.hpp"
+#include "cli/gate/changes.hpp"
+#include "cli/gate/review.hpp"
+#include "cli/report/report.hpp"
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+struct Arguments {
+  KernelArguments kernel;
+  PlanArguments plan;
+  std::string baseline;
+  bool update = false;
+  std::string changed_since;
+  std::string out;
+};
+
+Baseline open_baseline(const Arguments& arguments) {
+  const std::filesystem::path path = arguments.baseline;
+  if (path.empty()) throw UsageError("gate needs --baseline FILE");
+  if (std::filesystem::exists(path)) return read_baseline(path);
+  if (!arguments.update)
+    throw UsageError(
+        fmt::format("the baseline {} does not exist; --update makes it", path.string()));
+  make_folder(std::filesystem::absolute(path).parent_path());
+  return empty_baseline(path);
+}
+
+std::vector<std::string> default_names(const Baseline& baseline, const std::string& op) {
+  std::vector<std::string> names;
+  for (const Record& record : baseline.records) {
+    if (!contains(names, record.kernel.name) &&
+        contains({"", record.kernel.op->signature.name}, op))
+      names.push_back(record.kernel.name);
+  }
+  return names;
+}
+
+// The baseline's kernels that a plugin, which was named as a whole, no longer holds.
+std::vector<Kernel> find_vanished(const Baseline& baseline, const std::vector<std::string>& names,
+                                  const std::vector<Kernel>& kernels) {
+  std::vector<Kernel> vanished;
+  for (const Record& record : baseline.records) {
+    const Kernel& old = record.kernel;
+    const auto holds_it = [&](const std::string& name) {
+      return same_name(name, old.name) || same_name(name, old.name.substr(0, old.name.rfind(':')));
+    };
+    const auto is_it = [&](const Kernel& kernel) { return same_name(kernel.name, old.name); };
+    if (std::ranges::any_of(names, holds_it) && std::ranges::none_of(kernels, is_it) &&
+        std::ranges::count(kernels, old.place(), &Kernel::place) > 0)
+      vanished.push_back(old);
+  }
+  return vanished;
+}
+
+int run(Arguments& arguments, const std::string& command_line) {
+  const Baseline baseline = open_baseline(arguments);
+  const Plan plan = arguments.plan.plan(arguments.kernel.conditions());
+  auto& names = arguments.kernel.names;
+  if (names.empty()) names = default_names(baseline, arguments.kernel.op);
+  auto kernels = arguments.kernel.kernels();
+  if (kernels.empty()) throw UsageError("no kernel computes " + arguments.kernel.op);
+  // A mistake in the file shows before any kernel runs.
+  for (const Kernel& kernel : kernels) static_cast<void>(KnownFailures(baseline.known, kernel));
+  const auto vanished = find_vanished(baseline, names, kernels);
+
+  RunInfo info{.command = command_line, .version = ATTNCHECK_VERSION, .seed = plan.seed};
+  if (!arguments.changed_since.empty()) {
+    const Picked picked = pick_changed(names_of(kernels), arguments.changed_since, arguments.out);
+    std::erase_if(kernels,
+                  [&](const Kernel& kernel) { return !contains(picked.names, kernel.name); });
+    info.remarks.push_back({"changes", picked.account});
+    print("since " + arguments.changed_since + "\n" + field("changes", picked.account) + "\n");
+  }
+  auto listed = kernels;
+  if (!arguments.update) listed.insert(listed.end(), vanished.begin(), vanished.end());
+  ResultsFolder folder(arguments.out, info, listed);
+
+  Verdict verdict = Verdict::passed;
+  std::vector<Record> records;
+  for (const Kernel& kernel : kernels) {
+    Gated gated = gate_kernel(kernel, baseline, plan, arguments.update, folder);
+    verdict = worse(verdict, gated.verdict);
+    records.push_back(std::move(gated.record));
+  }
+  for (const Kernel& kernel : vanished) {
+    const Summary summary{
+        .alarms = {
+            {"lost coverage", "the baseline has this kernel, and its plugin no longer does"}}};
+    records.push_back({.kernel = kernel});
+    if (arguments.update) {
+      print(kernel.name + " is no longer in its plugin, and leaves the baseline\n");
+      continue;
+    }
+    folder.finish(kernel, summary);
+    print(format_summary(kernel, summary));
+    verdict = Verdict::failed;
+  }
+  write_reports(folder);
+
+  if (records.empty()) {
+    print("NO KERNEL WAS RUN: the changes touch none\n");
+  } else if (!arguments.update) {
+    print("gate: " + verdict_word(verdict) + "\n");
+  } else if (verdict == Verdict::passed) {
+    update_baseline(baseline, records);
+    print("updated " + baseline.path + "\n");
+  } else {
+    print(baseline.path + " was NOT updated: only a run that passes is recorded\n");
+  }
+  return static_cast<int>(verdict);
+}
+
+}  // namespace
+
+Command gate_command() {
+  const auto a = std::make_shared<Arguments>();
+  auto plan_flags = a->plan.flags();
+  // A shard would replay only a part of the baseline.
+  std::erase_if(plan_flags, [](const Flag& flag) { return flag.name == "--shard"; });
+  return {.name = "gate",
+          .summary = "Fail on a new failure, on lost coverage and on grown errors",
+          .flags =
+              std::vector<Flag>{
+                  {"kernel", &a->kernel.names, "The kernels (those in the baseline)"},
+                  {"--baseline", &a->baseline, "The file to compare with"},
+                  {"--update", &a->update, "Record this run in the baseline, if it passes"},
+                  {"--changed-since", &a->changed_since,
+                   "Only kernels that changes since this git revision can touch"},
+                  {"--out", &a->out, "A folder for the results"}} +
+              plan_flags + a->kernel.flags(),
+          .run = [a](const std::string& command_line) { return run(*a, command_line); }};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,19 @@
+// Runs one kernel through the gate.
+#pragma once
+
+#include "cli/gate/baseline.hpp"
+#include "properties/results_file.hpp"
+
+namespace attncheck {
+
+struct Gated {
+  Verdict verdict;
+  Record record;  // for the next baseline, when `update` is set and the kernel passed
+};
+
+// Replays the baseline's cases beside those of the plan, prints, and records. With `update`, lost
+// coverage and growth are accepted, and only remarked on.
+Gated gate_kernel(const Kernel& kernel, const Baseline& baseline, const Plan& plan, bool update,
+                  ResultsFolder& folder);
+
+}  // namespace attncheck
