@@ -41,12 +41,15 @@ void parse_shard(const std::string& text, Plan& plan) {
 }  // namespace
 
 std::vector<Flag> KernelArguments::flags() {
-  return {{"--op", &op, "The operator"},
-          {"--device", &device, "auto, cuda or host"},
-          {"--profile", &profile, "Hold the kernel to this numerics profile, not to its own"},
-          {"--schedule", &schedule, "Another order of threads on the host executor"},
-          {"--timeout", &timeout, "After this long, a small case counts as a hang (20s)"},
-          {"--threads", &threads, "How many to use (all cores)", 1}};
+  return {
+      {"--op", &op, "The operator"},
+      {"--device", &device, "auto, cuda or host"},
+      {"--profile", &profile, "Hold the kernel to this numerics profile, not to its own"},
+      {"--schedule", &schedule, "Another order of threads on the host executor"},
+      {"--timeout", &timeout, "After this long, a small case counts as a hang (20s)"},
+      {"--threads", &threads, "How many to use (all cores)", 1},
+      {"--declare", &declarations, "A convention or limit of a Python function: layout=bhtd"},
+      {"--no-probe", &no_probe, "Do not call a Python function to find what it left undeclared"}};
 }
 
 std::vector<Kernel> KernelArguments::kernels() const {
@@ -58,7 +61,11 @@ std::vector<Kernel> KernelArguments::kernels() const {
     for (Kernel& kernel : find_kernels({.name = name,
                                         .executable = own_executable(),
                                         .device = device,
-                                        .profile = profile})) {
+                                        .profile = profile,
+                                        .op = op,
+                                        .declarations = declarations,
+                                        .probe = !no_probe,
+                                        .timeout = conditions().timeout})) {
       if (wanted != nullptr && kernel.op != wanted) {
         if (names.empty()) continue;
         throw UsageError(

@@ -15,6 +15,8 @@ struct KernelArguments {
   int64_t schedule = 0;
   std::string timeout;
   int64_t threads = 0;
+  std::vector<std::string> declarations;
+  bool no_probe = false;
 
   // All but the one for `names`.
   std::vector<Flag> flags();

@@ -8,6 +8,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "kernels/bundled.hpp"
+#include "properties/python.hpp"
 
 namespace attncheck {
 namespace {
@@ -59,6 +60,7 @@ json catalogue() {
   };
   for (const Operator* op : operators()) all["operators"].push_back(describe(op->signature));
   for (const auto& name : bundled_kernel_names()) all["kernels"].push_back(describe_bundled(name));
+  add("adapters", adapters());
   add("properties", properties());
   for (const auto& [name, roundings, summary] : named_profiles()) {
     all["profiles"].push_back({{"name", name}, {"summary", summary}, {"roundings", roundings}});

@@ -1,7 +1,9 @@
-// Asks of wrong values whether they are rounding or a known mistake, and writes the reproducer.
+// Asks of wrong values whether they are rounding, a known mistake or only another convention, and
+// writes the reproducer.
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <numbers>
 
 #include "fixtures/text.hpp"
 #include "properties/triage.hpp"
@@ -25,53 +27,175 @@ bool fits(Trial& trial, const Outputs& outputs, const Case& c, const std::string
          });
 }
 
-// Runs the kernel on a case that failed, and keeps those of the candidates that fit what it gave.
-template <class Candidate, class Fits>
-void keep_fitting(const Setting& setting, const Case& c, std::vector<Candidate>& candidates,
-                  Fits test) {
-  if (candidates.empty() || setting.kernel.op->work(c) > kMostWork) return;
-  WorkerPool pool(setting.kernel.command, 1);
-  Trial trial(setting.kernel, pool, c, setting.conditions);
-  try {
-    const Outputs outputs = trial.run(trial.call());
-    if (trial.judge(outputs)) candidates.clear();
-    std::erase_if(candidates, [&](const Candidate& x) { return !test(trial, outputs, x); });
-  } catch (const Trial::Ended&) {
-    candidates.clear();
+// Runs the kernel again, as it is or as it might be declared, on the cases of one failure.
+class Inquiry {
+ public:
+  Inquiry(const Setting& setting, const Failure& failure)
+      : setting_(setting),
+        kernel_(setting.kernel),
+        failure_(failure),
+        cases_{failure.result.c},
+        pool_(kernel_.command, 1) {
+    // A small case fits much by chance, so a hint must fit the case that was first found as well.
+    if (failure.original != cases_[0] && kernel_.op->work(failure.original) <= kMostWork) {
+      cases_.push_back(failure.original);
+    }
   }
-}
 
-std::vector<std::string> find_hints(const Setting& setting, const Failure& failure) {
-  const Kernel& kernel = setting.kernel;
-  const Case& c = failure.result.c;
-  if (kernel.op->work(c) > kMostWork) return {};
-  // A small case fits much by chance, so a hint must fit the case that was first found as well.
-  std::vector<Case> cases{c};
-  if (failure.original != c) cases.push_back(failure.original);
-
-  std::vector<std::string> mistakes;
-  for (const auto& mistake : kernel.op->mistakes(c)) mistakes.push_back(mistake.description);
-  auto profiles = looser_profiles(kernel.profile);
-  for (const Case& each : cases) {
-    keep_fitting(setting, each, mistakes,
-                 [&](Trial& trial, const Outputs& outputs, const std::string& name) {
-                   const auto all = kernel.op->mistakes(each);
-                   const auto mistake = std::ranges::find(all, name, &Mistake::description);
-                   return mistake != all.end() &&
-                          fits(trial, outputs, mistake->instead, kernel.profile);
-                 });
-    keep_fitting(setting, each, profiles,
-                 [&](Trial& trial, const Outputs& outputs, const std::string& name) {
-                   return fits(trial, outputs, each, name);
-                 });
+  std::vector<std::string> hints() {
+    const Finding& finding = failure_.result.findings.front();
+    const bool wrong =
+        finding.symptom == Symptom::out_of_bound || finding.symptom == Symptom::systematic;
+    std::string hint;
+    if (wrong) hint = mistake(kernel_.profile);
+    if (wrong && hint.empty()) hint = rounding();
+    if (kernel_.is_function && finding.symptom != Symptom::hang) {
+      if (wrong && hint.empty()) hint = mistake(lenient());
+      if (wrong && hint.empty()) hint = lse_base(finding);
+      if (hint.empty() && (wrong || finding.symptom == Symptom::error)) hint = layout();
+      if (hint.empty()) hint = limit();
+    }
+    return hint.empty() ? std::vector<std::string>{} : std::vector{hint};
   }
-  if (!mistakes.empty()) return {"the result would be right for " + mistakes.front()};
-  if (profiles.empty()) return {};
-  return {
-      fmt::format("fails the profile {} but fits {}: if the kernel means to round so, declare that "
-                  "or pass --profile {}",
-                  kernel.profile, profiles.front(), profiles.front())};
-}
+
+ private:
+  // A function with another convention is often written in plain framework operations as well.
+  [[nodiscard]] std::string lenient() const { return kernel_.profile + "+unfused"; }
+
+  // The first candidate that fits what the kernel gives for each of the cases.
+  template <class Fits>
+  std::string first_fitting(const Kernel& kernel, std::vector<std::string> candidates, Fits test) {
+    for (const Case& c : cases_) {
+      if (candidates.empty()) break;
+      Trial trial(kernel, pool_, c, setting_.conditions);
+      try {
+        const Outputs outputs = trial.run(trial.call());
+        if (trial.judge(outputs) && &kernel == &kernel_) return "";
+        std::erase_if(candidates, [&](const auto& x) { return !test(trial, outputs, x); });
+      } catch (const Trial::Ended&) {
+        return "";
+      }
+    }
+    return candidates.empty() ? "" : candidates.front();
+  }
+
+  std::string mistake(const std::string& profile) {
+    const auto mistakes = kernel_.op->mistakes(cases_[0]);
+    std::vector<std::string> names(mistakes.size());
+    std::ranges::transform(mistakes, names.begin(), &Mistake::description);
+    const std::string name =
+        first_fitting(kernel_, names, [&](Trial& trial, const Outputs& outputs, const auto& x) {
+          const auto all = kernel_.op->mistakes(trial.c);
+          const auto same = std::ranges::find(all, x, &Mistake::description);
+          return same != all.end() && fits(trial, outputs, same->instead, profile);
+        });
+    if (name.empty()) return "";
+    return "the result would be right for " + name +
+           declaration_for(std::ranges::find(mistakes, name, &Mistake::description)->instead);
+  }
+
+  // Nothing for a function that ignores what it is told: that is no convention.
+  [[nodiscard]] std::string declaration_for(const Case& instead) const {
+    if (!kernel_.is_function) return "";
+    for (const auto& [name, choices, numeric] : kernel_.op->signature.options) {
+      const std::string asked = cases_[0].text(name);
+      const std::string got = instead.text(name);
+      if (asked == got) continue;
+      if (!contains(kernel_.parameters, name)) {
+        return fmt::format(": if it is always so, declare fixed=\"{}={}\"", name, got);
+      }
+      if (numeric && asked == choices[0]) {
+        return fmt::format(": if that is its default, declare default_{}={}", name, got);
+      }
+      if (!numeric && asked != choices[0] && got != choices[0]) {
+        return fmt::format(": if that is what it means by True, declare {}=\"{}\"", name, got);
+      }
+    }
+    return "";
+  }
+
+  std::string rounding() {
+    const std::string name = first_fitting(kernel_, looser_profiles(kernel_.profile),
+                                           [](Trial& trial, const Outputs& outputs, const auto& x) {
+                                             return fits(trial, outputs, trial.c, x);
+                                           });
+    if (name.empty()) return "";
+    return fmt::format(
+        "fails the profile {} but fits {}: if the kernel means to round so, declare that "
+        "or pass --profile {}",
+        kernel_.profile, name, name);
+  }
+
+  // Whether it is right once declared so, but perhaps for a known mistake.
+  bool is_right_as(const Kernel& declared) {
+    const auto test = [](Trial& trial, const Outputs& outputs, const std::string& profile) {
+      return fits(trial, outputs, trial.c, profile) ||
+             std::ranges::any_of(trial.kernel.op->mistakes(trial.c), [&](const Mistake& mistake) {
+               return fits(trial, outputs, mistake.instead, profile);
+             });
+    };
+    return !first_fitting(declared, {lenient()}, test).empty();
+  }
+
+  std::string lse_base(const Finding& finding) {
+    if (cases_[0].operand(finding.tensor).role != Role::statistic) return "";
+    Kernel declared = kernel_;
+    const bool natural = kernel_.lse_to_natural == 1;
+    declared.lse_to_natural = natural ? std::numbers::ln2 : 1;
+    if (!is_right_as(declared)) return "if its second result is no LSE, declare lse=False";
+    return fmt::format("the LSE would be right in another base: declare lse_base={}",
+                       natural ? "2" : "\"e\"");
+  }
+
+  std::string layout() {
+    for (const auto& layout : other_layouts(kernel_)) {
+      Kernel declared = kernel_;
+      declared.layout = layout;
+      if (!is_right_as(declared)) continue;
+      return fmt::format("it takes its axes in another order: declare layout=\"{}\"", layout);
+    }
+    return "";
+  }
+
+  // Shrinking kept a feature that many kernels leave out, so the failure needs it.
+  std::string limit() {
+    const Case& c = cases_[0];
+    std::vector<std::string> clauses;
+    for (const auto& dimension : c.signature->dimensions) {
+      const std::string& other = dimension.fallback;
+      if (other.empty() || parse_integer(other) || c.text(dimension.name) == c.text(other))
+        continue;
+      const bool fewer = c.integer(dimension.name) < c.integer(other);
+      const char* relation = dimension.axis == Axis::token && fewer ? ">=" : "=";
+      if (passes(c.without(dimension.name))) clauses.push_back(dimension.name + relation + other);
+    }
+    for (const char* clause : {"contiguous=1", "mixed=0"}) {
+      const Where where = parse_where(*c.signature, clause);
+      if (holds(where, c)) continue;
+      Case without = c;
+      for (const auto& [key, value] : c.keys) {
+        if (key.find('.') != std::string::npos || key == "layout") without.keys.erase(key);
+      }
+      if (passes(without)) clauses.emplace_back(clause);
+    }
+    if (clauses.empty()) return "";
+    return fmt::format(
+        "if it is not meant for such a case, it should refuse it; or add {} to its declared domain",
+        clauses.front());
+  }
+
+  bool passes(const Case& c) {
+    if (!inconsistency(c).empty()) return false;
+    Trial trial(kernel_, pool_, c, setting_.conditions);
+    return check(find_property(failure_.result.property), trial).outcome == Outcome::pass;
+  }
+
+  const Setting& setting_;
+  const Kernel& kernel_;
+  const Failure& failure_;
+  std::vector<Case> cases_;
+  WorkerPool pool_;
+};
 
 std::string reproducer(const Setting& setting, const Failure& failure) {
   const Kernel& kernel = setting.kernel;
@@ -95,9 +219,8 @@ std::string reproducer(const Setting& setting, const Failure& failure) {
 }  // namespace
 
 Failure explain(const Setting& setting, Failure failure) {
-  const Symptom symptom = failure.result.findings.front().symptom;
-  if (symptom == Symptom::out_of_bound || symptom == Symptom::systematic) {
-    failure.hints = find_hints(setting, failure);
+  if (setting.kernel.op->work(failure.result.c) <= kMostWork) {
+    failure.hints = Inquiry(setting, failure).hints();
   }
   failure.reproduce = reproducer(setting, failure);
   return failure;

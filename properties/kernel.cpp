@@ -9,6 +9,8 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "kernels/bundled.hpp"
+#include "properties/probe.hpp"
+#include "properties/python.hpp"
 #include "properties/worker.hpp"
 
 namespace attncheck {
@@ -72,6 +74,9 @@ void read_declaration(const json& hello, Kernel& kernel) {
   kernel.compiles = hello.value("compiles", false);
   kernel.max_workers = hello.value("max_workers", 1);
   kernel.notes = hello.value("notes", kernel.notes);
+  kernel.is_function = hello.value("is_function", false);
+  kernel.may_lack_backward = hello.value("may_lack_backward", false);
+  kernel.parameters = hello.value("parameters", kernel.parameters);
 }
 
 }  // namespace
@@ -80,7 +85,16 @@ std::vector<Kernel> find_kernels(const KernelRequest& request) {
   Kernel kernel{
       .name = request.name,
       .command = {request.executable, "worker", "--device", request.device, "--", request.name}};
-  const json hello = json::parse(Worker(kernel.command).hello());
+  if (is_python(request.name)) {
+    kernel.command = python_command(request);
+  } else if (!request.declarations.empty()) {
+    throw UsageError(fmt::format("--declare is for Python functions, and {} is none", kernel.name));
+  }
+  for (const auto& text : request.declarations) {
+    kernel.flags.insert(kernel.flags.end(), {"--declare", text});
+  }
+  WorkerPool pool(kernel.command, 1);
+  const json hello = json::parse(pool.lease()->hello());
   if (hello.contains("choices")) {
     std::vector<Kernel> all;
     for (const auto& choice : hello.at("choices")) {
@@ -100,6 +114,11 @@ std::vector<Kernel> find_kernels(const KernelRequest& request) {
     kernel.profile = request.profile;
     kernel.flags.insert(kernel.flags.end(), {"--profile", request.profile});
   }
+  if (kernel.is_function) {
+    if (request.probe) probe(kernel, pool, request.timeout);
+    // The flags now hold what a single case needs of what was found.
+    kernel.flags.emplace_back("--no-probe");
+  }
   return {kernel};
 }
 
@@ -109,6 +128,12 @@ std::vector<std::string> bundled_kernel_names() {
     if (!contains(names, kernel->name)) names.emplace_back(kernel->name);
   }
   return names;
+}
+
+std::vector<std::string> other_layouts(const Kernel& kernel) {
+  std::vector<std::string> layouts{"bthd", "bhtd", "tbhd"};
+  std::erase(layouts, kernel.layout);
+  return layouts;
 }
 
 }  // namespace attncheck

@@ -38,15 +38,25 @@ struct Kernel {
   int max_workers = 1;
   std::vector<std::string> notes;  // checks that cannot be applied to it
 
+  bool is_function = false;             // a user's Python function: hints may offer declarations
+  bool may_lack_backward = false;       // it does not say, so `has_backward` is a guess
+  std::vector<std::string> parameters;  // the options that such a function is told
+
   // As in "cuda (NVIDIA H100)".
   [[nodiscard]] std::string place() const { return device + " (" + device_name + ")"; }
 };
 
 struct KernelRequest {
-  std::string name;        // bundled, or path.so, or path.so:name
+  std::string name;        // bundled, path.so, path.so:name, or one of python.hpp
   std::string executable;  // of attncheck itself
   std::string device = "auto";
   std::string profile;  // replaces the declared one
+
+  // For a Python function.
+  std::string op;                         // where it declares none
+  std::vector<std::string> declarations;  // as in "layout=bhtd"; they replace its own
+  bool probe = true;
+  double timeout = 20;  // seconds for each call while probing
 };
 
 // Asks a worker for the declarations: a plugin may hold several kernels. Throws UsageError and
@@ -54,5 +64,8 @@ struct KernelRequest {
 std::vector<Kernel> find_kernels(const KernelRequest& request);
 
 std::vector<std::string> bundled_kernel_names();
+
+// The usual orders of axes, but the kernel's own.
+std::vector<std::string> other_layouts(const Kernel& kernel);
 
 }  // namespace attncheck

@@ -1,0 +1,137 @@
+"""PyTorch, JAX and Triton on the host: autograd, autocast, the adapters and the examples."""
+
+import resource
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import attncheck
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL = "softmax_attention b=2 hq=3 tq=9 d=32"
+HERE = {"in_process": True, "device": "host"}
+
+
+def sdpa(q, k, v, **options):
+    exact = (x.double().transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(*exact, **options).transpose(1, 2).to(q.dtype)
+
+
+class WrongGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, k, v, block_size=64, sm_scale=None):
+        ctx.save_for_backward(q, k, v)
+        return sdpa(q, k, v, scale=sm_scale)
+
+    @staticmethod
+    def backward(ctx, do):
+        with torch.enable_grad():
+            dq, dk, dv = torch.autograd.grad(sdpa(*ctx.saved_tensors), ctx.saved_tensors, do)
+        return dq, 1.1 * dk, dv, None, None
+
+
+def test_the_pytorch_example_passes(command):
+    status, text = command(
+        f"attncheck verify {EXAMPLES}/pytorch_attention.py:attention --device host --cases 63"
+    )
+    assert status == 0, text
+    assert " dq " in text
+
+
+def test_the_triton_example_passes_in_the_interpreter(command, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    status, text = command(
+        f"attncheck verify {EXAMPLES}/triton_attention.py:attention --device host --no-probe "
+        "--dtype fp16 --cases 21 --where 'b<=2 hq<=4 tq<=140 tk<=140'"
+    )
+    assert status == 0, text
+    assert " dk " in text
+
+
+def test_the_math_adapter_passes_and_takes_mixed_dtypes_under_autocast():
+    result = attncheck.verify("torch:math", cases=42, **HERE)
+    assert result.ok, result
+    assert attncheck.repro("torch:math", f"{SMALL} q.dtype=fp32 v.dtype=fp16", **HERE).ok
+
+
+def test_the_flash_adapter_refuses_with_pytorchs_reason_and_does_not_fall_back():
+    assert attncheck.repro("torch:flash", f"{SMALL} dtype=fp32 causal=top_left", **HERE).ok
+    refused = attncheck.repro("torch:flash", f"{SMALL} dv=16", **HERE)
+    assert refused.counts == {"unsupported": 1}
+    assert "same last dimension" in refused.report
+
+
+def test_a_gpu_back_end_is_not_run_on_the_host():
+    with pytest.raises(attncheck.Unavailable, match="needs a GPU"):
+        attncheck.verify("torch:cudnn", **HERE)
+
+
+def test_apply_is_called_by_position_and_its_gradients_are_judged():
+    (failure,) = attncheck.repro(WrongGradient.apply, SMALL, **HERE).failures
+    assert failure.tensor == "dk"
+
+
+def test_a_forward_only_function_passes_and_says_so_unless_it_declares_a_backward():
+    def attention(q, k, v):
+        with torch.no_grad():
+            return sdpa(q, k, v)
+
+    result = attncheck.verify(attention, cases=4, properties="accuracy", domain="hkv=hq", **HERE)
+    assert result.ok, result
+    assert "gradients: its output is not connected to autograd" in result.report
+    assert attncheck.repro(attention, SMALL, backward=True, **HERE).verdict == "fail"
+
+
+def test_autocast_is_real():
+    seen = set()
+
+    def attention(q, k, v):
+        seen.add((q.dtype, (q @ q.mT).dtype))
+        return sdpa(q, k, v)
+
+    attncheck.repro(
+        attention, f"{SMALL} dtype=fp16 q.dtype=fp32", autocast=True, framework="torch", **HERE
+    )
+    assert seen == {(torch.float32, torch.float16)}
+
+
+def test_a_tensor_has_the_strides_of_its_case_and_their_holes_take_no_memory():
+    seen = set()
+
+    def attention(q, k, v):
+        seen.add((q.stride(), q.storage_offset(), k.storage_offset()))
+        return sdpa(q, k, v)
+
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    case = f"{SMALL} q.stride_b={2**32 + 8} q.offset=3"
+    assert attncheck.repro(attention, case, **HERE).ok
+    assert seen == {((2**32 + 8, 96, 32, 1), 3, 0)}
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 1 << 20  # KiB
+
+
+def test_a_recycled_buffer_holds_poison_and_not_the_last_answer():
+    def attention(q, k, v):
+        sdpa(q, k, v).clone()
+        return torch.empty_like(q)
+
+    (failure,) = attncheck.repro(attention, f"{SMALL} grad=none", **HERE).failures
+    assert failure.message.startswith("1728 of 1728 elements NaN")
+
+
+def test_the_xla_adapter_passes(command):
+    status, text = command("attncheck verify jax:xla --device host --dtype fp32 --cases 3 --threads 1")
+    assert status == 0, text
+    assert " dq " in text
+
+
+def test_a_jax_function_is_recognised_and_differentiated():
+    import jax
+
+    def attention(q, k, v):
+        return jax.nn.dot_product_attention(q, jax.lax.stop_gradient(k), v)
+
+    (failure,) = attncheck.repro(attention, f"{SMALL} dtype=fp32", **HERE).failures
+    assert failure.tensor == "dk"

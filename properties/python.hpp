@@ -1,0 +1,25 @@
+// Kernels that are Python functions: their names, and the command that starts their worker.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "properties/kernel.hpp"
+
+namespace attncheck {
+
+struct Adapter {
+  std::string_view name;
+  std::string_view summary;
+};
+
+// The libraries' kernels that the Python package can call.
+std::span<const Adapter> adapters();
+
+// True for file.py:function, module:function, an adapter, and a function that was pickled.
+bool is_python(const std::string& name);
+
+// Declarations, as in "layout=bhtd", may be appended. Throws UsageError for a misspelt adapter.
+std::vector<std::string> python_command(const KernelRequest& request);
+
+}  // namespace attncheck

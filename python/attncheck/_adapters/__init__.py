@@ -1,0 +1,1 @@
+"""The kernels of libraries, each as a declared function that is held to one back end."""

@@ -1,0 +1,129 @@
+"""What a function declares of its conventions and limits, as keywords and as text."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, cast
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Unsupported(Exception):
+    """Raised by a kernel to refuse a case. The message is the reason."""
+
+
+class UsageError(ValueError):
+    """Bad usage or input: exit status 2."""
+
+
+class Unavailable(RuntimeError):
+    """The machine lacks what was asked for: exit status 3."""
+
+
+class Declarations(TypedDict, total=False):
+    """The keywords of `declare` and `verify`. docs/python.md explains each."""
+
+    op: str
+    framework: Literal["torch", "jax", "numpy"]
+    device: Literal["auto", "cuda", "host"]
+    layout: str
+    causal: Literal["bottom_right", "top_left", "by_name"]
+    fixed: str | Mapping[str, object]
+    default_scale: float
+    lse: str | Literal[False]
+    lse_base: Literal["e", 2]
+    lse_empty: float
+    dtypes: str | Sequence[object]
+    domain: str
+    guards_domain: bool
+    backward: bool
+    profile: str
+    deterministic: str | Sequence[str]
+    batch_invariant: str | Sequence[str]
+    autocast: bool
+    compiles: bool
+    workers: int
+
+
+_FLAG = ("True", "False")
+_CHOICES = {
+    "framework": ("torch", "jax", "numpy"),
+    "device": ("auto", "cuda", "host"),
+    "lse": ("bht", "bth", "hbt", "htb", "tbh", "thb", "False"),
+    "lse_base": ("e", "2"),
+    "lse_empty": ("inf", "-inf"),
+    "guards_domain": _FLAG,
+    "backward": _FLAG,
+    "autocast": _FLAG,
+    "compiles": _FLAG,
+}
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
+    """Names the nearest known name if one is near, else all of them."""
+    names = list(known)
+    near = difflib.get_close_matches(name, names, n=1)
+    advice = f"did you mean '{near[0]}'?" if near else f"the choices are {', '.join(names)}"
+    return UsageError(f"unknown {what} '{name}': {advice}")
+
+
+def _text(value: object) -> str:
+    if isinstance(value, Mapping):
+        return " ".join(f"{key}={_text(item)}" for key, item in value.items())
+    if isinstance(value, (list, tuple)):
+        return ",".join(map(_text, value))
+    # A class stands for a dtype in NumPy and JAX.
+    return value.__name__ if isinstance(value, type) else str(value)
+
+
+def as_text(declarations: Mapping[str, object]) -> dict[str, str]:
+    """Each value as `--declare` takes it. Raises UsageError."""
+    texts = {}
+    for key, value in declarations.items():
+        if key not in Declarations.__annotations__:
+            raise unknown_name("declaration", key, Declarations.__annotations__)
+        text = _text(value)
+        if key in _CHOICES:
+            text = text.capitalize() if text.capitalize() in _FLAG else text
+            if text not in _CHOICES[key]:
+                raise unknown_name(f"value of {key}", text, _CHOICES[key])
+        if key == "workers" and not (text.isdecimal() and 1 <= int(text) <= 1024):
+            raise UsageError(f"workers={text}: give a whole number from 1 to 1024")
+        texts[key] = text
+    return texts
+
+
+def parse(words: Iterable[str]) -> dict[str, str]:
+    """Reads the arguments of `--declare`, with or without the quotes that Python needs."""
+    pairs = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals:
+            raise UsageError(f"--declare {word}: give KEY=VALUE, as in layout=bhtd")
+        pairs[key.strip()] = value.strip().strip("\"'")
+    return as_text(pairs)
+
+
+def declared_by(function: object) -> dict[str, str]:
+    """What `declare` has attached."""
+    return dict(getattr(function, "__attncheck__", {}))
+
+
+def declare(**declarations: Unpack[Declarations]) -> Callable[[Function], Function]:
+    """Attaches conventions and limits to a function, which otherwise stays as it is."""
+    texts = as_text(declarations)
+
+    def attach(function: Function) -> Function:
+        @functools.wraps(function, updated=())
+        def declared(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        vars(declared)["__attncheck__"] = declared_by(function) | texts
+        return cast(Function, declared)
+
+    return attach

@@ -1,0 +1,109 @@
+"""What the worker needs of a framework. Each module here has a class `Arrays` that provides it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import platform
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from attncheck._declare import Unavailable, UsageError
+
+# One entry of a call's `tensors`.
+Tensor = Mapping[str, Any]
+# From the inputs by name to the output and a second result, or None.
+Forward = Callable[[Mapping[str, Any]], tuple[Any, Any]]
+# From the upstream gradient to the wanted ones.
+Backward = Callable[[Any], list[Any]]
+
+_M_PERTURB = -6
+
+
+class NoBackward(Exception):
+    """The function has no backward pass."""
+
+
+def choose_device(wanted: str, library: str, sees_gpu: bool, built_for_gpu: bool) -> str:
+    """A GPU that is present but unusable is an error, not a reason to run on the host."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    present = built_for_gpu and not hidden and os.path.exists("/dev/nvidiactl")
+    if wanted == "host" or (wanted == "auto" and not sees_gpu and not present):
+        return "host"
+    if not sees_gpu:
+        raise Unavailable(f"it was to run on a GPU, and {library} finds none that it can use")
+    return "cuda"
+
+
+@contextlib.contextmanager
+def poisoned_malloc(fill: int) -> Iterator[None]:
+    """Has glibc fill new memory with that byte."""
+    libc = ctypes.CDLL(None)
+    # It uses the complement of the low byte, and 0 would mean not at all.
+    libc.mallopt(_M_PERTURB, 0x100 | (fill ^ 0xFF))
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_PERTURB, 0)
+
+
+class Framework(ABC):
+    """Makes tensors of one call's shared memory, and copies results back into it."""
+
+    name: str
+    device = "host"
+    device_name = platform.machine()
+    has_autograd = True
+    domain: Sequence[str] = ()  # what no function of this framework can be given
+    notes: Sequence[str] = ("unwritten memory in recycled buffers of 1 KiB or less",)
+
+    def prepare(self, autocast: bool) -> None:
+        """Called once the function is loaded."""
+        if autocast:
+            raise UsageError(f"autocast is PyTorch's, and this function is for {self.name}")
+
+    def versions(self) -> dict[str, str]:
+        return {"python": platform.python_version()}
+
+    def upload(self, request: Mapping[str, Any], memory: mmap.mmap) -> None:
+        self.request = request
+        self.memory: Any = memory
+
+    def download(self) -> None:  # noqa: B027
+        """Leaves outputs, inputs and guard bands in the shared memory as they now are."""
+
+    def release(self) -> None:
+        """The memory is unmapped when the last tensor in it has gone."""
+        self.memory = None
+
+    def poisoned(self) -> contextlib.AbstractContextManager[object]:
+        """Within it, memory that the function allocates holds poison, not an earlier result."""
+        return poisoned_malloc(self.request["fill"])
+
+    def pending_error(self) -> str:
+        """Waits for the device. An error that a second call gives again has ended its use."""
+        return ""
+
+    @abstractmethod
+    def tensor(self, spec: Tensor) -> Any: ...
+
+    @abstractmethod
+    def store(self, spec: Tensor, value: Any) -> None: ...
+
+    @abstractmethod
+    def is_tensor(self, value: object) -> bool: ...
+
+    def dtype(self, value: Any) -> str:
+        return str(value.dtype).removeprefix("torch.")
+
+    def permute(self, value: Any, order: Sequence[int]) -> Any:
+        return value.transpose(order)
+
+    @abstractmethod
+    def forward(
+        self, function: Forward, inputs: dict[str, Any], wanted: list[str], autocast: str | None
+    ) -> tuple[Any, Any, Backward]:
+        """Both results, and the way to the gradients of the inputs that are wanted."""

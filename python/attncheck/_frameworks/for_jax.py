@@ -1,0 +1,79 @@
+"""JAX arrays. They are dense and immutable, so they are copies of the shared memory."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+from typing import Any
+
+import jax
+import numpy as np
+
+from attncheck._declare import Unsupported
+from attncheck._frameworks import Backward, Forward, NoBackward, Tensor, choose_device, for_numpy
+
+_CALLS_CACHED = 256  # each new shape leaves an executable behind
+
+
+class Arrays(for_numpy.Arrays):
+    name = "jax"
+    has_autograd = True
+    domain = ("contiguous=1",)  # type: ignore[assignment]
+    notes = ("strides, guard bands and unwritten memory: JAX owns every buffer",)
+
+    def __init__(self, device: str) -> None:
+        sees_gpu = device != "host" and jax.default_backend() == "gpu"
+        plugins = importlib.metadata.entry_points(group="jax_plugins")
+        self.device = choose_device(device, "JAX", sees_gpu, any("cuda" in p.name for p in plugins))
+        self._place = jax.devices("gpu" if self.device == "cuda" else "cpu")[0]
+        if self.device == "cuda":
+            self.device_name = self._place.device_kind
+        self._calls = 0
+
+    def versions(self) -> dict[str, str]:
+        return super().versions() | {"jax": jax.__version__, "jaxlib": jax.lib.__version__}
+
+    def tensor(self, spec: Tensor) -> Any:
+        view = self.view(spec)
+        if spec["offset"] or not view.flags.c_contiguous:
+            raise Unsupported("a JAX array has no strides or offset")
+        return jax.device_put(np.array(view), self._place)
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, jax.Array)
+
+    def poisoned(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def release(self) -> None:
+        super().release()
+        self._calls += 1
+        if self._calls % _CALLS_CACHED == 0:
+            jax.clear_caches()
+
+    def pending_error(self) -> str:
+        if self.device == "cuda":
+            try:
+                (jax.device_put(np.float32(0), self._place) + 1).block_until_ready()
+            except (RuntimeError, ValueError) as error:
+                return str(error)
+        return ""
+
+    def forward(
+        self, function: Forward, inputs: dict[str, Any], wanted: list[str], autocast: str | None
+    ) -> tuple[Any, Any, Backward]:
+        def of_wanted(*values: Any) -> tuple[Any, Any]:
+            return function(inputs | dict(zip(wanted, values, strict=True)))
+
+        def absent(upstream: Any) -> list[Any]:
+            raise NoBackward("no gradient was asked for")
+
+        def backward(upstream: Any) -> list[Any]:
+            with jax.default_device(self._place):
+                return list(jax.block_until_ready(pull_back(upstream.astype(output.dtype))))
+
+        with jax.default_device(self._place):
+            if not wanted:
+                return *function(inputs), absent
+            output, pull_back, second = jax.vjp(of_wanted, *map(inputs.get, wanted), has_aux=True)
+        return output, second, backward

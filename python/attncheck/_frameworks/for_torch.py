@@ -1,0 +1,167 @@
+"""PyTorch tensors in the shared memory itself or, on a GPU, in a copy with the same layout."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import mmap
+import sys
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils import dlpack
+
+from attncheck._frameworks import Backward, Forward, Framework, NoBackward, Tensor, choose_device
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_MIB = 1 << 20
+_MOST_CACHED = 768 * _MIB  # beyond it, memory goes back to the GPU for the other workers
+
+
+class Arrays(Framework):
+    name = "torch"
+
+    def __init__(self, device: str) -> None:
+        sees_gpu = device != "host" and torch.cuda.is_available()
+        self.device = choose_device(device, "PyTorch", sees_gpu, torch.version.cuda is not None)
+        self._place = "cuda" if self.device == "cuda" else "cpu"
+        self._arena: Any = None  # the bytes in which the tensors lie
+        self._shared: Any = None
+        if self.device == "cuda":
+            self.device_name = torch.cuda.get_device_name()
+            self._caches = torch.cuda.get_allocator_backend() == "native"
+            self.notes = (
+                "unwritten memory in buffers that PyTorch's cache of GPU memory does not supply",
+            )
+
+    def prepare(self, autocast: bool) -> None:
+        # Past its limit of recompilations, torch.compile would run the eager code instead.
+        if "torch._dynamo" in sys.modules:
+            config = sys.modules["torch._dynamo"].config
+            config.cache_size_limit = config.accumulated_cache_size_limit = 1 << 30
+
+    def versions(self) -> dict[str, str]:
+        found = super().versions() | {"torch": str(torch.__version__)}
+        if "triton" in sys.modules:
+            found["triton"] = sys.modules["triton"].__version__
+        if self.device == "cuda":
+            found |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+        return found
+
+    def _in_use(self, arena: Any) -> list[Any]:
+        return [arena[begin:end] for begin, end in self.request["extents"]]
+
+    def _copy(self, source: Any, target: Any) -> None:
+        """Copies the bytes that are in use, with one transfer however many pieces they are in."""
+        sources, targets = self._in_use(source), self._in_use(target)
+        if len(sources) == 1:
+            targets[0].copy_(sources[0])
+            return
+        packed = torch.cat(sources).to(target.device)
+        for piece, values in zip(targets, packed.split([len(x) for x in targets]), strict=True):
+            piece.copy_(values)
+
+    def upload(self, request: Mapping[str, Any], memory: mmap.mmap) -> None:
+        super().upload(request, memory)
+        self._arena = self._shared = torch.frombuffer(memory, dtype=torch.uint8)
+        if self.device == "cuda":
+            self._arena = torch.empty(len(memory), dtype=torch.uint8, device=self._place)
+            if len(request["extents"]) > 1:
+                self._arena.fill_(request["fill"])
+            self._copy(self._shared, self._arena)
+
+    def download(self) -> None:
+        if self._arena is not self._shared:
+            self._copy(self._arena, self._shared)
+
+    def release(self) -> None:
+        super().release()
+        self._arena = self._shared = None
+        if self.device == "cuda" and torch.cuda.memory_reserved() > _MOST_CACHED:
+            if torch.cuda.memory_allocated() > _MOST_CACHED // 2:
+                gc.collect()
+            torch.cuda.empty_cache()
+
+    def poisoned(self) -> contextlib.AbstractContextManager[object]:
+        if self.device == "host":
+            return super().poisoned()
+        if self._caches and not self.request["sanitized"]:
+            self._poison_cache()
+        return contextlib.nullcontext()
+
+    def _poison_cache(self) -> None:
+        """Makes sure that both of the allocator's pools have room, and fills every free block."""
+        in_use = sum(end - begin for begin, end in self.request["extents"])
+        room = 64 * _MIB if in_use < 32 * _MIB else 2 * in_use
+        spare = [torch.empty(n, dtype=torch.uint8, device="cuda") for n in [room, *[_MIB] * 6]]
+        del spare
+        for segment in torch.cuda.memory_snapshot():
+            # A CUDA graph's private pool holds live data in blocks that count as free.
+            if tuple(segment.get("segment_pool_id", (0, 0))) != (0, 0):
+                continue
+            address = segment["address"]
+            for block in segment["blocks"]:
+                if block["state"] == "inactive":
+                    interface = {
+                        "shape": (block["size"],),
+                        "typestr": "|u1",
+                        "data": (address, False),
+                        "version": 2,
+                    }
+                    free = SimpleNamespace(__cuda_array_interface__=interface)
+                    torch.as_tensor(free, device="cuda").fill_(self.request["fill"])
+                address += block["size"]
+
+    def pending_error(self) -> str:
+        if self.device == "cuda":
+            try:
+                # A launch picks up the error of an earlier one that nobody checked.
+                torch.ones(1, device="cuda")
+                torch.cuda.synchronize()
+            except torch.cuda.OutOfMemoryError:
+                return ""
+            except RuntimeError as error:
+                return str(error).partition("\n")[0]
+        return ""
+
+    def tensor(self, spec: Tensor) -> Any:
+        dtype = _DTYPES[spec["dtype"]]
+        piece = self._arena[spec["start"] : spec["start"] + max(spec["span"], 1) * dtype.itemsize]
+        # Either way the tensor gets a storage of its own, as an allocation would have.
+        own = self.request["sanitized"] and spec["input"]
+        piece = piece.clone() if own else dlpack.from_dlpack(dlpack.to_dlpack(piece))
+        return piece.view(dtype).as_strided(spec["shape"], spec["strides"], spec["offset"]).detach()
+
+    def store(self, spec: Tensor, value: Any) -> None:
+        self.tensor(spec).copy_(value.detach())
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def permute(self, value: Any, order: Sequence[int]) -> Any:
+        return value.permute(order)
+
+    def forward(
+        self, function: Forward, inputs: dict[str, Any], wanted: list[str], autocast: str | None
+    ) -> tuple[Any, Any, Backward]:
+        leaves = [inputs[name].requires_grad_() for name in wanted]
+        with contextlib.ExitStack() as modes:
+            modes.enter_context(torch.enable_grad())
+            if autocast in ("fp16", "bf16"):
+                modes.enter_context(torch.autocast(self._place, _DTYPES[autocast]))
+            output, second = function(inputs)
+
+        def backward(upstream: Any) -> list[Any]:
+            if not output.requires_grad:
+                raise NoBackward("its output is not connected to autograd")
+            # On this thread, so that compiling is seen and a debugger stops.
+            with torch.autograd.set_multithreading_enabled(False):
+                found = torch.autograd.grad(output, leaves, upstream, allow_unused=True)
+            return [
+                torch.zeros_like(leaf) if gradient is None else gradient
+                for leaf, gradient in zip(leaves, found, strict=True)
+            ]
+
+        return output, second, backward

@@ -1,0 +1,238 @@
+"""verify and repro: run the executable on a function, and read its results."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import select
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from attncheck import _executable, _load, _shipping, _worker
+from attncheck._call import Server
+from attncheck._channel import Channel
+from attncheck._declare import Declarations, Unavailable, UsageError, as_text, declared_by
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Kernel = Callable[..., Any] | str
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One cause of failure, after shrinking."""
+
+    property: str
+    case: str
+    symptom: str
+    tensor: str
+    message: str
+    hints: tuple[str, ...]
+    reproduce: str
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """What a run found. It prints as the command's report."""
+
+    verdict: str  # "pass", "fail" or "unchecked"
+    counts: Counter[str]  # of cases, by outcome; "weak" ones do not count as "pass"
+    failures: tuple[Failure, ...]
+    report: str
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "pass"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return self.report
+
+
+def _read_result(folder: Path, status: int, report: str) -> Result:
+    counts: Counter[str] = Counter()
+    failures = []
+    with (folder / "results.jsonl").open(encoding="utf-8") as lines:
+        for entry in map(json.loads, lines):
+            if "failure" not in entry:
+                weak = entry["outcome"] == "pass" and entry.get("weak")
+                counts["weak" if weak else entry["outcome"]] += 1
+                continue
+            finding = entry["findings"][0]
+            failures.append(
+                Failure(
+                    property=entry["property"],
+                    case=entry["case"],
+                    symptom=finding["symptom"],
+                    tensor=finding["tensor"],
+                    message=finding["message"],
+                    hints=tuple(entry["failure"]["hints"]),
+                    reproduce=entry["failure"]["reproduce"],
+                )
+            )
+    verdict = {0: "pass", 1: "fail"}.get(status, "unchecked")
+    return Result(verdict, counts, tuple(failures), report)
+
+
+def _serve_here(relay: Channel, function: Callable[..., Any] | None) -> None:
+    """Answers for every worker that the runner starts, until the runner ends."""
+    servers: dict[Channel, Server] = {}
+    try:
+        while True:
+            ready = select.select([*servers, relay], [], [])[0][0]
+            if ready is relay:
+                message = relay.receive()
+                if message is None:
+                    return
+                channel = Channel(socket.socket(fileno=message[1]))
+                if server := _worker.greet(channel, message[0], function):
+                    servers[channel] = server
+                else:
+                    channel.connection.close()
+            elif not _worker.answer_next(ready, servers[ready]):
+                del servers[ready]
+                ready.connection.close()
+    finally:
+        for channel in servers:
+            channel.connection.close()
+
+
+def _execute(words: list[str], kernel: Kernel, in_process: bool) -> tuple[int, str]:
+    environment = os.environ | {
+        "ATTNCHECK_PYTHON": sys.executable,
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    if in_process:
+        environment[_worker.RELAY] = str(theirs.fileno())
+        words = [*words, "--threads", "1", "--timeout", "500h"]
+    with ours, theirs, tempfile.TemporaryFile("w+", errors="replace") as printed:
+        runner = subprocess.Popen(
+            [_executable.find(), *words],
+            stdin=subprocess.DEVNULL,
+            stdout=printed,
+            stderr=printed,
+            env=environment,
+            pass_fds=[theirs.fileno()] if in_process else [],
+        )
+        try:
+            theirs.close()
+            if in_process:
+                _serve_here(Channel(ours), None if isinstance(kernel, str) else kernel)
+            runner.wait()
+        finally:
+            runner.kill()
+            runner.wait()
+        printed.seek(0)
+        return runner.returncode, printed.read().strip()
+
+
+def _name(function: Callable[..., Any], scratch: Path, in_process: bool) -> str:
+    if name := _shipping.importable_name(function):
+        return name
+    stem = re.sub(r"\W", "", getattr(function, "__name__", "function"))
+    path = scratch / f"{stem}.pickle"
+    try:
+        _shipping.pack(function, path)
+    except UsageError:
+        path.unlink()
+        if not in_process:
+            raise
+    return str(path)
+
+
+def _run(
+    words: list[str],
+    kernel: Kernel,
+    flags: Mapping[str, object],
+    declarations: Mapping[str, object],
+    in_process: bool,
+) -> Result:
+    declared = as_text(declarations)
+    scratch = Path(tempfile.mkdtemp(prefix="attncheck-"))
+    keep = False
+    try:
+        name = kernel if isinstance(kernel, str) else _name(kernel, scratch, in_process)
+        # A pickle says less of its framework than the process that made it.
+        pickled = not isinstance(kernel, str) and name.endswith(".pickle")
+        if pickled and callable(kernel) and "framework" not in declared_by(kernel):
+            declared.setdefault("framework", _load.framework_of(kernel))
+        # These three have flags of their own, which any kind of kernel takes.
+        own = {key: declared.pop(key, None) for key in ("op", "device", "profile")}
+        folder = Path(str(flags["out"] or scratch / "results"))
+        for key, value in {**flags, **own, "out": folder}.items():
+            if value not in (None, ""):
+                words.append(f"--{key}={value}")
+        words += [f"--declare={key}={value}" for key, value in declared.items()]
+        words += ["--kernel", name] if words[0] == "repro" else [name]
+        status, report = _execute(words, kernel, in_process)
+        if status == 2:
+            raise UsageError(
+                report.rpartition("error: ")[2] if report.count("error: ") == 1 else report
+            )
+        if status not in (0, 1) and (status != 3 or re.search("^error: ", report, re.M)):
+            raise Unavailable(report.removeprefix("error: "))
+        result = _read_result(folder, status, report)
+        # The commands that reproduce the failures name the pickle.
+        keep = pickled and bool(result.failures)
+        return result
+    finally:
+        shutil.rmtree(scratch / "results" if keep else scratch, ignore_errors=True)
+
+
+def verify(
+    kernel: Kernel,
+    *,
+    cases: int | None = None,
+    time: float | str | None = None,
+    seed: int = 0,
+    where: str = "",
+    properties: str | Sequence[str] = (),
+    timeout: float | str | None = None,
+    shrink_time: float | str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    in_process: bool = False,
+    **declarations: Unpack[Declarations],
+) -> Result:
+    """Draws cases, and holds a function, or a kernel of that name, against the reference.
+
+    The keywords up to `out` are the flags of `attncheck verify`; the rest are those of `declare`.
+    With `in_process` the function runs in this process, where a debugger reaches it.
+    Raises UsageError for bad usage, and Unavailable where the machine lacks what was asked for.
+    """
+    flags = {
+        "cases": cases,
+        "time": time,
+        "seed": seed,
+        "where": where,
+        "property": properties if isinstance(properties, str) else ",".join(properties),
+        "timeout": None if in_process else timeout,
+        "shrink-time": shrink_time,
+        "out": out,
+    }
+    return _run(["verify"], kernel, flags, declarations, in_process)
+
+
+def repro(
+    kernel: Kernel,
+    case: str,
+    *,
+    property: str = "accuracy",
+    in_process: bool = False,
+    **declarations: Unpack[Declarations],
+) -> Result:
+    """Runs one case, as `attncheck repro` does. Nothing is probed, so an LSE must be declared."""
+    flags = {"property": property, "out": None}
+    return _run(["repro", case, "--no-probe"], kernel, flags, declarations, in_process)

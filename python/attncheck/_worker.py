@@ -1,0 +1,119 @@
+"""The worker process of a Python function: declares it to the runner, and answers its calls."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import json
+import os
+import resource
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from attncheck import _declare, _load
+from attncheck._call import Server, user_traceback
+from attncheck._channel import Channel
+from attncheck._declare import Unavailable, UsageError
+
+# Names a socket to the process that called verify(in_process=True).
+RELAY = "ATTNCHECK_RELAY"
+
+
+def _framework_module(package: str, name: str) -> Any:
+    try:
+        return importlib.import_module(f"attncheck.{package}.for_{name}")
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise Unavailable(
+            f"{sys.executable} has no {name}; $ATTNCHECK_PYTHON names another Python"
+        ) from None
+
+
+def _open_device(name: str, wanted: str, declared: Mapping[str, str]) -> Any:
+    own = declared.get("device", "auto")
+    if "auto" not in (own, wanted) and own != wanted:
+        raise Unavailable(f"it is declared for {own}, and was to run on {wanted}")
+    return _framework_module("_frameworks", name).Arrays(own if wanted == "auto" else wanted)
+
+
+def make_server(setup: Mapping[str, Any], function: Callable[..., Any] | None = None) -> Server:
+    """Loads what the runner names, unless the function is at hand."""
+    told = _declare.parse(setup["declarations"])
+    if setup["adapter"]:
+        library, _, backend = setup["name"].partition(":")
+        arrays = _open_device(library, setup["device"], told)
+        function = _framework_module("_adapters", library).adapter(backend, arrays.device)
+        assert function is not None
+        declared = _declare.declared_by(function) | told
+    else:
+        function = function or _load.load(setup["name"])
+        if isinstance(function, type) and hasattr(function, "apply"):
+            function = function.apply
+        declared = _declare.declared_by(function) | told
+        name = declared.get("framework") or _load.framework_of(function)
+        arrays = _open_device(name, setup["device"], declared)
+    operators = {operator["name"]: operator for operator in setup["operators"]}
+    op = declared.get("op") or setup["op"] or next(iter(operators))
+    if op not in operators:
+        raise _declare.unknown_name("operator", op, operators)
+    return Server(function, operators[op], declared, arrays, is_adapter=setup["adapter"])
+
+
+def greet(
+    channel: Channel, setup: Mapping[str, Any], function: Callable[..., Any] | None = None
+) -> Server | None:
+    """Sends the declaration, or why there is none."""
+    try:
+        server = make_server(setup, function)
+    except (UsageError, Unavailable) as error:
+        status = "usage" if isinstance(error, UsageError) else "environment"
+        channel.send({"status": status, "message": f"{setup['name']}: {error}"})
+        return None
+    except (Exception, SystemExit) as error:
+        message = f"{setup['name']} does not load in {sys.executable}:\n{user_traceback(error)}"
+        channel.send({"status": "usage", "message": message})
+        return None
+    # One process answers one call at a time.
+    channel.send(server.declaration() | ({"max_workers": 1} if function else {}))
+    return server
+
+
+def answer_next(channel: Channel, server: Server) -> bool:
+    """False once the runner has no more calls."""
+    message = channel.receive()
+    if message is None:
+        return False
+    request, file = message
+    try:
+        channel.send(server.answer(request, file))
+    finally:
+        os.close(file)
+    return True
+
+
+def main(setup_text: str, declarations: list[str]) -> None:
+    setup = json.loads(setup_text) | {"declarations": declarations}
+    channel = Channel(socket.socket(fileno=os.dup(0)))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if RELAY in os.environ:
+        relay = socket.socket(fileno=int(os.environ[RELAY]))
+        socket.send_fds(relay, [json.dumps(setup).encode() + b"\n"], [channel.fileno()])
+        return
+
+    sys.argv = [setup["name"]]
+    sys.stdout = sys.stderr  # both reach the runner, and this one is not held back by a buffer
+    faulthandler.enable(all_threads=False)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Workers share the machine. Two threads still show a kernel's races.
+    os.environ.setdefault("OMP_NUM_THREADS", "2")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if any(name.startswith("NV_SANITIZER") for name in os.environ):
+        os.environ.setdefault("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    channel.watch()
+    server = greet(channel, setup)
+    while server and answer_next(channel, server):
+        pass
