@@ -41,9 +41,15 @@ std::string describe_files(const Reading& reading) {
          field("not used", join(reading.named.unknown, ", "));
 }
 
-// Prints and records a result, with the lines of `notes` below it.
+std::string format_unchecked(const Kernel& kernel, const Case& c) {
+  return fmt::format("NOT CHECKED {}\n", kernel.name) + field("case", c.line());
+}
+
+// Prints and records a result. As there is no other case to vouch for it, any weak tensor withholds
+// the pass.
 Verdict conclude(const Session& session, const Kernel& kernel, const Result& result,
-                 const Failure& failure, const std::string& notes) {
+                 const Failure& failure, const std::string& diagnosis,
+                 const std::string& notes = "") {
   Summary summary;
   summary.add(result);
   session.folder.add(result);
@@ -51,21 +57,20 @@ Verdict conclude(const Session& session, const Kernel& kernel, const Result& res
   if (result.outcome == Outcome::fail) {
     session.folder.add(failure);
     text = format_failure(kernel, failure);
+  } else if (result.outcome == Outcome::pass && summary.verdict() != Verdict::passed) {
+    text = format_unchecked(kernel, result.c) + format_tensors(result) +
+           field("because", diagnosis.empty() ? summary.gap() : "") + "\n";
   } else {
-    // Any weak tensor withholds the pass, since there is no other case to vouch for it.
-    Result shown = result;
-    shown.weak = summary.verdict() != Verdict::passed && result.outcome == Outcome::pass;
-    text = format_result(kernel, shown);
+    text = format_result(kernel, result);
   }
   text.pop_back();
-  print(text + notes + describe_files(session.reading) + "\n");
+  print(text + field("diagnosis", diagnosis) + notes + describe_files(session.reading) + "\n");
   session.folder.finish(kernel, summary);
   return summary.verdict();
 }
 
 Verdict leave_unchecked(const Session& session, const Kernel& saved, const std::string& notes) {
-  print(fmt::format("NOT CHECKED {}\n", saved.name) + field("case", session.dump.c.line()) + notes +
-        describe_files(session.reading) + "\n");
+  print(format_unchecked(saved, session.dump.c) + notes + describe_files(session.reading) + "\n");
   session.folder.finish(saved, {});
   return Verdict::unchecked;
 }
@@ -76,13 +81,12 @@ Verdict judge_saved(const Session& session, const Kernel& saved) {
   const Numerics numerics = numerics_for(dump.c, saved.profile);
   const Expectations expected = saved.op->evaluate(dump.c, dump.inputs, numerics, threads);
   const auto [tensors, findings, weak] = judge(dump.c, dump.outputs, expected, numerics, threads);
-  const std::string notes =
-      field("diagnosis", diagnose_range(dump.c, dump.outputs, expected, findings));
+  const std::string diagnosis = diagnose_range(dump.c, dump.outputs, expected, findings);
   if (dump.outputs.values.empty()) {
     return leave_unchecked(
         session, saved,
-        notes + field("because",
-                      "there are finite inputs and no output: --kernel runs a kernel on them"));
+        field("diagnosis", diagnosis) +
+            field("because", "there are only inputs: --kernel runs a kernel on them"));
   }
   const Result result{.kernel = saved.name,
                       .device = saved.device,
@@ -101,7 +105,7 @@ Verdict judge_saved(const Session& session, const Kernel& saved) {
       failure.hints.emplace_back("the reference knows nothing of the tensors that were not used");
     }
   }
-  return conclude(session, saved, result, failure, notes);
+  return conclude(session, saved, result, failure, diagnosis);
 }
 
 std::string diagnose_replay(const Kernel& kernel, const Replayed& replayed, int threads) {
@@ -111,7 +115,7 @@ std::string diagnose_replay(const Kernel& kernel, const Replayed& replayed, int 
   };
   if (std::ranges::all_of(outputs.values, finite)) return "";
   const auto expected = kernel.op->evaluate(c, inputs, numerics_for(c, kernel.profile), threads);
-  return field("diagnosis", diagnose_range(c, outputs, expected, replayed.result.findings));
+  return diagnose_range(c, outputs, expected, replayed.result.findings);
 }
 
 Verdict judge_kernel(const Session& session, const Kernel& kernel) {
@@ -123,7 +127,8 @@ Verdict judge_kernel(const Session& session, const Kernel& kernel) {
   };
   Replayed replayed = call();
   const Result whole = replayed.result;
-  std::string notes = diagnose_replay(kernel, replayed, threads);
+  const std::string diagnosis = diagnose_replay(kernel, replayed, threads);
+  std::string notes;
   Failure failure{.result = whole, .original = whole.c, .reproduce = session.command_line};
   if (whole.outcome == Outcome::fail) {
     failure.hints = reference_hints(replayed.dump, whole.findings, kernel.profile, threads);
@@ -136,7 +141,7 @@ Verdict judge_kernel(const Session& session, const Kernel& kernel) {
   if (const auto& path = session.arguments.dump; !path.empty()) {
     notes += write_dump(path, replayed.dump, kernel, threads);
   }
-  return conclude(session, kernel, whole, failure, notes);
+  return conclude(session, kernel, whole, failure, diagnosis, notes);
 }
 
 std::string profile_for(const Arguments& arguments, const Reading& reading) {

@@ -37,17 +37,19 @@ class Trier {
     };
     useful = std::ranges::all_of(findings, wrong_value);
     if (useful && operator_of(dump.c).work(dump.c) > kMostHintWork) {
-      useful = !fits(dump, dump.c, profile) && !findings.empty() &&
-               !dump.c.operand(findings.front().tensor).is_backward();
+      useful =
+          !dump.c.operand(findings.front().tensor).is_backward() && !fits(dump, dump.c, profile);
     }
   }
 
   [[nodiscard]] bool fits(const Dump& dump, const Case& c, const std::string& profile) const {
     const double work = operator_of(c).work(c);
+    if (work <= kMostHintWork) {
+      return attncheck::fits({dump.inputs, dump.outputs, findings_, threads_}, c, profile);
+    }
     const int64_t sample = c.integer("sample") * int64_t(std::ceil(work / kMostHintWork));
-    return attncheck::fits({dump.inputs, dump.outputs, findings_, threads_},
-                           work > kMostHintWork ? c.with("grad", "none").with("sample", sample) : c,
-                           profile);
+    return attncheck::fits({forward_inputs(c, dump.inputs), dump.outputs, findings_, threads_},
+                           c.with("grad", "none").with("sample", sample), profile);
   }
 
   bool useful;
@@ -56,6 +58,21 @@ class Trier {
   const std::vector<Finding>& findings_;
   int threads_;
 };
+
+// A kernel that keeps its scores in fp16 overflows where one that keeps them in fp32 does not.
+std::vector<std::string> overflow_hints(const Dump& dump, const std::string& profile, int threads) {
+  const Operator& op = operator_of(dump.c);
+  if (op.work(dump.c) > kMostHintWork) return {};
+  for (const auto& looser : looser_profiles(profile)) {
+    const Numerics numerics = numerics_for(dump.c, looser);
+    const auto expected = op.evaluate(dump.c, dump.inputs, numerics, threads);
+    if (judge(dump.c, dump.outputs, expected, numerics, threads).findings.empty()) {
+      return {
+          fmt::format("a kernel that rounds as the profile {} does could overflow here", looser)};
+    }
+  }
+  return {};
+}
 
 }  // namespace
 
@@ -111,6 +128,8 @@ std::string diagnose_range(const Case& c, const Outputs& outputs, const Expectat
 
 std::vector<std::string> reference_hints(const Dump& dump, const std::vector<Finding>& findings,
                                          const std::string& profile, int threads) {
+  if (findings.front().symptom == Symptom::not_finite)
+    return overflow_hints(dump, profile, threads);
   const Trier trier(dump, findings, profile, threads);
   if (!trier.useful) return {};
   for (const auto& mistake : operator_of(dump.c).mistakes(dump.c)) {

@@ -199,6 +199,11 @@ bool is_representable(const Array& array, DType dtype) {
       array.values, [&](double x) { return std::isnan(x) || info(dtype).format.round(x) == x; });
 }
 
+Arrays forward_inputs(const Case& c, Arrays inputs) {
+  std::erase_if(inputs, [&](const auto& entry) { return c.operand(entry.first).is_backward(); });
+  return inputs;
+}
+
 bool zero_unsampled(const Case& c, Arrays& inputs) {
   const int64_t sample = c.integer("sample");
   bool changed = false;

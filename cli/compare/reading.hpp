@@ -47,6 +47,9 @@ struct Reading {
 // Whether every value is one that the dtype has.
 bool is_representable(const Array& array, DType dtype);
 
+// The inputs without the upstream gradient.
+Arrays forward_inputs(const Case& c, Arrays inputs);
+
 // With sample=N, zeroes the upstream gradient of the queries that are not checked. Returns whether
 // that changed anything.
 bool zero_unsampled(const Case& c, Arrays& inputs);

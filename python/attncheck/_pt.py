@@ -84,9 +84,6 @@ def _unpack_pt(path: Path, folder: Path, limit: int) -> None:
 
 
 def _unpack(path: Path, folder: Path, limit: int) -> None:
-    if path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
-        _require_room(path.stat().st_size, limit)
-        return _unpack_pt(path, folder, limit)
     with zipfile.ZipFile(path) as archive:
         _require_room(sum(member.file_size for member in archive.infolist()), limit)
         if path.suffix.lower() != ".npz":
@@ -102,7 +99,9 @@ if __name__ == "__main__":
         print(f"reading it needs PyTorch, and {sys.executable} says: {error}")
         sys.exit(3)
     except zipfile.BadZipFile as error:
-        print(f"the archive is truncated or damaged: {error}")
+        print(
+            f"it is truncated, or no zip archive as NumPy and PyTorch 1.6 or newer write: {error}"
+        )
         sys.exit(2)
     except Exception as error:
         print(str(error) or "the file is truncated")

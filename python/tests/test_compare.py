@@ -190,12 +190,26 @@ def test_the_three_causes_of_a_nan():
     compare(3, t, *BTHD, says=["the true result overflows fp16", "--kernel"])
 
 
+def test_scores_that_overflow_only_if_they_are_kept_in_fp16():
+    t = call(torch.float16)
+    t["q"], t["k"], t["o"] = (torch.full_like(t["q"], x) for x in (300, 300, torch.nan))
+    compare(1, t, *BTHD, says=["the kernel is wrong", "default+scores does could overflow"])
+    compare(3, t, *BTHD, "--profile", "unfused", says="an intermediate value can overflow")
+
+
+def test_a_large_call_gets_its_hint_from_a_sample():
+    torch.manual_seed(0)
+    t = dict(zip(("q", "k", "v", "do"), torch.randn(4, 1, 3900, 1, 4).half(), strict=True))
+    t["o"] = attend(t["q"], t["k"], t["v"], is_causal=True)
+    compare(1, t, *BTHD, "--case", "grad=q", says="right for causal=bottom_right")
+
+
 def test_a_weak_comparison_is_no_pass():
     t = call()
     t["q"], t["k"] = (torch.full_like(t["q"], 3e4) for _ in "qk")
     t["k"][..., 0] = torch.randn(2, 9, 4) * 1e-4
     t["o"] = attend(t["q"], t["k"], t["v"])
-    compare(3, t, *BTHD, says="WEAK")
+    compare(3, t, *BTHD, says=["NOT CHECKED", "a guess would have passed"])
 
 
 def test_what_cannot_be_judged():
@@ -212,7 +226,8 @@ def test_what_cannot_be_judged():
 def test_truncated_and_oversized_files():
     t = call(torch.float16)
     st.save_file({name: x.clone() for name, x in t.items()}, "t.safetensors")
-    for file in map(Path, ["t.safetensors", save_npy(t)[0], *save_compressed(t)]):
+    torch.save(t, "t.pt")
+    for file in map(Path, ["t.safetensors", "t.pt", save_npy(t)[0], *save_compressed(t)]):
         whole = file.read_bytes()
         for size in (0, 5, 40, len(whole) - 1):
             file.write_bytes(whole[:size])
@@ -254,7 +269,8 @@ def test_inputs_are_replayed_and_sliced(overflowing_kernel, capsys):
     t = call(torch.float32, tq=37, tk=50, hq=6, hkv=3)
     del t["o"]
     compare(3, t, says="--kernel")
-    compare(0, t, "--kernel", overflowing_kernel)
+    t["do"] = t["q"].clone()
+    compare(0, t, "--kernel", overflowing_kernel, says="the kernel has no backward pass")
     t["q"][1, 21, 3] = t["k"][1, 33, 1] = 12
     flags = ["--kernel", overflowing_kernel, "--dump", "small.safetensors", "--out", "out"]
     place = "b[1:2] hq[3:4] hkv[1:2] tq[21:22] tk[33:34]"
