@@ -9,6 +9,7 @@
 #include "cli/compare/export.hpp"
 #include "cli/compare/replay.hpp"
 #include "cli/console.hpp"
+#include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/inputs.hpp"
 #include "fixtures/text.hpp"
@@ -133,6 +134,7 @@ int run(Arguments& arguments, const std::string& command_line) {
     }
     verdicts.push_back(summary.verdict());
   }
+  write_reports(folder);
   if (verdicts.empty()) return static_cast<int>(Verdict::unchecked);
   return static_cast<int>(
       std::accumulate(verdicts.begin(), verdicts.end(), Verdict::passed, worse));

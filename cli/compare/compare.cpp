@@ -9,6 +9,7 @@
 #include "cli/compare/export.hpp"
 #include "cli/compare/replay.hpp"
 #include "cli/console.hpp"
+#include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/results_file.hpp"
@@ -144,6 +145,18 @@ Verdict judge_kernel(const Session& session, const Kernel& kernel) {
   return conclude(session, kernel, whole, failure, diagnosis, notes);
 }
 
+Verdict judge_all(const Session& session, const std::vector<Kernel>& kernels) {
+  if (operator_of(session.dump.c).work(session.dump.c) > kSlowWork) {
+    spdlog::info("this is a large case; --case 'sample=64 grad=none' checks one query in 64");
+  }
+  Verdict verdict = Verdict::passed;
+  for (const Kernel& kernel : kernels) {
+    const bool saved = kernel.command.empty();
+    verdict = worse(verdict, saved ? judge_saved(session, kernel) : judge_kernel(session, kernel));
+  }
+  return verdict;
+}
+
 std::string profile_for(const Arguments& arguments, const Reading& reading) {
   std::string profile =
       arguments.kernel.profile.empty() ? reading.profile : arguments.kernel.profile;
@@ -174,18 +187,15 @@ int compare(Arguments& arguments, const std::string& command_line) {
   if (judges_saved || listed.empty()) listed.insert(listed.begin(), saved);
   ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, listed);
   const Session session{arguments, command_line, reading, dump, conditions, folder};
-  if (!bad_inputs.empty()) {
-    return static_cast<int>(leave_unchecked(
-        session, saved,
-        field("diagnosis",
-              "the inputs were already non-finite, so the cause lies before this call\n" +
-                  join(bad_inputs, "\n"))));
-  }
-  if (saved.op->work(dump.c) > kSlowWork) {
-    spdlog::info("this is a large case; --case 'sample=64 grad=none' checks one query in 64");
-  }
-  Verdict verdict = judges_saved ? judge_saved(session, saved) : Verdict::passed;
-  for (const Kernel& kernel : kernels) verdict = worse(verdict, judge_kernel(session, kernel));
+  const Verdict verdict =
+      bad_inputs.empty()
+          ? judge_all(session, listed)
+          : leave_unchecked(
+                session, saved,
+                field("diagnosis",
+                      "the inputs were already non-finite, so the cause lies before this call\n" +
+                          join(bad_inputs, "\n")));
+  write_reports(folder);
   return static_cast<int>(verdict);
 }
 

@@ -64,6 +64,7 @@ std::string literal(const std::string& text) {
 std::string script_constants(const fs::path& path, const Case& c, const Kernel& kernel) {
   const Operator& op = operator_of(c);
   std::vector<std::string> options;
+  options.reserve(c.signature->options.size());
   for (const auto& option : c.signature->options) {
     options.push_back(literal(option.name) + ": " +
                       (option.numeric ? fmt::format("{:#}", op.number(c, option))

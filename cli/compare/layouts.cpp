@@ -75,17 +75,17 @@ std::string add_sizes(Case& c, const Operand& operand, const Stored& tensor,
 
 // An axis of size 1 may stand anywhere.
 bool reads_alike(const Named& named, const Layout& a, const Layout& b) {
-  return a.c == b.c && std::ranges::all_of(named.operands, [&](const auto& entry) {
-           const auto long_axes = [&](const Layout& layout) {
-             const std::string& order = layout.orders.at(entry.first);
-             std::string letters;
-             for (size_t i = 0; i < order.size(); ++i) {
-               if (entry.second.shape[i] > 1) letters += order[i];
-             }
-             return letters;
-           };
-           return long_axes(a) == long_axes(b);
-         });
+  const auto long_axes = [&](const Layout& layout) {
+    std::string letters;
+    for (const auto& [name, tensor] : named.operands) {
+      const std::string& order = layout.orders.at(name);
+      for (size_t i = 0; i < order.size(); ++i) {
+        if (tensor.shape[i] > 1) letters += order[i];
+      }
+    }
+    return letters;
+  };
+  return a.c == b.c && long_axes(a) == long_axes(b);
 }
 
 // Adds the layouts that follow `asked` and fit. Returns why the first that did not fit did not.
@@ -117,6 +117,7 @@ std::string add_layouts(const Named& named, const Case& given, const Orders& ask
   }
   for (Layout& layout : partial) {
     std::vector<std::string> words;
+    words.reserve(layout.c.keys.size());
     for (const auto& [key, value] : layout.c.keys) words.push_back(key + "=" + value);
     try {
       layout.c = parse_case(*given.signature, words);
@@ -140,6 +141,7 @@ std::string choices(const std::vector<Layout>& layouts) {
   std::vector<std::string> lines;
   for (const Layout& layout : layouts) {
     std::vector<std::string> sizes;
+    sizes.reserve(layout.c.signature->dimensions.size());
     for (const auto& d : layout.c.signature->dimensions) {
       sizes.push_back(d.name + "=" + layout.c.text(d.name));
     }

@@ -279,6 +279,7 @@ def test_inputs_are_replayed_and_sliced(overflowing_kernel, capsys):
     assert torch.equal(small["v"][0, 0, 0], t["v"][1, 33, 1, : small["v"].shape[3]])
     results = map(json.loads, Path("out/results.jsonl").read_text().splitlines())
     assert [result["outcome"] for result in results] == ["fail", "fail"]
+    assert "<failure" in Path("out/junit.xml").read_text()
     expect(1, "compare", "small.safetensors", says="the kernel is wrong")
     assert run_script("small_repro.py") == 1
     assert "first at (0, 0, 0, 0): got nan" in capsys.readouterr().out
