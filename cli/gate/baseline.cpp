@@ -5,6 +5,7 @@
 #include <toml++/toml.h>
 
 #include <cmath>
+#include <iomanip>
 #include <sstream>
 
 #include "fixtures/errors.hpp"
@@ -157,7 +158,7 @@ Baseline parse(const std::string& path, const Strings& lines) try {
 
 std::string in_quotes(const std::string& text) {
   std::ostringstream stream;
-  stream << toml::toml_formatter(toml::value(text), toml::format_flags::allow_unicode_strings);
+  stream << std::quoted(text);
   return stream.str();
 }
 

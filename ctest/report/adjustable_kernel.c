@@ -17,12 +17,6 @@ static float* row_of(const DLTensor* x, int64_t b, int64_t t, int64_t h) {
   return (float*)x->data + b * x->strides[0] + t * x->strides[1] + h * x->strides[2];
 }
 
-static double dot(const float* q, const float* k, int64_t size) {
-  double sum = 0;
-  for (int64_t i = 0; i < size; ++i) sum += (double)q[i] * k[i];
-  return sum;
-}
-
 /* Between -1 and 1. */
 static double noise(uint64_t* state) {
   *state = *state * 6364136223846793005U + 1442695040888963407U;
@@ -61,7 +55,9 @@ static const char* forward(const attncheck_call* call) {
     const int64_t b = row / heads / queries, t = row / heads % queries, h = row % heads;
     double scores[64], top = -INFINITY, total = 0;
     for (int64_t j = 0; j < keys; ++j) {
-      scores[j] = scale * dot(row_of(q, b, t, h), row_of(k, b, j, h), d);
+      scores[j] = 0;
+      for (int64_t i = 0; i < d; ++i)
+        scores[j] += scale * row_of(q, b, t, h)[i] * row_of(k, b, j, h)[i];
       top = fmax(top, scores[j]);
     }
     for (int64_t j = 0; j < keys; ++j) total += scores[j] = exp(scores[j] - top);

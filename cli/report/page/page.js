@@ -63,7 +63,8 @@ function verdictCard(kernel) {
 function remarkCard(kernel) {
   const rows = [...kernel.alarms.map((alarm) => [...alarm, "alarm"]), ...kernel.remarks];
   return rows.length > 0 &&
-    html("div", {class: "card"}, html("span", {class: "name"}, labelOf(kernel)), facts(rows));
+    html("div", {class: "card"}, html("span", {class: "name"}, labelOf(kernel)),
+         facts(rows.map(([kind, text, tone]) => [kind, code(text), tone])));
 }
 
 function failureCard(kernel, failure) {
@@ -129,8 +130,10 @@ function tolerances() {
                sizes[dtype] && html("div", {}, dot(colourOf(kernel)), code(sizes[dtype])))]]),
       command(data.call));
   };
+  const dtypesOf = (some) => byUse(some.flatMap(({rows}) => rows.map(([dtype]) => dtype)));
+  const leading = tables.filter(({name}) => name === tables[0].name);
   return tables.length > 0 && section("Tolerances", data.meaning, {
-    dtype: byUse(tables.flatMap(({rows}) => rows.map(([dtype]) => dtype))),
+    dtype: distinct([...dtypesOf(leading), ...dtypesOf(tables)]),
     inputs: distinct(tables.map(({name}) => name))}, draw);
 }
 
