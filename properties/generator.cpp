@@ -3,6 +3,8 @@
 
 #include <rapidcheck.h>
 
+#include <algorithm>
+
 #include "fixtures/errors.hpp"
 #include "fixtures/placement.hpp"
 #include "fixtures/text.hpp"
@@ -35,6 +37,15 @@ std::string wanted_gradients(Draw& draw) {
     if (operand.role == Role::gradient && draw.one_in(2)) names.push_back(operand.of);
   }
   return names.empty() ? "none" : canonical_value(draw.signature, "grad", join(names, "+"));
+}
+
+std::vector<const Dimension*> dimensions_along(const Signature& signature,
+                                               const std::vector<Axis>& axes) {
+  std::vector<const Dimension*> found;
+  for (const auto& dimension : signature.dimensions) {
+    if (std::ranges::count(axes, dimension.axis) > 0) found.push_back(&dimension);
+  }
+  return found;
 }
 
 }  // namespace
@@ -71,12 +82,12 @@ int64_t Draw::size(Axis axis) {
   return 1;
 }
 
-const Dimension& Draw::dimension(Axis axis) {
-  std::vector<const Dimension*> candidates;
-  for (const auto& dimension : signature.dimensions) {
-    if (dimension.axis == axis) candidates.push_back(&dimension);
-  }
-  return *pick(candidates);
+const Dimension& Draw::dimension(Axis axis) { return *pick(dimensions_along(signature, {axis})); }
+
+const Dimension& Draw::in_turn(const std::vector<Axis>& axes, int64_t turn) {
+  const auto candidates = dimensions_along(signature, axes);
+  // After a few attempts, the conditions rule out the one whose turn it is.
+  return *(attempt < 10 ? candidates[turn % std::ssize(candidates)] : pick(candidates));
 }
 
 std::string Draw::pattern(PatternKind kind) {
@@ -110,6 +121,18 @@ Case Draw::any_case() {
                      : one_in(3) ? pattern(PatternKind::probe)
                                  : pattern(PatternKind::ordinary);
   c.keys["seed"] = std::to_string(between(0, 9999));
+  return c;
+}
+
+Case Draw::plain_case(int64_t length, int64_t head_dim) {
+  Case c = any_case().without("inputs").with("grad", kernel.has_backward ? "all" : "none");
+  for (const auto& option : signature.options) c = c.without(option.name);
+  for (const auto& dimension : signature.dimensions) {
+    c = c.with(dimension.name, dimension.axis == Axis::token     ? length
+                               : dimension.axis != Axis::channel ? 1
+                               : kernel.compiles                 ? 64
+                                                                 : head_dim);
+  }
   return c;
 }
 

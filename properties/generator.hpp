@@ -39,11 +39,15 @@ class Draw {
   // A size for an axis of that kind.
   int64_t size(Axis axis);
   const Dimension& dimension(Axis axis);
+  // The dimensions along these axes take turns, so that a short run leaves none to chance.
+  const Dimension& in_turn(const std::vector<Axis>& axes, int64_t turn);
   std::string pattern(PatternKind kind);
   // A tensor whose place in memory the caller of this kernel decides.
   const Operand& placed_operand(const Case& c);
   // Dimensions, dtype, options, gradients, inputs and seed.
   Case any_case();
+  // One head of one sequence, with default options, normal inputs and every gradient.
+  Case plain_case(int64_t length, int64_t head_dim);
   // Holds the finished case to a condition, as in "tq>=65".
   void require(const std::string& condition);
   // The case, changed to meet the domain, `where` and the budget as far as it can. A property

@@ -4,10 +4,12 @@
 namespace attncheck {
 namespace {
 
-void displace(Case& c, const Operand& operand, Draw& draw) {
+constexpr int64_t kWays = 5;
+
+// Offsets and gaps are multiples of `unit` elements.
+void displace(Case& c, const Operand& operand, int64_t way, int64_t unit, Draw& draw) {
   const std::string axes = c.axes(operand);
-  const int64_t unit = draw.one_in(3) ? 1 : 8;
-  switch (draw.between(0, 4)) {
+  switch (way) {
     case 0:
       c.keys[operand.name + ".layout"] =
           draw.pick({"bhtd", "bthd", "tbhd", "htbd", "bhdt", "dthb"});
@@ -30,9 +32,19 @@ void displace(Case& c, const Operand& operand, Draw& draw) {
 Case draw_case(Draw& draw) {
   draw.require("contiguous=0");
   Case c = draw.settled(draw.any_case());
+  // Every tensor at once, off its alignment, in each way in turn: no way is left to chance.
+  if (draw.index % 4 == 1 && draw.attempt < 10) {
+    for (const Operand* operand : c.operands()) {
+      if (draw.kernel.allocates && !operand->is_input()) continue;
+      displace(c, *operand, draw.index / 4 % kWays, 1, draw);
+    }
+    return c;
+  }
   if (draw.one_in(5)) return c.with("layout", draw.pick({"bhtd", "bthd", "tbhd"}));
   for (int64_t count = draw.between(1, 3); count > 0; --count) {
-    displace(c, draw.placed_operand(c), draw);
+    const Operand& operand = draw.placed_operand(c);
+    const int64_t unit = draw.one_in(3) ? 1 : 8;
+    displace(c, operand, draw.between(0, kWays - 1), unit, draw);
   }
   return c;
 }

@@ -26,15 +26,13 @@ void lift_limits(Draw& draw, Axis axis) {
 
 // The least that the domain allows of everything that no condition holds.
 Case small_case(Draw& draw) {
-  Case c = draw.any_case();
+  Case c = draw.plain_case(1, 16);
+  const Case any = draw.any_case();
   for (const auto& dimension : draw.signature.dimensions) {
-    const int64_t size = dimension.axis == Axis::token     ? draw.between(1, 3)
-                         : dimension.axis != Axis::channel ? 1
-                         : draw.kernel.compiles            ? 64
-                                                           : 16;
-    c = c.with(dimension.name, size);
+    if (dimension.axis == Axis::token) c = c.with(dimension.name, draw.between(1, 3));
   }
-  return c;
+  for (const auto& option : draw.signature.options) c.keys[option.name] = any.text(option.name);
+  return c.with("inputs", any.text("inputs"));
 }
 
 Case any_head_dim(Draw& draw) {
@@ -67,18 +65,24 @@ Case at_declared_limit(Draw& draw) {
 }
 
 Case empty(Draw& draw) {
-  pin(draw, draw.dimension(draw.one_in(4) ? Axis::batch : Axis::token).name, 0);
+  pin(draw, draw.in_turn({Axis::batch, Axis::token}, draw.index / 4).name, 0);
   return draw.any_case();
 }
 
 // A grid's second and third sizes end at 65535, and so does a 16-bit index.
-Case past_16_bits(Draw& draw, Axis axis) {
+Case past_16_bits(Draw& draw, Axis axis, int64_t turn) {
   draw.budget = 1e9;
-  const std::string& name = draw.dimension(axis).name;
-  pin(draw, name, 65536 + draw.pick({0, 1, 64, 500}));
+  const bool tokens = axis == Axis::token;
+  pin(draw, draw.in_turn({axis}, turn).name,
+      65536 + (tokens ? draw.pick({64, 300, 500}) : draw.pick({0, 1, 64, 500})));
   Case c = small_case(draw);
-  // With thousands of terms in a sum, only a probe shows one of them.
-  return axis == Axis::token && draw.one_in(2) ? c.with("inputs", "dominant") : c;
+  if (!tokens) return c;
+  // A mask could hide the far tokens, and among thousands of terms in a sum only a probe shows one.
+  if (draw.index < 256 || draw.one_in(2)) {
+    for (const auto& option : draw.signature.options) c = c.without(option.name);
+    return c.with("inputs", "dominant");
+  }
+  return c;
 }
 
 // Too large to check whole.
@@ -94,6 +98,10 @@ Case long_both_ways(Draw& draw) {
 // One stride so large that the last elements lie past 2^31 or 2^32, and the first ones do not.
 Case far_offsets(Draw& draw) {
   draw.budget /= 4;
+  // The outermost axis longer than 1 gets that stride: in turn the batch, and the next one.
+  if (draw.attempt < 10) {
+    draw.require(draw.dimension(Axis::batch).name + (draw.index / 4 % 2 == 0 ? ">=2" : "=1"));
+  }
   Case c = draw.settled(draw.any_case());
   const int64_t reach = int64_t{1} << draw.pick({31, 32});
   const Operand& operand = draw.placed_operand(c);
@@ -113,10 +121,10 @@ Case draw_case(Draw& draw) {
   const int64_t turn = draw.attempt < 20 ? draw.index : draw.between(0, 3);
   // The large ones come early, so that a short run has them, and then seldom.
   const int64_t seldom = draw.attempt < 20 ? draw.index % 256 : -1;
-  if (seldom == 6) return past_16_bits(draw, Axis::token);
-  if (seldom == 10) return past_16_bits(draw, Axis::batch);
-  if (seldom == 14) return past_16_bits(draw, Axis::head);
-  if (seldom == 18) return past_16_bits(draw, Axis::token);
+  if (seldom == 6) return past_16_bits(draw, Axis::token, 0);
+  if (seldom == 10) return past_16_bits(draw, Axis::batch, 0);
+  if (seldom == 14) return past_16_bits(draw, Axis::head, draw.index / 256);
+  if (seldom == 18) return past_16_bits(draw, Axis::token, 1);
   if (seldom == 22 && draw.kernel.device != "host") return long_both_ways(draw);
   switch (turn % 4) {
     case 0:
