@@ -1,0 +1,25 @@
+# Copies the kernel sources from FROM to TO, and makes the edits that the file EDITS lists. An edit
+# that does not match exactly once is an error, and leaves no copy to compile.
+cmake_minimum_required(VERSION 3.22)
+
+function(edit file old new)
+  string(FIND "${text_${file}}" "${old}" first)
+  string(FIND "${text_${file}}" "${old}" last REVERSE)
+  if(first EQUAL -1)
+    message(FATAL_ERROR "${EDITS}: a stale edit. ${FROM}/${file} does not hold\n  ${old}")
+  elseif(NOT first EQUAL last)
+    message(FATAL_ERROR "${EDITS}: an ambiguous edit. ${FROM}/${file} repeats\n  ${old}")
+  endif()
+  string(REPLACE "${old}" "${new}" edited "${text_${file}}")
+  set(text_${file} "${edited}" PARENT_SCOPE)
+endfunction()
+
+file(REMOVE_RECURSE ${TO}/device ${TO}/softmax)
+file(GLOB_RECURSE files RELATIVE ${FROM} ${FROM}/device/* ${FROM}/softmax/*)
+foreach(file IN LISTS files)
+  file(READ ${FROM}/${file} text_${file})
+endforeach()
+include(${EDITS})
+foreach(file IN LISTS files)
+  file(WRITE ${TO}/${file} "${text_${file}}")
+endforeach()
