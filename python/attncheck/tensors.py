@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _executable
-from ._pt import write_safetensors
+from attncheck import _executable
+from attncheck._binding import _ALIASES, _TRUE_MEANS
+from attncheck._declare import UsageError
+from attncheck._pt import write_safetensors
 
-_ALIASES = {"softmax_scale": "scale", "sm_scale": "scale", "is_causal": "causal"}
 _BAD_USAGE = 2
 
 
@@ -29,8 +30,8 @@ def _is_torch(tensor: Any) -> bool:
 
 def _word(name: str, value: Any) -> str:
     """An option as a word of a case line."""
-    true_means = "top_left" if name == "is_causal" else "bottom_right"
-    name = _ALIASES.get(name, name)
+    true_means = _TRUE_MEANS.get(name, "bottom_right")
+    name = next((key for key, aliases in _ALIASES.items() if name in aliases), name)
     if name == "dtype" or name.endswith(".dtype"):
         value = getattr(value, "__name__", value)
     elif hasattr(value, "item"):
@@ -39,7 +40,7 @@ def _word(name: str, value: Any) -> str:
         value = true_means if value else "none"
     word = f"{name}={value}"
     if len(word.split()) != 1:
-        raise ValueError(f"{word}: an option's value is one word")
+        raise UsageError(f"{word}: an option's value is one word")
     return word
 
 
@@ -60,7 +61,7 @@ def _run(
         check=False,
     )
     if ran.returncode == _BAD_USAGE:
-        raise ValueError(ran.stderr.removeprefix("error: ").strip())
+        raise UsageError(ran.stderr.removeprefix("error: ").strip())
     if ran.returncode != 0 and not ran.stdout:
         raise RuntimeError(f"attncheck ended with status {ran.returncode}: {ran.stderr.strip()}")
     return ran
@@ -82,13 +83,13 @@ def assert_close(
     `causal=True` is aligned bottom-right, and PyTorch's `is_causal=True` top-left.
 
     Raises AssertionError for a wrong output, and for a comparison that proves nothing: its inputs
-    are not finite, or a guess would pass it too. Raises ValueError for what cannot be judged.
+    are not finite, or a guess would pass it too. Raises UsageError for what cannot be judged.
     """
     __tracebackhide__ = True  # for pytest
     if all(x is None for x in outputs.values()):
-        raise ValueError("there is no output to judge")
+        raise UsageError("there is no output to judge")
     if both := sorted(inputs.keys() & outputs.keys()):
-        raise ValueError(f"{', '.join(both)} is among both the inputs and the outputs")
+        raise UsageError(f"{', '.join(both)} is among both the inputs and the outputs")
     with tempfile.TemporaryDirectory() as folder:
         ran = _run(
             ["compare", "--op", op, "--name", "assert_close"],
