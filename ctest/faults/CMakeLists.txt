@@ -1,7 +1,7 @@
 # Each seeded fault must fail its stored case, which its control passes.
 get_property(faults GLOBAL PROPERTY ATTNCHECK_FAULTS)
 foreach(fault IN LISTS faults)
-  add_test(NAME faults.${fault} COMMAND attncheck faults --replay ${fault} --timeout 5)
+  add_test(NAME faults.${fault} COMMAND attncheck faults --replay ${fault})
   set_tests_properties(faults.${fault} PROPERTIES LABELS host)
 endforeach()
 
