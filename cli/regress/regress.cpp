@@ -1,0 +1,185 @@
+// attncheck regress: runs reported bugs on any kernel.
+#include <fmt/core.h>
+
+#include <chrono>
+
+#include "cli/arguments.hpp"
+#include "cli/console.hpp"
+#include "cli/regress/check.hpp"
+#include "fixtures/text.hpp"
+#include "properties/results_file.hpp"
+
+namespace attncheck {
+namespace {
+
+struct Arguments {
+  std::vector<std::string> words;
+  KernelArguments kernel;
+  bool list = false;
+  std::string out;
+};
+
+// `repro` knows nothing of a file's demands, so where there are some the file is the reproducer.
+Failure explain_failure(const Regression& regression, const Setting& setting,
+                        const Result& result) {
+  Failure failure =
+      explain(setting, {.result = result, .original = result.c, .after = regression.after});
+  failure.hints.push_back("reported as " + regression.name + ": " + regression.symptom);
+  if (regression.demands == Demands{}) return failure;
+  if (!promises_demands(setting.kernel, regression)) {
+    failure.hints.emplace_back("the regression demands more than this kernel declares");
+  }
+  std::vector<std::string> words{"attncheck",         "regress",  regression.locator,   "--kernel",
+                                 setting.kernel.name, "--device", setting.kernel.device};
+  words.insert(words.end(), setting.kernel.flags.begin(), setting.kernel.flags.end());
+  std::ranges::transform(words, words.begin(), shell_quote);
+  failure.reproduce = join(words, " ");
+  return failure;
+}
+
+// One kernel's regressions.
+class KernelRun {
+ public:
+  KernelRun(const Kernel& kernel, const Conditions& conditions, ResultsFolder& folder)
+      : kernel_(kernel), conditions_(conditions), folder_(folder) {
+    print(fmt::format("{}  {}\n", kernel.name, kernel.place()));
+  }
+
+  // `unchecked` where no case gave evidence about the bug.
+  Verdict check(const Regression& regression) {
+    if (regression.cases[0].signature != &kernel_.op->signature) {
+      return skip(regression, "it is for " + regression.cases[0].signature->name);
+    }
+    Setting setting{.kernel = kernel_, .conditions = conditions_};
+    setting.conditions.schedule += regression.schedule;
+    const bool on_host = kernel_.device == "host";
+    auto cases = regression.cases;
+    if (!on_host)
+      cases.insert(cases.end(), regression.gpu_cases.begin(), regression.gpu_cases.end());
+
+    Summary own;
+    for (const Case& c : cases) {
+      Result result = check_regression_case(regression, setting, c);
+      result.index = summary_.cases.total();
+      own.add(result);
+      summary_.add(result);
+      folder_.add(result);
+      if (result.outcome != Outcome::fail) continue;
+      folder_.add(summary_.failures.emplace_back(explain_failure(regression, setting, result)));
+    }
+    std::string text = fmt::format("{} of {} cases passed", own.cases.passed, cases.size());
+    if (own.cases.failed > 0) text += fmt::format(", {} failed", own.cases.failed);
+    if (own.cases.weak > 0) text += fmt::format(", {} weak", own.cases.weak);
+    if (on_host && !regression.gpu_cases.empty()) {
+      text += fmt::format("; {} more for a GPU", regression.gpu_cases.size());
+    }
+    for (const auto& [reason, count] : own.refusals) {
+      text += fmt::format("; {} not run: {}", count, reason.substr(0, reason.find('\n')));
+    }
+    own.evidence.clear();  // The file has said which tensors count.
+    return record(regression, own.verdict(), text);
+  }
+
+  Verdict skip(const Regression& regression, const std::string& reason) {
+    return record(regression, Verdict::unchecked, reason);
+  }
+
+  // The kernel does not pass, since this regression was asked for and gave no evidence.
+  void require(const Regression& regression) { summary_.required.push_back(regression.name); }
+
+  Verdict finish() {
+    summary_.evidence.clear();
+    summary_.seconds =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+    folder_.finish(kernel_, summary_);
+    print("\n");
+    for (const Failure& failure : summary_.failures) print(format_failure(kernel_, failure));
+    const Verdict verdict = summary_.verdict();
+    print(
+        fmt::format("{} {}  {}  regressions: {} passed, {} failed, {} not checked in {:.1f} s\n\n",
+                    word(verdict), kernel_.name, kernel_.place(), counts_[Verdict::passed],
+                    counts_[Verdict::failed], counts_[Verdict::unchecked], summary_.seconds));
+    return verdict;
+  }
+
+ private:
+  static const char* word(Verdict verdict) {
+    if (verdict == Verdict::unchecked) return "NOT CHECKED";
+    return verdict == Verdict::passed ? "PASS" : "FAILED";
+  }
+
+  Verdict record(const Regression& regression, Verdict verdict, const std::string& text) {
+    ++counts_[verdict];
+    print(fmt::format("  {:<12}{:<38} {}\n", word(verdict), regression.name, text));
+    return verdict;
+  }
+
+  const Kernel& kernel_;
+  Conditions conditions_;
+  ResultsFolder& folder_;
+  Summary summary_;
+  std::map<Verdict, int> counts_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+void list(const std::vector<Regression>& regressions) {
+  for (const Regression& regression : regressions) {
+    print(regression.name + "\n" + field("source", regression.source) +
+          field("symptom", regression.symptom) + field("seen in", join(regression.versions, "\n")) +
+          field("seeded fault", regression.fault));
+  }
+}
+
+int run(const Arguments& arguments, const std::string& command_line) {
+  const auto regressions = select_regressions(arguments.words);
+  if (arguments.list) {
+    list(regressions);
+    return 0;
+  }
+  const Conditions conditions = arguments.kernel.conditions();
+  const auto kernels = arguments.kernel.kernels();
+  ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, kernels);
+
+  // With no kernel named, each regression is asked of the bundled ones that declare its demands,
+  // and one of them must check it.
+  const bool kernels_named = !arguments.kernel.names.empty();
+  std::set<const Regression*> checked;
+  Verdict verdict = Verdict::passed;
+  for (const Kernel& kernel : kernels) {
+    KernelRun run(kernel, conditions, folder);
+    for (const Regression& regression : regressions) {
+      const Verdict own = kernels_named || promises_demands(kernel, regression)
+                              ? run.check(regression)
+                              : run.skip(regression, "it demands more than the kernel declares");
+      if (own != Verdict::unchecked) {
+        checked.insert(&regression);
+      } else if (kernels_named && !arguments.words.empty()) {
+        run.require(regression);
+      }
+    }
+    const Verdict own = run.finish();
+    if (kernels_named || own == Verdict::failed) verdict = worse(verdict, own);
+  }
+  if (!kernels_named && checked.size() < regressions.size()) {
+    verdict = worse(verdict, Verdict::unchecked);
+  }
+  return static_cast<int>(verdict);
+}
+
+}  // namespace
+
+Command regress_command() {
+  const auto a = std::make_shared<Arguments>();
+  return {.name = "regress",
+          .summary = "Run reported bugs on a kernel",
+          .flags =
+              std::vector<Flag>{{"name", &a->words,
+                                 "Bundled regressions, files or folders (all the bundled ones)"},
+                                {"--kernel", &a->kernel.names, "The kernel (all the bundled ones)"},
+                                {"--list", &a->list, "Only say what the regressions are"},
+                                {"--out", &a->out, "A folder for the results"}} +
+              a->kernel.flags(),
+          .run = [a](const std::string& command_line) { return run(*a, command_line); }};
+}
+
+}  // namespace attncheck

@@ -1,0 +1,73 @@
+// Turns a failure into a regression file.
+#include "cli/regress/save.hpp"
+
+#include <fmt/core.h>
+
+#include <cstdio>
+#include <cstring>
+
+#include "cli/regress/regression.hpp"
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+Regression regression_of(const Setting& setting, const Failure& failure) {
+  const Kernel& kernel = setting.kernel;
+  const Result& result = failure.result;
+  const Finding& first = result.findings.front();
+  const std::string subject = first.tensor.empty() ? to_string(first.symptom) : first.tensor;
+  Regression regression{
+      .source = kernel.name + " on " + kernel.place(),
+      .symptom = subject + ": " + first.message.substr(0, first.message.find('\n')),
+      .property = result.property,
+      .cases = {result.c},
+      .after = failure.after,
+      .schedule = int64_t(setting.conditions.schedule)};
+  for (const auto& [library, version] : kernel.versions) {
+    regression.versions.push_back(library + " " + version);
+  }
+  // The file keeps the promise that was broken, so that withdrawing it mends nothing.
+  if (first.symptom == Symptom::nondeterministic) {
+    regression.demands.deterministic = {first.tensor};
+  } else if (first.symptom == Symptom::dependence &&
+             contains(kernel.batch_invariant, first.tensor)) {
+    regression.demands.batch_invariant = {first.tensor};
+  } else if (first.symptom >= Symptom::unwritten) {
+    const auto tensor = std::ranges::find(result.tensors, first.tensor, &TensorError::name);
+    const bool weak = tensor != result.tensors.end() && tensor->weak;
+    (weak && first.symptom <= Symptom::not_finite ? regression.demands.finite
+                                                  : regression.tensors) = {first.tensor};
+  }
+  return regression;
+}
+
+}  // namespace
+
+std::filesystem::path new_regression_path(const std::string& name) {
+  const bool is_file = name.ends_with(".toml");
+  if (!is_file && (name.empty() || name[0] == '.' || name.find('/') != std::string::npos)) {
+    throw UsageError(fmt::format("'{}' is neither a name nor a path that ends in .toml", name));
+  }
+  std::filesystem::path path = is_file ? name : "regressions/" + name + ".toml";
+  if (std::error_code unreadable; std::filesystem::exists(path, unreadable)) {
+    throw UsageError(path.string() + " exists already: choose another name, or remove it");
+  }
+  return path;
+}
+
+void save_regression(const std::filesystem::path& path, const Setting& setting,
+                     const Failure& failure) {
+  const std::string text = to_toml(regression_of(setting, failure));
+  std::error_code shown_by_fopen;
+  std::filesystem::create_directories(path.parent_path(), shown_by_fopen);
+  std::FILE* file = std::fopen(path.c_str(), "wx");
+  const bool written = file != nullptr && std::fputs(text.c_str(), file) >= 0;
+  if (file != nullptr && std::fclose(file) == 0 && written) return;
+  const std::string cause = std::strerror(errno);
+  if (file != nullptr) std::remove(path.c_str());
+  throw UsageError(fmt::format("cannot write {}: {}", path.string(), cause));
+}
+
+}  // namespace attncheck
