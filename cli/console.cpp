@@ -25,7 +25,7 @@ std::string origin(const Failure& failure) {
 std::string format_reasons(const std::string& label,
                            const std::map<std::string, int64_t>& reasons) {
   std::vector<std::pair<std::string, int64_t>> sorted(reasons.begin(), reasons.end());
-  std::ranges::stable_sort(sorted, std::greater(), &std::pair<std::string, int64_t>::second);
+  std::ranges::sort(sorted, {}, [](const auto& x) { return std::pair(-x.second, x.first); });
   std::vector<std::string> lines;
   for (const auto& [reason, count] : sorted) {
     if (lines.size() == kReasonsShown) {

@@ -124,7 +124,7 @@ class Run {
         summary_.inapplicable.emplace_back(property.name);
       }
     }
-    std::ranges::stable_sort(rotation_, {}, &Job::index);
+    std::ranges::sort(rotation_, {}, [](const Job& j) { return std::pair(j.index, j.property); });
     if (rotation_.empty() || plan_.only_given) cases_ = 0;
   }
 
