@@ -6,25 +6,15 @@
 #include <numbers>
 
 #include "fixtures/text.hpp"
+#include "properties/hints.hpp"
 #include "properties/triage.hpp"
 
 namespace attncheck {
 namespace {
 
-// Beyond this much work, trying twenty references would take longer than the run itself.
-constexpr double kMostWork = 1e9;
-
-// Whether the outputs pass against that reference, and could have failed it.
 bool fits(Trial& trial, const Outputs& outputs, const Case& c, const std::string& profile) {
-  const Numerics numerics = numerics_for(c, profile);
-  const int threads = trial.conditions.threads;
-  const auto expected = trial.kernel.op->evaluate(c, trial.inputs(), numerics, threads);
-  const Judgement judgement = judge(c, outputs, expected, numerics, threads);
-  return judgement.findings.empty() &&
-         std::ranges::all_of(judgement.tensors, [&](const TensorError& t) {
-           return !t.weak ||
-                  std::ranges::count(trial.result.findings, t.name, &Finding::tensor) == 0;
-         });
+  return attncheck::fits({trial.inputs(), outputs, trial.result.findings, trial.conditions.threads},
+                         c, profile);
 }
 
 // Runs the kernel again, as it is or as it might be declared, on the cases of one failure.
@@ -37,7 +27,7 @@ class Inquiry {
         cases_{failure.result.c},
         pool_(kernel_.command, 1) {
     // A small case fits much by chance, so a hint must fit the case that was first found as well.
-    if (failure.original != cases_[0] && kernel_.op->work(failure.original) <= kMostWork) {
+    if (failure.original != cases_[0] && kernel_.op->work(failure.original) <= kMostHintWork) {
       cases_.push_back(failure.original);
     }
   }
@@ -90,7 +80,7 @@ class Inquiry {
           return same != all.end() && fits(trial, outputs, same->instead, profile);
         });
     if (name.empty()) return "";
-    return "the result would be right for " + name +
+    return word_hints({name}, profile, {}).front() +
            declaration_for(std::ranges::find(mistakes, name, &Mistake::description)->instead);
   }
 
@@ -120,10 +110,7 @@ class Inquiry {
                                              return fits(trial, outputs, trial.c, x);
                                            });
     if (name.empty()) return "";
-    return fmt::format(
-        "fails the profile {} but fits {}: if the kernel means to round so, declare that "
-        "or pass --profile {}",
-        kernel_.profile, name, name);
+    return word_hints({}, kernel_.profile, {name}).front();
   }
 
   // Whether it is right once declared so, but perhaps for a known mistake.
@@ -219,7 +206,7 @@ std::string reproducer(const Setting& setting, const Failure& failure) {
 }  // namespace
 
 Failure explain(const Setting& setting, Failure failure) {
-  if (setting.kernel.op->work(failure.result.c) <= kMostWork) {
+  if (setting.kernel.op->work(failure.result.c) <= kMostHintWork) {
     failure.hints = Inquiry(setting, failure).hints();
   }
   failure.reproduce = reproducer(setting, failure);

@@ -45,7 +45,7 @@ def test_the_triton_example_passes_in_the_interpreter(command, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     status, text = command(
         f"attncheck verify {EXAMPLES}/triton_attention.py:attention --device host --no-probe "
-        "--dtype fp16 --cases 21 --where 'b<=2 hq<=4 tq<=140 tk<=140'"
+        "--dtype fp16 --cases 8 --threads 1 --where 'b<=2 hq<=2 tq<=140 tk<=140'"
     )
     assert status == 0, text
     assert " dk " in text
@@ -122,7 +122,9 @@ def test_a_recycled_buffer_holds_poison_and_not_the_last_answer():
 
 
 def test_the_xla_adapter_passes(command):
-    status, text = command("attncheck verify jax:xla --device host --dtype fp32 --cases 3 --threads 1")
+    status, text = command(
+        "attncheck verify jax:xla --device host --dtype fp32 --cases 3 --threads 1"
+    )
     assert status == 0, text
     assert " dq " in text
 

@@ -8,7 +8,12 @@ import pytest
 import attncheck
 
 SMALL = "softmax_attention b=2 hq=3 tq=9 d=32 dtype=fp32"
-QUICK = {"cases": 12, "properties": "accuracy", "where": "tq<=40 tk<=40", "shrink_time": 0}
+QUICK = {
+    "cases": 12,
+    "properties": "accuracy",
+    "where": "tq<=40 tk<=40 dtype=fp32",
+    "shrink_time": 0,
+}
 
 
 def failure_of(kernel, keys="", **keywords):
@@ -63,7 +68,7 @@ def test_an_lse_is_found_and_its_failure_reproduces(command):
 
 
 def test_wrong_values_outside_a_usual_limit_fail_and_name_it():
-    case = "softmax_attention hq=4 hkv=2 tq=9 d=32"
+    case = "softmax_attention hq=4 hkv=2 tq=9 d=32 dtype=fp32"
     (failure,) = attncheck.repro(kernels.first_heads_only, case).failures
     assert "add hkv=hq to its declared domain" in failure.hints[0]
 
@@ -79,7 +84,7 @@ def test_probing_prints_a_domain_that_can_be_pasted():
 
 
 def test_an_exception_is_a_refusal_only_outside_declared_limits():
-    case = "softmax_attention tq=41 d=32"
+    case = "softmax_attention tq=41 d=32 dtype=fp32"
     assert attncheck.repro(kernels.raises_when_long, case).counts == {"unsupported": 1}
     (failure,) = attncheck.repro(kernels.raises_when_long, case, domain="tq<=64").failures
     assert "in raises_when_long" in failure.message
@@ -115,7 +120,7 @@ def test_a_crash_is_shrunk_and_shows_the_python_stack():
         kernels.crashes_when_long,
         cases=1,
         properties="accuracy",
-        where="tq=4,3 tk=tq b=1 hq=1 d=16",
+        where="tq=4,3 tk=tq b=1 hq=1 d=16 dtype=fp32",
     )
     (failure,) = result.failures
     assert failure.symptom == "crash"

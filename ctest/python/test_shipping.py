@@ -11,7 +11,12 @@ import pytest
 
 import attncheck
 
-QUICK = {"cases": 6, "properties": "accuracy", "where": "tq<=40 tk<=40", "shrink_time": 0}
+QUICK = {
+    "cases": 6,
+    "properties": "accuracy",
+    "where": "tq<=40 tk<=40 dtype=fp32",
+    "shrink_time": 0,
+}
 
 
 def test_a_closure_runs_in_a_worker_and_its_failure_reproduces(command, tmp_path, monkeypatch):

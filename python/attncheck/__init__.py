@@ -2,14 +2,18 @@
 
 from attncheck._declare import Unavailable, Unsupported, UsageError, declare
 from attncheck._verify import Failure, Result, repro, verify
+from attncheck.tensors import Expected, assert_close, reference
 
 __all__ = [
+    "Expected",
     "Failure",
     "Result",
     "Unavailable",
     "Unsupported",
     "UsageError",
+    "assert_close",
     "declare",
+    "reference",
     "repro",
     "verify",
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import importlib.util
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,9 @@ import numpy as np
 from attncheck._declare import Unsupported
 from attncheck._frameworks import Backward, Forward, Framework, Tensor, choose_device
 
-_DTYPES: dict[str, Any] = {"fp32": np.float32, "fp16": np.float16}
-with contextlib.suppress(ImportError):
-    import ml_dtypes
-
-    _DTYPES["bf16"] = ml_dtypes.bfloat16
+_DTYPES = {"fp32": "float32", "fp16": "float16"}
+if importlib.util.find_spec("ml_dtypes"):
+    _DTYPES["bf16"] = "bfloat16"
 
 
 class Arrays(Framework):
@@ -32,7 +30,9 @@ class Arrays(Framework):
     def view(self, spec: Tensor) -> Any:
         if spec["dtype"] not in _DTYPES:
             raise Unsupported("NumPy has bf16 only where ml_dtypes is installed")
-        dtype = np.dtype(_DTYPES[spec["dtype"]])
+        # ml_dtypes is slow to import, so that waits for the first bf16 tensor.
+        module = importlib.import_module("ml_dtypes" if spec["dtype"] == "bf16" else "numpy")
+        dtype = np.dtype(getattr(module, _DTYPES[spec["dtype"]]))
         offset = spec["start"] + spec["offset"] * dtype.itemsize
         strides = [stride * dtype.itemsize for stride in spec["strides"]]
         # np.ndarray(buffer=) would not keep the memory mapped.

@@ -1,0 +1,72 @@
+"""Outside the checkout, a wheel and a git URL each give a command and a package that work."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+USER_TEST = """
+import torch, attncheck
+from pytorch_attention import attention
+
+def test_right(check_kernel):
+    assert "site-packages" in attncheck.__file__
+    check_kernel(lambda q, k, v: attention(q, k, v), domain="", cases=8, device="host")
+
+def test_wrong():
+    case = "softmax_attention tq=9 d=32"
+    result = attncheck.repro(lambda q, k, v: 2 * attention(q, k, v), case, in_process=True)
+    assert result.verdict == "fail"
+
+def test_tensors():
+    q, k, v = torch.randn(3, 1, 9, 2, 32)
+    attncheck.assert_close("softmax_attention", dict(q=q, k=k, v=v), dict(o=attention(q, k, v)))
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("builds")
+    inherited = {
+        k: v for k, v in os.environ.items() if not k.startswith(("ATTNCHECK", "PYTHONPATH"))
+    }
+    # With each build folder inside its source, ccache gives the second build the first's objects.
+    environment = inherited | {
+        "TMPDIR": str(scratch),
+        "CCACHE_BASEDIR": str(scratch),
+        "CCACHE_NOHASHDIR": "1",
+        "SKBUILD_BUILD_DIR": "build",
+        "SKBUILD_CMAKE_DEFINE": "ATTNCHECK_CUDA=OFF;CMAKE_CXX_COMPILER_LAUNCHER=ccache",
+    }
+
+    def run(*words, cwd):
+        done = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_main_job_runs(source, run, tmp_path):
+    target = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=ROOT)
+        (target,) = tmp_path.glob("attncheck-*-py3-none-linux_*.whl")
+    # The new environment borrows pip, PyTorch and the rest from this one.
+    venv.create(tmp_path / "env")
+    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/attncheck"
+    run(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", target, cwd=tmp_path)
+
+    assert "PASS torch:math" in run(command, "verify", "torch:math", "--cases=21", cwd=tmp_path)
+    example = "pytorch_attention.py"
+    (tmp_path / example).write_text((ROOT / "examples" / example).read_text())
+    (tmp_path / "test_user.py").write_text(USER_TEST)
+    assert "3 passed" in run(python, "-m", "pytest", "test_user.py", cwd=tmp_path)
