@@ -156,7 +156,7 @@ class Binding:
     def call(self, values: Mapping[str, object]) -> Any:
         """Calls the function with its inputs and the result of `arguments`."""
         given = {parameter.name: values[name] for name, parameter in self._bound.items()}
-        positional = []
+        positional: list[object] = []
         for p in self._parameters:
             # Decorators such as jax.custom_vjp expect tensors by position.
             leading = p.name in given and len(positional) < len(self._inputs)

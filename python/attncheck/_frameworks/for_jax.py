@@ -18,7 +18,7 @@ _CALLS_CACHED = 256  # each new shape leaves an executable behind
 class Arrays(for_numpy.Arrays):
     name = "jax"
     has_autograd = True
-    domain = ("contiguous=1",)  # type: ignore[assignment]
+    domain = ("contiguous=1",)
     notes = ("strides, guard bands and unwritten memory: JAX owns every buffer",)
 
     def __init__(self, device: str) -> None:
@@ -31,7 +31,10 @@ class Arrays(for_numpy.Arrays):
         self._calls = 0
 
     def versions(self) -> dict[str, str]:
-        return super().versions() | {"jax": jax.__version__, "jaxlib": jax.lib.__version__}
+        return super().versions() | {
+            "jax": jax.__version__,
+            "jaxlib": importlib.metadata.version("jaxlib"),
+        }
 
     def tensor(self, spec: Tensor) -> Any:
         view = self.view(spec)
