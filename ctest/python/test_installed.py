@@ -35,13 +35,15 @@ def run(tmp_path_factory):
     inherited = {
         k: v for k, v in os.environ.items() if not k.startswith(("ATTNCHECK", "PYTHONPATH"))
     }
+    defines = ["ATTNCHECK_CUDA=OFF", "CMAKE_CXX_COMPILER_LAUNCHER=ccache"]
+    defines += filter(None, [os.environ.get("SKBUILD_CMAKE_DEFINE")])
     # With each build folder inside its source, ccache gives the second build the first's objects.
     environment = inherited | {
         "TMPDIR": str(scratch),
         "CCACHE_BASEDIR": str(scratch),
         "CCACHE_NOHASHDIR": "1",
         "SKBUILD_BUILD_DIR": "build",
-        "SKBUILD_CMAKE_DEFINE": "ATTNCHECK_CUDA=OFF;CMAKE_CXX_COMPILER_LAUNCHER=ccache",
+        "SKBUILD_CMAKE_DEFINE": ";".join(defines),
     }
 
     def run(*words, cwd):
