@@ -3,11 +3,9 @@ target_compile_definitions(attncheck_cli PUBLIC ATTNCHECK_VERSION="${PROJECT_VER
 target_link_libraries(attncheck_cli
   PUBLIC attncheck_properties attncheck_log nlohmann_json::nlohmann_json)
 foreach(folder compare faults gate regress report)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
 
 add_executable(attncheck main.cpp)
-target_link_libraries(attncheck PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,attncheck_cli>" CLI11::CLI11)
+target_link_libraries(attncheck PRIVATE attncheck_cli CLI11::CLI11)
 set_target_properties(attncheck PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

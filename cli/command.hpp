@@ -27,11 +27,11 @@ struct Command {
 Command list_command();
 Command verify_command();
 Command repro_command();
-[[gnu::weak]] Command compare_command();
-[[gnu::weak]] Command reference_command();
-[[gnu::weak]] Command regress_command();
-[[gnu::weak]] Command faults_command();
-[[gnu::weak]] Command report_command();
-[[gnu::weak]] Command gate_command();
+Command compare_command();
+Command reference_command();
+Command regress_command();
+Command faults_command();
+Command report_command();
+Command gate_command();
 
 }  // namespace attncheck

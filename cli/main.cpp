@@ -61,16 +61,10 @@ void reject_unknown_words(const std::vector<Command>& commands,
 }
 
 int dispatch(int argc, char** argv) {
-  std::vector<Command> commands{
-      list_command(),
-      verify_command(),
-      repro_command(),
-      worker_command(),
+  const std::vector<Command> commands{
+      list_command(),    verify_command(), repro_command(),  compare_command(), reference_command(),
+      regress_command(), faults_command(), report_command(), gate_command(),    worker_command(),
   };
-  for (const auto make : {compare_command, reference_command, regress_command, faults_command,
-                          report_command, gate_command}) {
-    if (make) commands.push_back(make());
-  }
   CLI::App app("Checks attention kernels against fp64 references, within derived bounds.",
                "attncheck");
   app.set_version_flag("--version", "attncheck " ATTNCHECK_VERSION);

@@ -4,11 +4,13 @@
 #include <algorithm>
 #include <chrono>
 #include <numeric>
+#include <utility>
 
 #include "cli/arguments.hpp"
 #include "cli/compare/export.hpp"
 #include "cli/compare/replay.hpp"
 #include "cli/console.hpp"
+#include "cli/regress/save.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/inputs.hpp"
@@ -25,6 +27,7 @@ struct Arguments {
   std::vector<std::string> after;
   bool shrink = false;
   std::string dump;
+  std::string save;
   std::string out;
 };
 
@@ -115,6 +118,7 @@ int run(Arguments& arguments, const std::string& command_line) {
       throw UsageError("--dump needs exactly one --kernel");
     }
   }
+  auto unsaved = arguments.save.empty() ? "" : new_regression_path(arguments.save);
   ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, kernels);
 
   std::vector<Verdict> verdicts;
@@ -132,8 +136,13 @@ int run(Arguments& arguments, const std::string& command_line) {
       const auto& failures = summary.failures;
       dump(arguments.dump, setting, failures.empty() ? cases[0] : failures[0].result.c, after);
     }
+    if (!unsaved.empty() && !summary.failures.empty()) {
+      save_regression(unsaved, setting, summary.failures[0]);
+      print("saved " + std::exchange(unsaved, {}).string() + "\n");
+    }
     verdicts.push_back(summary.verdict());
   }
+  if (!unsaved.empty()) print("nothing failed, so no regression was saved\n");
   write_reports(folder);
   if (verdicts.empty()) return static_cast<int>(Verdict::unchecked);
   return static_cast<int>(
@@ -154,6 +163,7 @@ Command repro_command() {
                   {"--after", &a->after, "A case to call first in the same process"},
                   {"--shrink", &a->shrink, "Shrink a case that fails"},
                   {"--dump", &a->dump, "Save its tensors as .safetensors, with a PyTorch script"},
+                  {"--save", &a->save, "Write the first failure to regressions/NAME.toml"},
                   {"--out", &a->out, "A folder for the results"}} +
               a->kernel.flags(),
           .run = [a](const std::string& command_line) { return run(*a, command_line); }};

@@ -1,4 +1,4 @@
-/* The C interface between attncheck and a kernel under test. docs/kernels.md explains it. */
+/* The C interface between attncheck and a kernel under test. docs/plugins.md explains it. */
 #ifndef ATTNCHECK_KERNEL_H
 #define ATTNCHECK_KERNEL_H
 

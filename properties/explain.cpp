@@ -7,6 +7,7 @@
 
 #include "fixtures/text.hpp"
 #include "properties/hints.hpp"
+#include "properties/shrink.hpp"
 #include "properties/triage.hpp"
 
 namespace attncheck {
@@ -52,35 +53,37 @@ class Inquiry {
   // A function with another convention is often written in plain framework operations as well.
   [[nodiscard]] std::string lenient() const { return kernel_.profile + "+unfused"; }
 
-  // The first candidate that fits what the kernel gives for each of the cases.
+  // The candidates that fit what the kernel gives for each of the cases.
   template <class Fits>
-  std::string first_fitting(const Kernel& kernel, std::vector<std::string> candidates, Fits test) {
+  std::vector<std::string> all_fitting(const Kernel& kernel, std::vector<std::string> candidates,
+                                       Fits test) {
     for (const Case& c : cases_) {
       if (candidates.empty()) break;
       Trial trial(kernel, pool_, c, setting_.conditions);
       try {
         const Outputs outputs = trial.run(trial.call());
-        if (trial.judge(outputs) && &kernel == &kernel_) return "";
+        if (trial.judge(outputs) && &kernel == &kernel_) return {};
         std::erase_if(candidates, [&](const auto& x) { return !test(trial, outputs, x); });
       } catch (const Trial::Ended&) {
-        return "";
+        return {};
       }
     }
-    return candidates.empty() ? "" : candidates.front();
+    return candidates;
   }
 
   std::string mistake(const std::string& profile) {
     const auto mistakes = kernel_.op->mistakes(cases_[0]);
     std::vector<std::string> names(mistakes.size());
     std::ranges::transform(mistakes, names.begin(), &Mistake::description);
-    const std::string name =
-        first_fitting(kernel_, names, [&](Trial& trial, const Outputs& outputs, const auto& x) {
+    const auto fitting =
+        all_fitting(kernel_, names, [&](Trial& trial, const Outputs& outputs, const auto& x) {
           const auto all = kernel_.op->mistakes(trial.c);
           const auto same = std::ranges::find(all, x, &Mistake::description);
           return same != all.end() && fits(trial, outputs, same->instead, profile);
         });
-    if (name.empty()) return "";
-    return word_hints({name}, profile, {}).front() +
+    if (fitting.empty()) return "";
+    const std::string& name = fitting.front();
+    return word_hints(fitting, profile, {}).front() +
            declaration_for(std::ranges::find(mistakes, name, &Mistake::description)->instead);
   }
 
@@ -104,13 +107,43 @@ class Inquiry {
     return "";
   }
 
+  // One case can fit a rounding that the kernel does not make. Large scores, scores with a common
+  // part and a long sum tell the roundings apart, so the profiles that fit those too are preferred.
+  std::vector<std::string> likeliest(const std::vector<std::string>& profiles) {
+    Case plain = cases_[0];
+    for (const auto& key : optional_keys(plain)) {
+      if (!key.ends_with(".dtype") && holds(kernel_.domain, plain.without(key)))
+        plain = plain.without(key);
+    }
+    for (const auto& dimension : plain.signature->dimensions) {
+      if (dimension.axis == Axis::token) plain = plain.with(dimension.name, 64);
+    }
+    std::vector<Case> telling{plain.with("inputs", "peaked"),
+                              plain.with("inputs", "positive").with("gain", 3)};
+    for (const auto& dimension : plain.signature->dimensions) {
+      if (dimension.axis == Axis::token) telling.push_back(plain.with(dimension.name, 2048));
+    }
+    auto likely = profiles;
+    for (const Case& c : telling) {
+      if (!holds(kernel_.domain, c) || kernel_.op->work(c) > kMostHintWork / 10) continue;
+      Trial trial(kernel_, pool_, c, setting_.conditions);
+      try {
+        const Outputs outputs = trial.run(trial.call());
+        std::erase_if(likely, [&](const auto& x) { return !fits(trial, outputs, trial.c, x); });
+      } catch (const Trial::Ended&) {
+        continue;
+      }
+    }
+    return likely.empty() ? profiles : likely;
+  }
+
   std::string rounding() {
-    const std::string name = first_fitting(kernel_, looser_profiles(kernel_.profile),
-                                           [](Trial& trial, const Outputs& outputs, const auto& x) {
-                                             return fits(trial, outputs, trial.c, x);
-                                           });
-    if (name.empty()) return "";
-    return word_hints({}, kernel_.profile, {name}).front();
+    const auto fitting = all_fitting(kernel_, looser_profiles(kernel_.profile),
+                                     [](Trial& trial, const Outputs& outputs, const auto& x) {
+                                       return fits(trial, outputs, trial.c, x);
+                                     });
+    if (fitting.empty()) return "";
+    return word_hints({}, kernel_.profile, likeliest(fitting)).at(0);
   }
 
   // Whether it is right once declared so, but perhaps for a known mistake.
@@ -121,7 +154,7 @@ class Inquiry {
                return fits(trial, outputs, mistake.instead, profile);
              });
     };
-    return !first_fitting(declared, {lenient()}, test).empty();
+    return !all_fitting(declared, {lenient()}, test).empty();
   }
 
   std::string lse_base(const Finding& finding) {

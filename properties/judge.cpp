@@ -8,6 +8,7 @@
 #include "fixtures/parallel.hpp"
 #include "properties/locate.hpp"
 #include "properties/statistics.hpp"
+#include "properties/through.hpp"
 
 namespace attncheck {
 namespace {
@@ -102,6 +103,7 @@ std::optional<Finding> judge_tensor(const Comparison& x, TensorError& error) {
     }
     if (!x.is_checked(i)) continue;
     ++error.checked;
+    error.not_finite += !std::isfinite(got) && std::isfinite(x.expected.value.values[i]);
     error.weak = error.weak || x.may_overflow(i);
     if (std::isfinite(got) && std::isfinite(x.expected.value.values[i])) {
       measure(x, i, share, error);
@@ -135,16 +137,12 @@ Judgement judge(const Case& c, const Outputs& outputs, const Expectations& expec
   parallel_for(std::ssize(operands), threads, [&](int64_t i) {
     const Operand& operand = *operands[i];
     const DType dtype = outputs.dtypes.at(operand.name);
-    const Format& own = info(dtype).format;
-    const bool cast_back = numerics.cast_operands && operand.role != Role::statistic &&
-                           !numerics.tf32_operands &&
-                           (own.digits > numerics.work.digits || own.max > numerics.work.max);
     findings[i] = judge_tensor({.name = operand.name,
                                 .axes = c.axes(operand),
                                 .got = outputs.values.at(operand.name),
                                 .expected = expected.at(operand.name),
                                 .dtype = dtype,
-                                .through = cast_back ? std::optional(numerics.work) : std::nullopt,
+                                .through = passes_through(operand, dtype, numerics),
                                 .empty = outputs.lse_empty},
                                judgement.tensors[i]);
   });

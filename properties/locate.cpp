@@ -33,7 +33,8 @@ std::string along_axis(char axis, const std::set<int64_t>& wrong, int64_t size, 
   const int64_t first = *wrong.begin();
   const int64_t last = *wrong.rbegin();
   const double covered = double(last - first + 1) / double(size);
-  if (covered == 1 || (first != size - 1 && std::pow(covered, double(failing - 1)) > 0.01))
+  if (covered == 1 || (covered > 0.75 && size > 8) ||
+      (first != size - 1 && std::pow(covered, double(failing - 1)) > 0.01))
     return "";
   if (first == size - 1) return "only the last " + noun(axis);
   if (first == last) return fmt::format("only {} {}", noun(axis), first);
@@ -57,6 +58,8 @@ std::string constant_factor(const Comparison& x) {
   const double factor = product / norm;
   if (!std::isfinite(factor) || x.got.size() < 4) return "";
   if (std::ranges::all_of(x.got.values, [](double got) { return got == 0; })) return "all zeros";
+  // So near to 1, the slack below would explain the errors, and not the factor.
+  if (std::abs(factor - 1) < info(x.dtype).format.u()) return "";
   for (int64_t i = 0; i < x.got.size(); ++i) {
     // Dividing moves the last rounding to another place in its binade.
     const double got = x.got.values[i] / factor;

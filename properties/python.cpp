@@ -62,15 +62,19 @@ bool is_python(const std::string& name) {
          (name.find(':') != std::string::npos && !contains(bundled_kernel_names(), name));
 }
 
+std::string python_interpreter() {
+  const char* named = std::getenv("ATTNCHECK_PYTHON");
+  return named != nullptr && *named != '\0' ? named : "python3";
+}
+
 std::vector<std::string> python_command(const KernelRequest& request) {
   const bool adapter = request.name.starts_with("torch:") || request.name.starts_with("jax:");
   if (adapter) find_named(kAdapters, "adapter", request.name);
   json setup{
       {"name", request.name}, {"adapter", adapter}, {"device", request.device}, {"op", request.op}};
   for (const Operator* op : operators()) setup["operators"].push_back(describe(op->signature));
-  const char* python = std::getenv("ATTNCHECK_PYTHON");
-  std::vector<std::string> command{python != nullptr && *python != '\0' ? python : "python3", "-c",
-                                   kStart, package_parent(request.executable),
+  std::vector<std::string> command{python_interpreter(), "-c", kStart,
+                                   package_parent(request.executable),
                                    setup.dump(-1, ' ', false, json::error_handler_t::replace)};
   command.insert(command.end(), request.declarations.begin(), request.declarations.end());
   return command;

@@ -19,6 +19,9 @@ std::span<const Adapter> adapters();
 // True for file.py:function, module:function, an adapter, and a function that was pickled.
 bool is_python(const std::string& name);
 
+// $ATTNCHECK_PYTHON, or python3.
+std::string python_interpreter();
+
 // Declarations, as in "layout=bhtd", may be appended. Throws UsageError for a misspelt adapter.
 std::vector<std::string> python_command(const KernelRequest& request);
 

@@ -61,6 +61,9 @@ struct TensorError {
   double atol = 0;  // the least that passes beside an rtol of 2u, the dtype's epsilon
 };
 
+// In place of a property, where the inputs came from a file and not from the case line.
+inline constexpr const char* kSavedTensors = "compare";
+
 struct Result {
   std::string kernel;
   std::string device;  // "cuda" or "host"

@@ -16,7 +16,7 @@ namespace attncheck {
 namespace {
 
 // Far slower than any working kernel, in the units of Operator::work for each second.
-constexpr double kSlowestHost = 2e6;
+constexpr double kSlowestHost = 1e6;
 constexpr double kSlowestGpu = 2e9;
 
 // What AMP, views and empty batches bring is nothing that a declaration of limits speaks of.
@@ -30,6 +30,7 @@ bool is_plain(const Case& c) {
 void merge(std::vector<TensorError>& kept, const TensorError& error) {
   const auto same = std::ranges::find(kept, error.name, &TensorError::name);
   if (same == kept.end()) return kept.push_back(error);
+  same->not_finite = std::max(same->not_finite, error.not_finite);
   for (const auto figure :
        {&TensorError::share, &TensorError::systematic_share, &TensorError::max_abs,
         &TensorError::max_rel, &TensorError::max_ulps, &TensorError::rms, &TensorError::atol}) {

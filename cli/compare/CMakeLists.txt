@@ -1,6 +1,3 @@
-add_subdirectory(${PROJECT_SOURCE_DIR}/fixtures/files ${PROJECT_BINARY_DIR}/fixtures/files)
-target_sources(attncheck_properties PRIVATE ${PROJECT_SOURCE_DIR}/properties/hints.cpp)
-
 # The executable carries these Python sources, so that it needs no package beside it.
 set(scripts ${PROJECT_SOURCE_DIR}/python/attncheck/_pt.py ${CMAKE_CURRENT_SOURCE_DIR}/script.py.in
             ${CMAKE_CURRENT_SOURCE_DIR}/softmax_attention.py.in)

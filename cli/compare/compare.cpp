@@ -91,7 +91,7 @@ Verdict judge_saved(const Session& session, const Kernel& saved) {
   }
   const Result result{.kernel = saved.name,
                       .device = saved.device,
-                      .property = "accuracy",
+                      .property = kSavedTensors,
                       .c = dump.c,
                       .outcome = findings.empty() ? Outcome::pass : Outcome::fail,
                       .weak = weak,

@@ -12,6 +12,7 @@
 #include "fixtures/text.hpp"
 #include "properties/arena.hpp"
 #include "properties/process.hpp"
+#include "properties/python.hpp"
 
 namespace attncheck {
 namespace {
@@ -19,11 +20,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr double kMostUnpackingSeconds = 3600;
-
-std::string python_interpreter() {
-  const char* named = std::getenv("ATTNCHECK_PYTHON");
-  return named != nullptr && *named != '\0' ? named : "python3";
-}
 
 }  // namespace
 

@@ -6,6 +6,7 @@
 #include "cli/arguments.hpp"
 #include "cli/console.hpp"
 #include "cli/regress/check.hpp"
+#include "cli/report/report.hpp"
 #include "fixtures/text.hpp"
 #include "properties/results_file.hpp"
 
@@ -160,6 +161,7 @@ int run(const Arguments& arguments, const std::string& command_line) {
     const Verdict own = run.finish();
     if (kernels_named || own == Verdict::failed) verdict = worse(verdict, own);
   }
+  write_reports(folder);
   if (!kernels_named && checked.size() < regressions.size()) {
     verdict = worse(verdict, Verdict::unchecked);
   }

@@ -126,7 +126,9 @@ InputClass classify(const Case& c) {
 }
 
 void Figures::add(const Result& result, bool repeated) {
-  const InputClass inputs = classify(result.c);
+  const InputClass inputs = result.property == kSavedTensors
+                                ? InputClass{kMixedRank + 1, "saved", "tensors from a file"}
+                                : classify(result.c);
   if (result.outcome == Outcome::pass) add_tolerances(*this, result, inputs, repeated);
   if (repeated) return;
   if (inputs.rank <= kLastPlottedRank) add_curves(*this, result);

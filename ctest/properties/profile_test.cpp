@@ -41,7 +41,7 @@ INSTANTIATE_TEST_SUITE_P(
         Rounding{"rounded_sum", "tensor_core", "tq=100 d=32", "tensor_core+rounded_sum"},
         Rounding{"scaled_query", "tensor_core", "tq=100 d=32 dtype=fp16 inputs=peaked",
                  "tensor_core+scaled_query"},
-        Rounding{"scores", "tensor_core", "tq=100 d=32 dtype=fp16 inputs=negative gain=0.1",
+        Rounding{"scores", "tensor_core", "tq=100 d=64 dtype=fp16 inputs=positive gain=3",
                  "tensor_core+scores"},
         Rounding{"block_sums", "tensor_core", "tq=16 tk=2049 d=32 dtype=fp16",
                  "tensor_core+block_sums"},

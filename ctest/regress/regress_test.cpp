@@ -173,5 +173,15 @@ TEST_F(Regress, ASavedFailureKeepsItsPromiseAndIsNeverOverwritten) {
   EXPECT_EQ(read_file(path), "mine");
 }
 
+TEST_F(Regress, ReproSavesAFailureThatRegressThenRuns) {
+  const std::string kernel = " --device host --kernel " + shell_quote(seeded("dk_not_scaled"));
+  const std::string here = "cd " + shell_quote(scratch / "") + " && attncheck ";
+  EXPECT_EQ(
+      shell(here + "repro 'softmax_attention tq=9 d=16 dtype=fp16' --save mine" + kernel).status,
+      1);
+  EXPECT_EQ(shell(here + "regress regressions/mine.toml" + kernel).status, 1);
+  EXPECT_EQ(shell(here + "regress regressions/mine.toml --device host --kernel flash").status, 0);
+}
+
 }  // namespace
 }  // namespace attncheck::test

@@ -15,7 +15,7 @@ _DECLARED: dict[tuple[str, str], Declarations] = {
     # Its backward pass stores dP in the dtype of the inputs. XLA has no fp16 product for a CPU.
     ("xla", "host"): {"domain": f"{_ALL} dtype=bf16,fp32", "profile": "default+scores"},
     ("xla", "cuda"): {"domain": _ALL, "profile": "default+scores"},
-    ("cudnn", "cuda"): {"domain": f"{_ALL} dtype=fp16,bf16 d%8=0 d<=128"},
+    ("cudnn", "cuda"): {"domain": f"{_ALL} dtype=fp16,bf16 d%8=0 d<=128 tq%2=0 tk%2=0"},
 }
 
 
