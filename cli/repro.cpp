@@ -60,6 +60,24 @@ std::vector<Case> read_cases(const std::vector<std::string>& words) {
   return is_path ? read_case_file(words[0]) : std::vector{parse_case(join(words, " "))};
 }
 
+// What a case that did not fail has left unchecked, of all that its line asks for.
+std::string omission(const Case& asked, const Result& result) {
+  if (result.outcome != Outcome::pass) return asked.line() + " was not compared";
+  const auto is_gradient = [&](const TensorError& t) {
+    return asked.operand(t.name).is_backward();
+  };
+  const bool wants_gradients = asked.keys.contains("grad") && asked.has_backward();
+  if (wants_gradients && std::ranges::none_of(result.tensors, is_gradient)) {
+    return "gradients were asked for, and none was compared";
+  }
+  for (const TensorError& tensor : result.tensors) {
+    if (tensor.not_finite == 0) continue;
+    return fmt::format("{} elements of {} are NaN or infinite, which an overflow could explain",
+                       tensor.not_finite, tensor.name);
+  }
+  return "";
+}
+
 Summary run_kernel(const Setting& setting, const Property& property, const std::vector<Case>& cases,
                    const std::vector<Case>& after, ResultsFolder& folder) {
   Summary summary;
@@ -71,6 +89,10 @@ Summary run_kernel(const Setting& setting, const Property& property, const std::
     folder.add(result);
     if (result.outcome != Outcome::fail) {
       print(format_result(setting.kernel, result));
+      if (const auto cause = omission(c, result); !cause.empty()) {
+        summary.omissions.push_back(cause);
+        if (result.outcome == Outcome::pass) print("NOT CHECKED: " + cause + "\n\n");
+      }
       continue;
     }
     const Failure failure =
@@ -120,6 +142,8 @@ int run(Arguments& arguments, const std::string& command_line) {
   }
   auto unsaved = arguments.save.empty() ? "" : new_regression_path(arguments.save);
   ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, kernels);
+
+  folder.open();
 
   std::vector<Verdict> verdicts;
   for (const Kernel& kernel : kernels) {

@@ -8,6 +8,7 @@
 #include "cli/console.hpp"
 #include "cli/progress.hpp"
 #include "cli/report/report.hpp"
+#include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -19,16 +20,40 @@ struct Arguments {
   std::string out;
 };
 
+// Those that both the kernel's domain and the plan allow.
+std::vector<std::string> own_dtypes(const Kernel& kernel, const Plan& plan) {
+  const Signature& signature = kernel.op->signature;
+  Where clauses = parse_where(signature, plan.where);
+  clauses.insert(clauses.end(), kernel.domain.begin(), kernel.domain.end());
+  std::erase_if(clauses, [](const Clause& clause) { return clause.key != "dtype"; });
+  std::vector<std::string> names;
+  for (const DTypeInfo& dtype : kDTypes) {
+    const std::string name(dtype.name);
+    if (holds(clauses, {.signature = &signature, .keys = {{"dtype", name}}})) names.push_back(name);
+  }
+  return names;
+}
+
 int run(const Arguments& arguments, const std::string& command_line) {
   const Plan plan = arguments.plan.plan(arguments.kernel.conditions());
-  const auto kernels = arguments.kernel.kernels();
+  auto kernels = arguments.kernel.kernels();
+  // A bundled kernel that nobody named is asked only for the dtypes that it has.
+  const bool named = !arguments.kernel.names.empty();
+  if (!named)
+    std::erase_if(kernels, [&](const Kernel& kernel) { return own_dtypes(kernel, plan).empty(); });
+  if (kernels.empty())
+    throw UsageError("no bundled kernel has a dtype that meets '" + plan.where + "'");
   ResultsFolder folder(arguments.out,
                        {command_line, ATTNCHECK_VERSION, plan.seed, plan.shard, plan.shards,
                         describe_selection(plan)},
                        kernels);
-  Verdict verdict = kernels.empty() ? Verdict::unchecked : Verdict::passed;
-  for (const Kernel& kernel : kernels)
-    verdict = worse(verdict, verify_aloud(kernel, plan, folder).verdict());
+  Verdict verdict = Verdict::passed;
+  for (const Kernel& kernel : kernels) {
+    Plan own = plan;
+    if (!named && !arguments.plan.dtypes.empty())
+      own.where += " dtype=" + join(own_dtypes(kernel, plan), ",");
+    verdict = worse(verdict, verify_aloud(kernel, own, folder).verdict());
+  }
   write_reports(folder);
   return static_cast<int>(verdict);
 }
@@ -62,8 +87,11 @@ Summary verify_aloud(const Kernel& kernel, const Plan& plan, ResultsFolder& fold
     bar.clear();
     print(format_failure(kernel, failure));
   };
-  Summary summary = verify(
-      kernel, plan, {.on_result = on_result, .on_failure = on_failure, .amend = review.result});
+  Summary summary = verify(kernel, plan,
+                           {.on_start = [&] { folder.open(); },
+                            .on_result = on_result,
+                            .on_failure = on_failure,
+                            .amend = review.result});
   review.summary(summary);
   folder.finish(kernel, summary);
   bar.clear();

@@ -39,7 +39,7 @@ class Inquiry {
         finding.symptom == Symptom::out_of_bound || finding.symptom == Symptom::systematic;
     std::string hint;
     if (wrong) hint = mistake(kernel_.profile);
-    if (wrong && hint.empty()) hint = rounding();
+    if (wrong && hint.empty() && may_be_rounding(finding)) hint = rounding();
     if (kernel_.is_function && finding.symptom != Symptom::hang) {
       if (wrong && hint.empty()) hint = mistake(lenient());
       if (wrong && hint.empty()) hint = lse_base(finding);
@@ -143,7 +143,13 @@ class Inquiry {
                                        return fits(trial, outputs, trial.c, x);
                                      });
     if (fitting.empty()) return "";
-    return word_hints({}, kernel_.profile, likeliest(fitting)).at(0);
+    // Plain framework operations round in several places, and each of those alone may fit a case.
+    const bool unfused = kernel_.is_function && contains(fitting, "unfused") &&
+                         (fitting[0].ends_with("scaled_query") || fitting[0].ends_with("scores") ||
+                          fitting[0].ends_with("rounded_sum"));
+    return word_hints({}, kernel_.profile,
+                      unfused ? std::vector<std::string>{"unfused"} : likeliest(fitting))
+        .at(0);
   }
 
   // Whether it is right once declared so, but perhaps for a known mistake.

@@ -17,6 +17,10 @@ bool fits(const Evidence& evidence, const Case& c, const std::string& profile) {
          });
 }
 
+bool may_be_rounding(const Finding& finding) {
+  return !finding.where.starts_with("a constant factor");
+}
+
 std::vector<std::string> word_hints(const std::vector<std::string>& mistakes,
                                     const std::string& profile,
                                     const std::vector<std::string>& looser) {

@@ -19,6 +19,9 @@ struct Evidence {
 // Whether the outputs pass against that reference, and could have failed it.
 bool fits(const Evidence& evidence, const Case& c, const std::string& profile);
 
+// No rounding multiplies a whole tensor by one factor.
+bool may_be_rounding(const Finding& finding);
+
 // Words the first of the mistakes that fit, or else the first of the looser profiles that do.
 std::vector<std::string> word_hints(const std::vector<std::string>& mistakes,
                                     const std::string& profile,

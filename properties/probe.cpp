@@ -117,6 +117,7 @@ class Probe {
         fmt::format("most of what it refused when probed; to declare the rest as its domain:\n"
                     "  @attncheck.declare({})",
                     join(found_, ", ")));
+    for (const auto& [kind, example] : said_) kernel_.notes.push_back("  it said: " + example);
   }
 
  private:
@@ -135,7 +136,16 @@ class Probe {
     return inconsistency(c).empty() && holds(kernel_.domain, c);
   }
 
-  bool refuses(const Case& c) { return broken_ < kMostBroken && is_refusal(call(c)); }
+  bool refuses(const Case& c) {
+    if (broken_ >= kMostBroken) return false;
+    const Reply reply = call(c);
+    if (!is_refusal(reply)) return false;
+    // An exception may be a bug and no limit, so each kind is shown.
+    const std::string line = reply.message.substr(0, reply.message.find('\n')).substr(0, 120);
+    said_.emplace(join(split(line, "0123456789"), ""),
+                  line + "  (" + c.line().substr(signature_.name.size() + 1) + ")");
+    return true;
+  }
 
   void narrow(const std::string& clause) {
     clauses_.push_back(clause);
@@ -249,6 +259,7 @@ class Probe {
 
   static constexpr int kMostBroken = 2;
 
+  std::map<std::string, std::string> said_;  // one refusal of each kind
   Kernel& kernel_;
   const Signature& signature_;
   WorkerPool& pool_;

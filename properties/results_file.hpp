@@ -34,11 +34,11 @@ class ResultsFolder {
   // Replaces an earlier run's files, though not before there is something to write.
   ResultsFolder(std::filesystem::path folder, RunInfo info, std::vector<Kernel> kernels);
 
+  // Makes the files, if nothing has yet.
+  void open();
   void add(const Result& result);
   void add(const Failure& failure);
   void finish(const Kernel& kernel, const Summary& summary);
-  // Makes the files, if nothing has yet.
-  void open();
   [[nodiscard]] const std::filesystem::path& path() const { return folder_; }
 
  private:

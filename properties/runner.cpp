@@ -10,6 +10,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
+#include "properties/shrink.hpp"
 
 namespace attncheck {
 namespace {
@@ -37,7 +38,7 @@ struct Group {
 
 bool look_alike(const Result& a, const Result& b) {
   return a.findings[0].symptom == b.findings[0].symptom &&
-         a.findings[0].tensor == b.findings[0].tensor;
+         a.findings[0].tensor == b.findings[0].tensor && is_gross(a) == is_gross(b);
 }
 
 // Shrunk cases that differ in nothing but their data, their dtype and their head dims.
@@ -76,6 +77,7 @@ class Run {
   }
 
   Summary run() && {
+    observer_.on_start();
     parallel_for(plan_.conditions.threads, plan_.conditions.threads, [&](int64_t) {
       try {
         work();
@@ -85,6 +87,7 @@ class Run {
       }
     });
     report_failures();
+    note_omissions();
     summary_.seconds = elapsed();
     return std::move(summary_);
   }
@@ -106,9 +109,11 @@ class Run {
   // Each property takes as many turns in the rotation as its weight, and all take one early.
   void plan_rotation() {
     const Kernel& kernel = setting_.kernel;
-    if (!generate({.op = kernel.op, .has_backward = true}, find_property("accuracy"),
-                  setting_.where, 0, 0) &&
-        std::ranges::none_of(setting_.where, [](const Clause& x) { return is_trait(x.key); })) {
+    const auto can_draw = [&](const Property& property) {
+      return generate({.op = kernel.op, .has_backward = true}, property, setting_.where, 0, 0)
+          .has_value();
+    };
+    if (std::ranges::none_of(properties(), can_draw)) {
       throw UsageError(
           fmt::format("no case of {} meets '{}'", kernel.op->signature.name, plan_.where));
     }
@@ -191,6 +196,40 @@ class Run {
       ++group->cases;
     } else {
       groups_.push_back({.first = result, .history = std::move(finished.history)});
+    }
+  }
+
+  // What the conditions ask for by name must have been compared.
+  void note_omissions() {
+    const Signature& signature = setting_.kernel.op->signature;
+    const auto allowed = [&](const std::string& key, const std::string& value) {
+      return std::ranges::all_of(setting_.where, [&](const Clause& clause) {
+        return clause.key != key || clause.holds({.signature = &signature, .keys = {{key, value}}});
+      });
+    };
+    if (summary_.cases.passed == 0 || plan_.shards > 1) return;
+    const bool names_dtypes = std::ranges::any_of(
+        setting_.where, [](const Clause& x) { return x.key == "dtype" && x.relation == "="; });
+    for (const DTypeInfo& dtype : kDTypes) {
+      const std::string name(dtype.name);
+      if (names_dtypes && allowed("dtype", name) && !summary_.shares.contains(dtype.dtype)) {
+        summary_.omissions.push_back("no case in " + name + " passed");
+      }
+    }
+    const bool saw_gradient = std::ranges::any_of(signature.operands, [&](const Operand& x) {
+      return x.is_backward() && summary_.evidence.contains(x.name);
+    });
+    // Unlike attncheck.Unsupported, an exception of another kind may be a bug.
+    const bool raised = std::ranges::any_of(summary_.backward_refusals, [](const auto& refusal) {
+      return refusal.first.find("Error: ") != std::string::npos &&
+             !refusal.first.starts_with("NotImplementedError");
+    });
+    if (saw_gradient) return;
+    if (raised) {
+      summary_.omissions.emplace_back(
+          "every backward pass raised an exception; if there is none, declare backward=False");
+    } else if (!allowed("grad", "none")) {
+      summary_.omissions.emplace_back("gradients were asked for, and none was compared");
     }
   }
 

@@ -38,6 +38,7 @@ std::string describe_selection(const Plan& plan);
 
 // Called by one thread at a time.
 struct Observer {
+  std::function<void()> on_start = [] {};  // once the plan has been found valid
   std::function<void(const Result&, double progress)> on_result = [](const Result&, double) {};
   std::function<void(const Failure&)> on_failure = [](const Failure&) {};
   // May change a result before it counts, as to make a failure a known one.

@@ -52,6 +52,13 @@ void shrink_sizes(const Case& c, Axis axis, std::vector<Case>& out) {
 
 }  // namespace
 
+bool is_gross(const Result& result) {
+  constexpr double kGrossShare = 32;
+  return result.findings.at(0).symptom == Symptom::out_of_bound &&
+         std::ranges::any_of(result.tensors,
+                             [](const TensorError& t) { return t.share > kGrossShare; });
+}
+
 std::vector<std::string> optional_keys(const Case& c) {
   std::vector<std::string> keys;
   for (const auto& [key, value] : simplified(c).keys) {

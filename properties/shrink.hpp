@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "fixtures/case.hpp"
+#include "properties/result.hpp"
 
 namespace attncheck {
 
@@ -14,6 +14,10 @@ std::vector<Case> smaller_cases(const Case& c);
 
 // Follows the shrink tree to a case none of whose children `fails`.
 Case shrink(const Case& c, const std::function<bool(const Case&)>& fails);
+
+// Whether an error is far beyond any rounding. Such a failure is neither grouped with one that is
+// just outside its bound, nor shrunk into one.
+bool is_gross(const Result& result);
 
 // The keys that a case can do without: not its sizes, its dtype or its seed.
 std::vector<std::string> optional_keys(const Case& c);

@@ -19,7 +19,9 @@ Result run_case(const Setting& setting, WorkerPool& pool, const Property& proper
                 const std::vector<Case>& after) {
   for (const Case& earlier : after) {
     Trial trial(setting.kernel, pool, earlier, setting.conditions);
-    check({.check = [](Trial& t) { t.run(t.call()); }}, trial);
+    Result result = check({.name = "accuracy", .check = [](Trial& t) { t.run(t.call()); }}, trial);
+    // Its worker is gone, so the case would no longer follow it.
+    if (!result.findings.empty() && result.findings[0].symptom <= Symptom::hang) return result;
   }
   Trial trial(setting.kernel, pool, c, setting.conditions);
   return check(property, trial);
@@ -31,6 +33,7 @@ class Triage {
       : setting_(setting),
         property_(find_property(failed.property)),
         symptom_(failed.findings.front().symptom),
+        gross_(is_gross(failed)),
         pool_(setting.kernel.command, 1),
         failure_{.result = failed, .original = failed.c} {}
 
@@ -46,7 +49,8 @@ class Triage {
 
  private:
   [[nodiscard]] bool fails_alike(const Result& result) const {
-    return !result.findings.empty() && result.findings.front().symptom == symptom_;
+    return !result.findings.empty() && result.findings.front().symptom == symptom_ &&
+           (!gross_ || is_gross(result));
   }
 
   [[nodiscard]] bool has_time() const {
@@ -168,6 +172,7 @@ class Triage {
   const Setting& setting_;
   const Property& property_;
   Symptom symptom_;
+  bool gross_;
   WorkerPool pool_;
   Failure failure_;
   Clock::time_point start_ = Clock::now();

@@ -41,7 +41,7 @@ class Evaluation {
         kv_heads_(c.integer("hkv")),
         group_(c.integer("hq") / kv_heads_),
         scale_(scale(c)) {
-    const int64_t count = c.integer("tq");
+    const int64_t count = c.integer("b") > 0 ? c.integer("tq") : 0;
     const int64_t sample = c.integer("sample");
     const int64_t offset = diagonal(c);
     for (int64_t i = 0; i < count; ++i) {

@@ -130,6 +130,14 @@ std::pair<Lines, Lines> backward_lines(const Slice& slice, const Lines& s, const
            score_gradient(element(p, i, j), element(dp, i, j), query, slice.scale, along_query));
   });
   ds.overflows |= dp.overflows;
+  // A scale of 0 hides dS from the check of its rounding, and a kernel may round dS first.
+  if (slice.scale == 0) {
+    const Format format = weight_format(slice.numerics);
+    each_visible([&](int64_t i, int64_t j, const QueryState& query) {
+      const Scalar unscaled = score_gradient(element(p, i, j), element(dp, i, j), query, 1, false);
+      ds.overflows |= std::abs(unscaled.value) + reach(unscaled) > format.max;
+    });
+  }
   round_score_gradients(ds, slice);
   return {std::move(p), std::move(ds)};
 }

@@ -136,6 +136,7 @@ std::vector<std::string> reference_hints(const Dump& dump, const std::vector<Fin
     if (trier.fits(dump, mistake.instead, profile))
       return word_hints({mistake.description}, profile, {});
   }
+  if (!may_be_rounding(findings.front())) return {};
   for (const auto& looser : looser_profiles(profile)) {
     if (trier.fits(dump, dump.c, looser)) return word_hints({}, profile, {looser});
   }

@@ -23,6 +23,15 @@ bool has(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
 }
 
+// A shared library that may have been built from the repository.
+bool is_own_library(std::string_view name) {
+  const size_t suffix = name.find(".so");
+  return name.starts_with("lib") && (name.ends_with(".so") || has(name, ".so.")) &&
+         !contains({"libc", "libm", "libdl", "librt", "libpthread", "libgomp", "libgcc_s",
+                    "libstdc++", "libcuda", "libcudart", "libcublas", "libcublasLt", "libcudnn"},
+                   name.substr(0, suffix));
+}
+
 class Search {
  public:
   explicit Search(const Repository& repository) : repository_(repository) {}
@@ -48,7 +57,9 @@ class Search {
 
  private:
   void add(const std::string& file) {
-    if (sources_.files.insert(file).second) waiting_.push_back(file);
+    if (!sources_.files.insert(file).second) return;
+    waiting_.push_back(file);
+    if (fs::is_symlink(repository_.root / file)) add(in_repository(repository_.root / file));
   }
 
   // Search paths are unknown, so every file of that name counts.
@@ -73,7 +84,7 @@ class Search {
       end = std::min(bytes.find('\0', start), bytes.size());
       const std::string_view word(bytes.data() + start, end - start);
       has_files |= word == "crtstuff.c";
-      if (word.ends_with(".so") && word.starts_with("lib") && !path.ends_with(word))
+      if (is_own_library(word) && !path.ends_with(word))
         sources_.doubt = "it loads " + std::string(word);
       if (word.size() < 256 && has(word, ".c")) words.emplace(word);
     }

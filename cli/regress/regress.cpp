@@ -138,8 +138,14 @@ int run(const Arguments& arguments, const std::string& command_line) {
     return 0;
   }
   const Conditions conditions = arguments.kernel.conditions();
-  const auto kernels = arguments.kernel.kernels();
+  auto kernels = arguments.kernel.kernels();
+  std::erase_if(kernels, [&](const Kernel& kernel) {
+    return arguments.kernel.names.empty() && std::ranges::none_of(regressions, [&](const auto& x) {
+             return promises_demands(kernel, x);
+           });
+  });
   ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, kernels);
+  folder.open();
 
   // With no kernel named, each regression is asked of the bundled ones that declare its demands,
   // and one of them must check it.

@@ -39,6 +39,11 @@ Regression regression_of(const Setting& setting, const Failure& failure) {
     const bool weak = tensor != result.tensors.end() && tensor->weak;
     (weak && first.symptom <= Symptom::not_finite ? regression.demands.finite
                                                   : regression.tensors) = {first.tensor};
+  } else {
+    // It may have been the backward pass that broke, so a kernel without one must not pass.
+    for (const Operand* operand : result.c.operands()) {
+      if (operand->role == Role::gradient) regression.demands.finite.push_back(operand->name);
+    }
   }
   return regression;
 }

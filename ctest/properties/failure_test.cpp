@@ -113,6 +113,23 @@ TEST(NoVerdict, ForAKernelThatSupportsNothing) {
   EXPECT_THAT(ran.out, Not(HasSubstr("PASS")));
 }
 
+TEST(Failure, ACrashInAnEarlierCallIsNotSwallowed) {
+  const Ran ran = attncheck({"repro", "softmax_attention tq=4 d=8", "--after",
+                             "softmax_attention tq=21 d=8", "--kernel", BROKEN_KERNELS ":crashes"});
+  EXPECT_EQ(ran.status, 1) << ran;
+}
+
+TEST(NoVerdict, ForWhatWasNamedAndNotChecked) {
+  const std::string small = " --device host --cases 12 --property accuracy --where 'tq<9 tk<9'";
+  EXPECT_EQ(shell("attncheck verify flash --dtype fp16,fp32" + small).status, 3);
+  EXPECT_EQ(shell("attncheck verify --dtype fp32" + small).status, 0);
+  const Ran overflow = shell(
+      "attncheck repro 'softmax_attention tq=8 d=16 dtype=fp16 do.gain=65536' --kernel flash "
+      "--device host");
+  EXPECT_EQ(overflow.status, 3) << overflow;
+  EXPECT_THAT(overflow.out, HasSubstr("NaN or infinite"));
+}
+
 TEST(NoVerdict, ForWeakCasesAlone) {
   const Ran ran = attncheck({"verify", "flash", "--device", "host", "--cases", "5", "--where",
                              "inputs=subnormal dtype=bf16 gain=1 tk>=64"});

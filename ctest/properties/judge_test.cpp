@@ -71,6 +71,14 @@ TEST(Judge, LetsALegitimateOverflowPassButNoFiniteWrongValue) {
   EXPECT_EQ(ideal.finding().symptom, Symptom::out_of_bound);
 }
 
+TEST(Judge, KnowsThatDsCanOverflowBeforeAScaleOfZero) {
+  for (const auto& [gain, overflows] : {std::pair{"65536", true}, {"1", false}}) {
+    Ideal ideal(std::string("tq=4 d=80 dtype=fp16 scale=0 do.gain=") + gain);
+    ideal["dq"].values[0] = NAN;
+    EXPECT_EQ(ideal.judged().findings.empty(), overflows) << gain;
+  }
+}
+
 TEST(Judge, FailsANaNOnHugeScoresThatFitFp32) {
   Ideal ideal("tq=1 d=64 inputs=constant gain=133120");
   ideal["o"].values[0] = NAN;

@@ -31,7 +31,7 @@ def inputs():
 
 def test_options_have_flash_attentions_meaning(inputs):
     o, lse = attend(**inputs, causal=True, scale=0.3)
-    outputs = {"out": np.asfortranarray(o, ">f2"), "lse": lse.astype(np.float32), "dq": None}
+    outputs = {"out": np.asfortranarray(o, ">f2"), "lse": lse.astype(np.float32)}
     assert_close(OP, inputs, outputs, causal=True, softmax_scale=np.float64(0.3))
     with pytest.raises(AssertionError, match=r"(?s)^FAIL assert_close.*for causal=bottom_right"):
         assert_close(OP, inputs, outputs, causal=False, sm_scale=0.3)
@@ -107,3 +107,9 @@ def test_no_framework_is_imported():
     subprocess.run(
         [sys.executable, "-c", code], cwd=Path(attncheck.__file__).parents[1], check=True
     )
+
+
+def test_a_gradient_that_is_none_is_not_skipped():
+    x = np.ones((1, 2, 1, 4), np.float32)
+    with pytest.raises(ValueError, match="dq: it is None"):
+        assert_close(OP, {"q": x, "k": x, "v": x, "do": x}, {"o": x, "dq": None})

@@ -60,6 +60,11 @@ def far_gradient():
     compare(CUDNN, *qkv(1, 1, 7, 255, 128), strided(randn(1, 1, 7, 128), (0, 0, 715828016, 1)))
 
 
+def far_cudnn_keys():
+    q, k, v = qkv(1, 1, 129, 3, 128)
+    compare(CUDNN, q, strided(k, (0, 0, 2147483784, 1)), v)
+
+
 def stale_gradient_strides():
     tensors, do = qkv(2, 4, 5, 135, 80), randn(2, 4, 5, 80)
     compare(CUDNN, *tensors, do)
@@ -98,6 +103,7 @@ FINDINGS = {
     "cudnn-empty-batch": lambda: compare(CUDNN, *qkv(0, 4, 33, 33, 64)),
     "efficient-far-offset": far_keys,
     "cudnn-far-offset": far_gradient,
+    "cudnn-far-keys": far_cudnn_keys,
     "cudnn-stale-strides": stale_gradient_strides,
     "cudnn-misaligned": misaligned_keys,
 }

@@ -21,6 +21,7 @@ namespace {
 using nlohmann::json;
 
 constexpr size_t kWorkspaceGuard = 1 << 16;
+constexpr size_t kLargestWorkspace = size_t{1} << 48;  // more can only be a size that went negative
 
 json answer(const char* status, const std::string& message) {
   return {{"status", status}, {"message", message}};
@@ -92,7 +93,11 @@ class Invocation {
       return answer("unsupported", reason);
     }
     sanitized_ ? upload_exactly() : upload();
-    make_workspace(kernel.workspace_bytes ? kernel.workspace_bytes(&call_) : 0);
+    const size_t wanted = kernel.workspace_bytes ? kernel.workspace_bytes(&call_) : 0;
+    if (wanted > kLargestWorkspace) {
+      return answer("error", fmt::format("it asked for {} bytes of workspace", int64_t(wanted)));
+    }
+    make_workspace(wanted);
     device_.synchronise();
     for (const auto pass : {kernel.forward, request_.at("backward") ? kernel.backward : nullptr}) {
       if (!pass) continue;
@@ -157,7 +162,6 @@ class Invocation {
 
   void make_workspace(size_t bytes) {
     const size_t guard = sanitized_ ? 0 : kWorkspaceGuard;
-    if (bytes > SIZE_MAX / 2) throw std::bad_alloc();
     workspace_ = device_.allocate(bytes + 2 * guard, sanitized_);
     if (!sanitized_) device_.fill(workspace_.get(), fill_, bytes + 2 * guard);
     call_.workspace = workspace_.get() + guard;

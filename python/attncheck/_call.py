@@ -27,6 +27,8 @@ _DEVICE_ERROR = re.compile(
     r"|device-side assert|unspecified launch failure|too many resources requested for launch",
     re.I,
 )
+# Nobody refuses a case by raising one of these.
+_SLIPS = (NameError, AttributeError, SyntaxError)
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp32"}
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _FRAMES_SHOWN = 12
@@ -141,7 +143,7 @@ class Server:
         elif _DEVICE_ERROR.search(message):
             status = "error"
         else:
-            status = "exception" if in_function else "error"
+            status = "exception" if in_function and not isinstance(error, _SLIPS) else "error"
         reply = {"status": status, "message": message}
         if not isinstance(error, (BadResult, Unsupported)) and not fault:
             reply["traceback"] = user_traceback(error)
@@ -205,8 +207,8 @@ class Server:
             values = backward(arriving)
         except Exception as error:
             absent = isinstance(error, (NoBackward, NotImplementedError))
-            promised = (
-                self._declared.get("backward") == "True" if absent else "domain" in self._declared
+            promised = self._declared.get("backward") == "True" or (
+                not absent and "domain" in self._declared
             )
             failure = self._failure(error, in_function=True)
             if failure["status"] == "unsupported" or (
@@ -227,6 +229,8 @@ class Server:
         output = call.tensors[self._operator["output"]]
         sizes = dict(zip(output["axes"], output["shape"], strict=True))
         axes = self._declared.get("lse")
+        if value is not None and len(value.shape) == 4 and value.shape[3] == 1:
+            value = value[..., 0]  # as keepdim=True leaves it
         if spec and axes:
             self._require_fit(value, {**spec, "axes": axes, "shape": [sizes[x] for x in axes]})
             reply["dtypes"][spec["name"]] = _DTYPES[self._arrays.dtype(value)]

@@ -86,7 +86,11 @@ def assert_close(
     are not finite, or a guess would pass it too. Raises UsageError for what cannot be judged.
     """
     __tracebackhide__ = True  # for pytest
-    if all(x is None for x in outputs.values()):
+    if not (isinstance(inputs, Mapping) and isinstance(outputs, Mapping)):
+        raise UsageError('tensors go by name, as in {"q": q, "k": k, "v": v}, {"o": o}')
+    if absent := [name for name, x in outputs.items() if x is None]:
+        raise UsageError(f"there is no output to judge for {', '.join(absent)}: it is None")
+    if not outputs:
         raise UsageError("there is no output to judge")
     if both := sorted(inputs.keys() & outputs.keys()):
         raise UsageError(f"{', '.join(both)} is among both the inputs and the outputs")
