@@ -120,6 +120,7 @@ std::pair<Lines, Lines> backward_lines(const Slice& slice, const Lines& s, const
   each_visible([&](int64_t i, int64_t j, const QueryState& query) {
     assign(p, i, j, recomputed_weight(element(s, i, j), query, slice.numerics));
   });
+  p.ties = s.ties;
   p.shared = s.shared;
   p.overflows = s.overflows;
   round_weights(p, weight_format(slice.numerics), slice.numerics);
@@ -129,6 +130,7 @@ std::pair<Lines, Lines> backward_lines(const Slice& slice, const Lines& s, const
     assign(ds, i, j,
            score_gradient(element(p, i, j), element(dp, i, j), query, slice.scale, along_query));
   });
+  ds.ties = ds.ties.max(dp.ties);
   ds.overflows |= dp.overflows;
   // A scale of 0 hides dS from the check of its rounding, and a kernel may round dS first.
   if (slice.scale == 0) {

@@ -5,6 +5,8 @@
 #include <bit>
 #include <cmath>
 #include <numeric>
+#include <string_view>
+#include <unordered_map>
 
 namespace attncheck {
 namespace {
@@ -24,6 +26,26 @@ int64_t total_size(const std::vector<Range>& ranges) {
 }
 
 auto rows(const Matrix& m, Range range) { return m.middleRows(range.begin, range.size()).matrix(); }
+
+Vector gather(const Vector& all, const std::vector<Range>& ranges) {
+  Vector parts(total_size(ranges));
+  int64_t column = 0;
+  for (const Range& range : ranges) {
+    parts.segment(column, range.size()) = all.segment(range.begin, range.size());
+    column += range.size();
+  }
+  return parts;
+}
+
+Vector count_copies(const Matrix& m) {
+  const auto bytes = [&](int64_t i) {
+    return std::string_view(reinterpret_cast<const char*>(m.row(i).data()),
+                            m.cols() * sizeof(double));
+  };
+  std::unordered_map<std::string_view, double> counts;
+  for (int64_t i = 0; i < m.rows(); ++i) ++counts[bytes(i)];
+  return Vector::NullaryExpr(m.rows(), [&](Eigen::Index i) { return counts.at(bytes(i)); });
+}
 
 Matrix times_transposed(const Matrix& a, Range lines, const Matrix& b,
                         const std::vector<Range>& ranges) {
@@ -119,6 +141,7 @@ Factor make_factor(Matrix value, const Format& own, const Numerics& numerics, bo
   factor.norm2 = factor.squared.rowwise().sum();
   factor.cast_variance = roundings * variance_of(work);
   factor.rescaled = rescaled && numerics.scaled_query;
+  factor.copies = roundings > 0 ? count_copies(factor.value) : Vector::Ones(factor.value.rows());
   factor.largest = factor.size.size() > 0 ? factor.size.maxCoeff() : 0;
   factor.overflows = cast && factor.largest > work.max;
   return factor;
@@ -135,12 +158,7 @@ Lines Lines::zeros(int64_t count, int64_t length) {
 Lines dot_products(const Factor& a, Range lines, const Factor& b, const std::vector<Range>& ranges,
                    double scale, const Numerics& numerics) {
   const double d = a.value.cols();
-  Vector b_norm2(total_size(ranges));
-  int64_t column = 0;
-  for (const Range& range : ranges) {
-    b_norm2.segment(column, range.size()) = b.norm2.segment(range.begin, range.size());
-    column += range.size();
-  }
+  const Vector b_norm2 = gather(b.norm2, ranges);
   const Vector a_norm2 = a.norm2.segment(lines.begin, lines.size());
   const double either_scale = std::max(std::abs(scale), 1.0);
 
@@ -151,6 +169,7 @@ Lines dot_products(const Factor& a, Range lines, const Factor& b, const std::vec
       (square(numerics.step * scale) * d / 3 * a_norm2).matrix() * b_norm2.matrix().transpose();
   x.bias = (d * numerics.step / 2 + 2 * kFp32.u()) * x.value.abs() + d * kFlush * either_scale;
   x.shared = Vector::Zero(lines.size());
+  x.ties = gather(b.copies, ranges).transpose().replicate(lines.size(), 1);
   if (x.value.size() == 0) return x;
   x.overflows = a.overflows || b.overflows ||
                 2 * either_scale * std::sqrt(a_norm2.maxCoeff() * b_norm2.maxCoeff()) > kFp32.max;
@@ -216,8 +235,9 @@ Sums weighted_sums(const Lines& x, const Factor& b, const std::vector<Range>& ra
   sums.terms = (x.value != 0 || x.bias != 0).rowwise().count().cast<double>();
 
   // (Σ of n errors that are alike)² ≤ n Σ error².
-  Matrix weights = (x.variance + b.cast_variance * x.value.square()) * x.ties;
-  sums.coherence = coherence_of(weights, x.ties);
+  const Matrix ties = x.ties.max(gather(b.copies, ranges).transpose().replicate(x.ties.rows(), 1));
+  Matrix weights = x.variance * x.ties + b.cast_variance * x.value.square() * ties;
+  sums.coherence = coherence_of(weights, ties);
   sums.variance = times(weights, b.squared, ranges) +
                   trace.total.square().colwise() * (x.shared + b.cast_variance);
 

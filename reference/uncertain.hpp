@@ -32,6 +32,7 @@ struct Factor {
   Matrix size;     // |value|, or where a cast can underflow, at least the smallest normal number
   Matrix squared;  // size²
   Vector norm2;    // the sum of each row of `squared`
+  Vector copies;   // of each row, where a cast makes equal rows err alike; else 1
   double cast_variance = 0;  // relative
   bool rescaled = false;
   double largest = 0;
