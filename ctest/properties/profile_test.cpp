@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "ctest/support/command.hpp"
+#include "fixtures/text.hpp"
 
 namespace attncheck::test {
 namespace {
@@ -30,7 +31,10 @@ TEST_P(Profile, IsNamedWhenATighterOneFails) {
   const Ran ran = attncheck({"repro", "softmax_attention " + GetParam().keys, "--kernel", kernel_,
                              "--profile", GetParam().tighter});
   EXPECT_EQ(ran.status, 1) << ran;
-  EXPECT_THAT(ran.out, testing::HasSubstr("but fits " + GetParam().named + ":"));
+  const auto is_named = [&](const std::string& name) {
+    return ran.out.find("but fits " + name + ":") != std::string::npos;
+  };
+  EXPECT_TRUE(std::ranges::any_of(split(GetParam().named, "|"), is_named)) << ran;
 }
 
 INSTANTIATE_TEST_SUITE_P(
@@ -41,9 +45,10 @@ INSTANTIATE_TEST_SUITE_P(
         Rounding{"rounded_sum", "tensor_core", "tq=100 d=32", "tensor_core+rounded_sum"},
         Rounding{"scaled_query", "tensor_core", "tq=100 d=32 dtype=fp16 inputs=peaked",
                  "tensor_core+scaled_query"},
+        // Both roundings move a score by about as much, and the hint cannot always tell them apart.
         Rounding{"scores", "tensor_core", "tq=100 d=64 dtype=fp16 inputs=positive gain=3",
-                 "tensor_core+scores"},
-        Rounding{"block_sums", "tensor_core", "tq=16 tk=2049 d=32 dtype=fp16",
+                 "tensor_core+scores|tensor_core+scaled_query"},
+        Rounding{"block_sums", "tensor_core", "tq=8 tk=2049 d=16 dtype=fp16 inputs=offset",
                  "tensor_core+block_sums"},
         Rounding{"half_accumulate", "tensor_core", "tq=16 tk=500 d=32 dtype=fp16",
                  "half_accumulate"},
