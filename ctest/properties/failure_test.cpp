@@ -11,9 +11,11 @@ using testing::ContainsRegex;
 using testing::HasSubstr;
 using testing::Not;
 
+std::string broken(const std::string& kernel) { return BROKEN_KERNELS ":" + kernel; }
+
 Ran verify(const std::string& kernel, std::vector<std::string> flags = {}) {
-  flags.insert(flags.begin(), {"verify", BROKEN_KERNELS ":" + kernel, "--property", "accuracy",
-                               "--max-failures", "1"});
+  flags.insert(flags.begin(),
+               {"verify", broken(kernel), "--property", "accuracy", "--max-failures", "1"});
   return attncheck(flags);
 }
 
@@ -47,7 +49,7 @@ TEST(Failure, AnUnwrittenRow) {
   expect_reproduced(ran, "never written");
   EXPECT_THAT(field(ran, "smallest case"), ContainsRegex("^softmax_attention tq=1 d="));
   const Ran large = attncheck(
-      {"repro", "softmax_attention hq=2 tq=65 d=8", "--kernel", BROKEN_KERNELS ":leaves_last_row"});
+      {"repro", "softmax_attention hq=2 tq=65 d=8", "--kernel", broken("leaves_last_row")});
   EXPECT_EQ(field(large, "where"), "only the last row") << large;
 }
 
@@ -87,7 +89,7 @@ TEST(Failure, AShiftedDiagonalIsNamed) {
 }
 
 TEST(Failure, ThoseWithOneCauseArePrintedOnce) {
-  const Ran ran = attncheck({"verify", BROKEN_KERNELS ":drops_last_key"});
+  const Ran ran = attncheck({"verify", broken("drops_last_key")});
   EXPECT_EQ(field(ran, "seen in"), "20 cases") << ran;
 }
 
@@ -100,7 +102,7 @@ TEST(Failure, OnePercentInABf16GradientIsCaught) {
 TEST(Failure, TruncationIsCaughtOverManyElements) {
   const Ran ran =
       attncheck({"repro", "softmax_attention b=2 hq=8 tq=200 tk=100 d=64 inputs=uniform grad=none",
-                 "--kernel", BROKEN_KERNELS ":truncates"});
+                 "--kernel", broken("truncates")});
   EXPECT_THAT(field(ran, "o"),
               ContainsRegex("within its bound, but together they are 0.2[0-9]% too small"))
       << ran;
@@ -115,7 +117,7 @@ TEST(NoVerdict, ForAKernelThatSupportsNothing) {
 
 TEST(Failure, ACrashInAnEarlierCallIsNotSwallowed) {
   const Ran ran = attncheck({"repro", "softmax_attention tq=4 d=8", "--after",
-                             "softmax_attention tq=21 d=8", "--kernel", BROKEN_KERNELS ":crashes"});
+                             "softmax_attention tq=21 d=8", "--kernel", broken("crashes")});
   EXPECT_EQ(ran.status, 1) << ran;
 }
 

@@ -60,7 +60,7 @@ INSTANTIATE_TEST_SUITE_P(
 TEST(Ties, AreCoveredAtAnyLength) {
   for (const std::string keys : {"257", "1025", "4001"}) {
     const Ran ran = attncheck({"repro", "softmax_attention tq=64 d=32 inputs=ties tk=" + keys,
-                               "--kernel", ROUNDING_KERNELS ":tensor_core"});
+                               "--kernel", std::string(ROUNDING_KERNELS) + ":tensor_core"});
     // The longest is weak: its answer is nearly the mean of V.
     EXPECT_THAT(ran.out, testing::ContainsRegex("^(PASS|WEAK) ")) << ran;
   }
