@@ -68,11 +68,9 @@ TEST(Ties, AreCoveredAtAnyLength) {
 
 // Every third row of dO is the same, and is cast to fp16 with the same error.
 TEST(Ties, AmongCastOperandsAreCovered) {
-  const Ran ran =
-      attncheck({"repro",
-                 "softmax_attention tq=257 d=80 dtype=fp16 causal=bottom_right inputs=repeats "
-                 "do.dtype=fp32 seed=4197",
-                 "--kernel", "flash", "--device", "host"});
+  const Ran ran = shell(
+      "attncheck repro softmax_attention tq=257 d=80 dtype=fp16 causal=bottom_right inputs=repeats "
+      "do.dtype=fp32 seed=4197 --kernel flash --device host");
   EXPECT_EQ(ran.status, 0) << ran;
 }
 
