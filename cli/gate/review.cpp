@@ -125,7 +125,7 @@ class Gate {
           if (!spreads_[i].contains(tensor)) gone.push_back(tensor);
         }
         if (!gone.empty()) loss = "no longer gives " + join(gone, ", ");
-      } else if (result->outcome != Outcome::fail) {
+      } else if (result->outcome != Outcome::fail && result->outcome != Outcome::known) {
         loss = fmt::format("is now {} ({})", to_string(result->outcome),
                            result->reason.substr(0, result->reason.find('\n')));
       }

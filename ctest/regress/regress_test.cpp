@@ -73,7 +73,8 @@ TEST_F(Regress, ADemandBindsANamedKernelThatDoesNotPromiseIt) {
               HasSubstr("attncheck regress flash-attention-3090-dq-reruns --kernel flash"));
   const Ran bundled = attncheck({"regress", "flash-attention-3090-dq-reruns", "--device", "host"});
   EXPECT_EQ(bundled.status, 0) << bundled;
-  EXPECT_THAT(bundled.out, HasSubstr("it demands more than the kernel declares"));
+  EXPECT_THAT(bundled.out, HasSubstr("PASS flash_deterministic  host"));
+  EXPECT_THAT(bundled.out, testing::Not(HasSubstr("flash  host")));
 }
 
 TEST_F(Regress, AWeakCaseIsEvidenceOnlyOfFiniteness) {
