@@ -21,11 +21,13 @@ json describe(const Signature& signature) {
     entry["dimensions"].push_back(fallback.empty() ? name : name + "=" + fallback);
   }
   for (const auto& option : signature.options) {
-    entry["options"].push_back(
+    entry[option.opt_in || !option.needs.empty() ? "opt_in" : "options"].push_back(
         option.name + "=" +
-        (option.numeric ? option.choices[0] + "|NUMBER" : join(option.choices, "|")));
+        (option.numeric ? option.choices[0] + "|NUMBER" : join(option.choices, "|")) +
+        (option.list ? "|N/N/..." : ""));
   }
   for (const auto& operand : signature.operands) {
+    if (operand.role == Role::observed) continue;
     entry[operand.is_input() ? "inputs" : "outputs"].push_back(operand.name + "[" +
                                                                join(operand.dimensions, ",") + "]");
   }
@@ -44,9 +46,11 @@ json describe_bundled(const std::string& name) {
              {"summary", text(kernel->summary)},
              {"op", kernel->op},
              {"domain", text(kernel->domain)},
+             {"options", text(kernel->options)},
              {"profile", text(kernel->profile)},
              {"deterministic", text(kernel->deterministic)},
              {"batch_invariant", text(kernel->batch_invariant)},
+             {"bit_equal", text(kernel->bit_equal)},
              {"devices", devices}};
   }
   return entry;

@@ -20,39 +20,48 @@ struct Arguments {
   std::string out;
 };
 
-// Those that both the kernel's domain and the plan allow.
-std::vector<std::string> own_dtypes(const Kernel& kernel, const Plan& plan) {
+// A bundled kernel that nobody named is asked only for what it has: its own dtypes, and nothing
+// where the conditions speak of another operator's keys or leave it no case.
+std::optional<Plan> own_plan(const Kernel& kernel, Plan plan, std::string& complaint) {
   const Signature& signature = kernel.op->signature;
-  Where clauses = parse_where(signature, plan.where);
-  clauses.insert(clauses.end(), kernel.domain.begin(), kernel.domain.end());
-  std::erase_if(clauses, [](const Clause& clause) { return clause.key != "dtype"; });
-  std::vector<std::string> names;
-  for (const DTypeInfo& dtype : kDTypes) {
-    const std::string name(dtype.name);
-    if (holds(clauses, {.signature = &signature, .keys = {{"dtype", name}}})) names.push_back(name);
+  try {
+    Where clauses = parse_where(signature, plan.where);
+    const bool names_dtypes = std::ranges::count(clauses, "dtype", &Clause::key) > 0;
+    clauses.insert(clauses.end(), kernel.domain.begin(), kernel.domain.end());
+    auto dtypes = names_of(kDTypes);
+    std::erase_if(dtypes, [&](const auto& x) { return !allows(clauses, signature, "dtype", x); });
+    if (names_dtypes && !dtypes.empty()) plan.where += " dtype=" + join(dtypes, ",");
+    if (!draw_cases(kernel, plan, 1).empty()) return plan;
+  } catch (const UsageError& error) {
+    if (complaint.empty()) complaint = error.what();
   }
-  return names;
+  return std::nullopt;
 }
 
 int run(const Arguments& arguments, const std::string& command_line) {
   const Plan plan = arguments.plan.plan(arguments.kernel.conditions());
-  auto kernels = arguments.kernel.kernels();
-  // A bundled kernel that nobody named is asked only for the dtypes that it has.
-  const bool named = !arguments.kernel.names.empty();
-  if (!named)
-    std::erase_if(kernels, [&](const Kernel& kernel) { return own_dtypes(kernel, plan).empty(); });
-  if (kernels.empty())
-    throw UsageError("no bundled kernel has a dtype that meets '" + plan.where + "'");
+  std::vector<Kernel> kernels;
+  std::vector<Plan> plans;
+  std::string complaint;
+  for (const Kernel& kernel : arguments.kernel.kernels()) {
+    if (const auto own =
+            arguments.kernel.names.empty() ? own_plan(kernel, plan, complaint) : plan) {
+      kernels.push_back(kernel);
+      plans.push_back(*own);
+    }
+  }
+  if (kernels.empty()) {
+    throw UsageError(complaint.empty()
+                         ? "no bundled kernel has a case that meets '" + plan.where + "'"
+                         : complaint);
+  }
   ResultsFolder folder(arguments.out,
                        {command_line, ATTNCHECK_VERSION, plan.seed, plan.shard, plan.shards,
                         describe_selection(plan)},
                        kernels);
   Verdict verdict = Verdict::passed;
-  for (const Kernel& kernel : kernels) {
-    Plan own = plan;
-    if (!named && !arguments.plan.dtypes.empty())
-      own.where += " dtype=" + join(own_dtypes(kernel, plan), ",");
-    verdict = worse(verdict, verify_aloud(kernel, own, folder).verdict());
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    verdict = worse(verdict, verify_aloud(kernels[i], plans[i], folder).verdict());
   }
   write_reports(folder);
   return static_cast<int>(verdict);

@@ -31,8 +31,20 @@ function(attncheck_cuda_sources target)
   target_link_libraries(${target} PRIVATE CUDA::cudart_static)
 endfunction()
 
-set(kernel_sources softmax/flash.cu softmax/plain.cu)
 add_library(attncheck_kernels STATIC bundled.cpp)
 target_link_libraries(attncheck_kernels PUBLIC dlpack::dlpack)
-attncheck_host_sources(attncheck_kernels ${kernel_sources})
-attncheck_cuda_sources(attncheck_kernels ${kernel_sources})
+target_include_directories(attncheck_kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+# bundle(FAMILY SOURCE...) adds kernel sources, one of which defines FAMILY_kernels().
+macro(bundle family)
+  attncheck_host_sources(attncheck_kernels ${ARGN})
+  attncheck_cuda_sources(attncheck_kernels ${ARGN})
+  string(APPEND families "ATTNCHECK_FAMILY(${family})\n")
+endmacro()
+
+foreach(folder softmax decode cosine recurrent chunked)
+  include(${folder}/bundle.cmake OPTIONAL)
+endforeach()
+file(CONFIGURE OUTPUT families.inc CONTENT "${families}")
+
+include(ggml/adapter.cmake OPTIONAL)

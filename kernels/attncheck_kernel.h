@@ -14,14 +14,22 @@ extern "C" {
 
 #define ATTNCHECK_INTERFACE_VERSION 1
 
-/* Axes come in the order of the kernel's `layout`. `strides` is never NULL and counts elements,
- * `data` points at the first element, and `byte_offset` is 0. */
+/* Axes come in the order of the kernel's `layout`, unless the operator fixes it, as for a bias.
+ * `strides` is never NULL and counts elements, `data` points at the first element, and
+ * `byte_offset` is 0. A quantised tensor is uint8, with the bytes of its blocks as its last axis.
+ */
 typedef struct attncheck_tensor {
   const char* name;
   DLTensor tensor;
+  const char* dtype; /* "fp32", "fp16", "bf16", "fp8", "q8_0", "q4_0", "bool" or "int32" */
 } attncheck_tensor;
 
-/* Every option of the operator is present, with its default filled in. */
+/* The DLPack type codes of "bool" and "fp8", which its older headers lack. */
+#define ATTNCHECK_DL_BOOL 6
+#define ATTNCHECK_DL_FLOAT8_E4M3FN 10
+
+/* Every option of the operator is present, with its default filled in, and so are the case's
+ * dimensions ("tq") and its "seed". */
 typedef struct attncheck_option {
   const char* name;
   const char* text; /* "bottom_right", "0.125" */
@@ -51,11 +59,15 @@ typedef struct attncheck_kernel {
   const char* device;  /* "cuda" or "host" */
   const char* profile; /* what it rounds, as in "tensor_core+scaled_query"; NULL: the default */
   const char* domain;  /* what it is for, as in "dtype=fp16,bf16 d<=256"; NULL: everything */
-  const char* layout;  /* the order of the axes, in shapes and by default in memory; NULL: "bthd" */
+  /* The opt-in options and cache dtypes that it reads, as in "softcap varlen fp8". It is given no
+   * others. */
+  const char* options;
+  const char* layout; /* the order of the axes, in shapes and by default in memory; NULL: "bthd" */
   /* Space-separated, as in "lse_base=2 lse_empty=inf". `lse=none` says that no LSE is written. */
   const char* conventions;
   const char* deterministic;   /* tensors that are bit-equal on every rerun, as in "o lse dk dv" */
   const char* batch_invariant; /* tensors whose bits do not depend on the rest of the batch */
+  const char* bit_equal;       /* other changes that keep those bits, as in "page varlen" */
 
   /* NULL when the kernel takes this case, else the reason. Data pointers must not be read. */
   const char* (*supports)(const attncheck_call* call);

@@ -1,17 +1,31 @@
 // The list of bundled kernels.
 #include "kernels/bundled.hpp"
 
-#include "kernels/softmax/descriptors.hpp"
-
 namespace attncheck {
 
+// Each compilation of a family defines its own target's function.
+#define ATTNCHECK_FAMILY(name)                           \
+  inline namespace on_host {                             \
+  std::vector<const attncheck_kernel*> name##_kernels(); \
+  }                                                      \
+  inline namespace on_cuda {                             \
+  std::vector<const attncheck_kernel*> name##_kernels(); \
+  }
+#include "families.inc"
+#undef ATTNCHECK_FAMILY
+
 std::vector<const attncheck_kernel*> bundled_kernels() {
-  return {
-      on_host::plain_kernel(), on_host::flash_kernel(), on_host::flash_deterministic_kernel(),
+  std::vector<const attncheck_kernel*> all;
+  const auto add = [&](const auto& family) { all.insert(all.end(), family.begin(), family.end()); };
 #ifdef ATTNCHECK_HAVE_CUDA
-      on_cuda::plain_kernel(), on_cuda::flash_kernel(), on_cuda::flash_deterministic_kernel(),
+#define ATTNCHECK_FAMILY(name)    \
+  add(on_host::name##_kernels()); \
+  add(on_cuda::name##_kernels());
+#else
+#define ATTNCHECK_FAMILY(name) add(on_host::name##_kernels());
 #endif
-  };
+#include "families.inc"
+  return all;
 }
 
 }  // namespace attncheck

@@ -10,10 +10,15 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "fixtures/errors.hpp"
+#include "fixtures/storage.hpp"
+#include "properties/randomness.hpp"
+
 namespace attncheck {
 namespace {
 
 constexpr int64_t kGuardBytes = 4096;
+constexpr double kHugeValue = 57344;  // in unused slots, beside kHugeFill
 
 int64_t round_up(int64_t bytes) { return (bytes + kGuardBytes - 1) / kGuardBytes * kGuardBytes; }
 
@@ -46,11 +51,16 @@ Arena::Arena(const Call& call, const Kernel& kernel, int threads)
       std::memset(memory_->data() + begin, call.fill, end - begin);
     }
     if (slot.operand->is_input()) {
-      slot.placement.store(call.inputs->at(slot.operand->name), storage(slot), threads);
+      slot.placement.store(rows(slot), storage(slot), threads);
     } else {
       slot.placement.fill(unwritten(), storage(slot));
     }
   }
+}
+
+RowReader Arena::rows(const Slot& slot) const {
+  return stored_rows(call_.c, *slot.operand, *call_.inputs,
+                     call_.fill == kNanFill ? NAN : kHugeValue);
 }
 
 std::string Arena::request() const {
@@ -66,22 +76,26 @@ std::string Arena::request() const {
     request["options"][option.name] = {{"text", c.text(option.name)},
                                        {"number", kernel_.op->number(c, option)}};
   }
+  auto sizes = names_of(c.signature->dimensions);
+  sizes.emplace_back("seed");
+  for (const auto& key : sizes) {
+    request["options"][key] = {{"text", c.text(key)}, {"number", c.real(key)}};
+  }
   std::vector<std::array<int64_t, 2>> extents;
   for (const Slot& slot : slots_) {
     const Placement& p = slot.placement;
     const std::string axes = c.axes(*slot.operand);
-    nlohmann::json tensor{{"name", slot.operand->name},
-                          {"input", slot.operand->is_input()},
-                          {"of", slot.operand->of},
-                          {"dtype", info(p.dtype).name},
-                          {"start", slot.start},
-                          {"offset", p.offset},
-                          {"span", p.span()}};
-    std::string order;
-    for (const char letter : kernel_.layout) {
+    nlohmann::json tensor{
+        {"name", slot.operand->name},
+        {"input", slot.operand->is_input()},
+        {"of", slot.operand->of},
+        {"dtype", info(p.dtype == DType::uint8 ? c.dtype(*slot.operand) : p.dtype).name},
+        {"start", slot.start},
+        {"offset", p.offset},
+        {"span", p.span()}};
+    const std::string order = shown_order(c, *slot.operand, kernel_.layout);
+    for (const char letter : order) {
       const size_t axis = axes.find(letter);
-      if (axis == std::string::npos) continue;
-      order += letter;
       tensor["shape"].push_back(p.shape[axis]);
       tensor["strides"].push_back(p.strides[axis]);
     }
@@ -97,19 +111,15 @@ std::string Arena::request() const {
 }
 
 void Arena::check_input(const Slot& slot, std::vector<Finding>& findings) const {
-  const Array now = slot.placement.load(storage(slot), threads_);
-  const auto& before = call_.inputs->at(slot.operand->name).values;
-  const auto [was, is] =
-      std::mismatch(before.begin(), before.end(), now.values.begin(),
-                    [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); });
-  if (was == before.end()) return;
+  const auto change = slot.placement.first_change(rows(slot), storage(slot), threads_);
+  if (!change) return;
   const auto element =
-      describe_element(call_.c.axes(*slot.operand), now.shape, was - before.begin());
+      describe_element(call_.c.axes(*slot.operand), slot.placement.shape, change->element);
   findings.push_back(
       {.symptom = Symptom::input_changed,
        .tensor = slot.operand->name,
        .message = fmt::format("this input changed, first at {}: from {:.7g} to {:.7g}", element,
-                              *was, *is)});
+                              change->from, change->to)});
 }
 
 // Once the tensor's own elements are poison again, any other byte is a stray write.
@@ -142,7 +152,8 @@ Outputs Arena::collect(std::vector<Finding>& findings) {
     if (operand.is_input()) {
       check_input(slot, findings);
     } else {
-      Array& array = outputs.values[operand.name] = slot.placement.load(storage(slot), threads_);
+      Array& array = outputs.values[operand.name] =
+          from_stored(call_.c, operand, slot.placement.load(storage(slot), threads_));
       outputs.dtypes[operand.name] = call_.c.dtype(operand);
       if (operand.role == Role::statistic) {
         for (double& x : array.values) x = std::isnan(x) ? x : x * kernel_.lse_to_natural;
@@ -157,7 +168,8 @@ double memory_needed(const Case& c) {
   double bytes = 0;
   for (const Operand* operand : c.operands()) {
     const Placement p = place(c, *operand);
-    const double elements = double(element_count(p.shape));
+    const bool held = !operand->is_input() || is_held(c, *operand);
+    const double elements = held ? double(element_count(c.shape(*operand))) : 0;
     // An input is held in fp64 twice, and three times more while the reference works on its head;
     // an output has a value, a σ, a bias, a guess and what the kernel gave.
     const double heads = std::max<double>(1, double(p.shape[0] * p.shape[2]) / 32);
@@ -172,6 +184,10 @@ double memory_needed(const Case& c) {
       piece += p.strides[axis] > 8 * kGuardBytes ? 0 : double(p.strides[axis] * p.shape[axis]);
     }
     bytes += std::min(dense, pieces * (4 * piece + 3 * kGuardBytes));
+  }
+  if (const Operand* observed = observed_operand(c)) {
+    const Index shape = c.shape(*observed);
+    bytes += 16 * double(shape[0] * shape[1] * shape[2]) * double(shape[3]);
   }
   return bytes;
 }

@@ -42,6 +42,7 @@ class Arena {
   };
 
   [[nodiscard]] std::byte* storage(const Slot& slot) const { return memory_->data() + slot.start; }
+  [[nodiscard]] RowReader rows(const Slot& slot) const;
   void check_input(const Slot& slot, std::vector<Finding>& findings) const;
   void check_surroundings(const Slot& slot, std::vector<Finding>& findings) const;
 

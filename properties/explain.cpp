@@ -90,7 +90,10 @@ class Inquiry {
   // Nothing for a function that ignores what it is told: that is no convention.
   [[nodiscard]] std::string declaration_for(const Case& instead) const {
     if (!kernel_.is_function) return "";
-    for (const auto& [name, choices, numeric] : kernel_.op->signature.options) {
+    for (const Option& option : kernel_.op->signature.options) {
+      const std::string& name = option.name;
+      const auto& choices = option.choices;
+      const bool numeric = option.numeric;
       const std::string asked = cases_[0].text(name);
       const std::string got = instead.text(name);
       if (asked == got) continue;
@@ -113,7 +116,7 @@ class Inquiry {
     Case plain = cases_[0];
     for (const auto& key : optional_keys(plain)) {
       if (!key.ends_with(".dtype") && holds(kernel_.domain, plain.without(key)))
-        plain = plain.without(key);
+        plain = pruned(plain.without(key));
     }
     for (const auto& dimension : plain.signature->dimensions) {
       if (dimension.axis == Axis::token) plain = plain.with(dimension.name, 64);

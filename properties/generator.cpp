@@ -34,7 +34,8 @@ int64_t head_dim(Draw& draw) {
 std::string wanted_gradients(Draw& draw) {
   std::vector<std::string> names;
   for (const auto& operand : draw.signature.operands) {
-    if (operand.role == Role::gradient && draw.one_in(2)) names.push_back(operand.of);
+    const bool possible = operand.needs.empty() || !draw.kernel.options.empty();
+    if (operand.role == Role::gradient && possible && draw.one_in(2)) names.push_back(operand.of);
   }
   return names.empty() ? "none" : canonical_value(draw.signature, "grad", join(names, "+"));
 }
@@ -46,6 +47,28 @@ std::vector<const Dimension*> dimensions_along(const Signature& signature,
     if (std::ranges::count(axes, dimension.axis) > 0) found.push_back(&dimension);
   }
   return found;
+}
+
+// None of the kernel's opt-in options, a few, or about half of them.
+void draw_opt_ins(Draw& draw, Case& c) {
+  const auto& taken = draw.kernel.options;
+  const int64_t count = std::ssize(taken);
+  const int64_t odds = std::max<int64_t>(2, draw.pick<int64_t>({2, count / 3, count / 2, count}));
+  for (const Option& option : draw.signature.options) {
+    if (option.opt_in && contains(taken, option.name) && draw.one_in(odds)) {
+      c.keys[option.name] = draw.pick(std::span(option.choices).subspan(1));
+    } else if (!option.opt_in && !option.needs.empty()) {
+      c.keys[option.name] = draw.pick(option.choices);
+    }
+  }
+  auto dtypes = names_of(kCacheDTypes);
+  std::erase_if(dtypes, [&](const auto& name) { return !contains(taken, name); });
+  if (dtypes.empty() || draw.one_in(2)) return;
+  const std::string usual = draw.pick(dtypes);
+  dtypes.push_back(c.text("dtype"));
+  for (const Operand& operand : draw.signature.operands) {
+    if (operand.cache) c.keys[operand.name + ".dtype"] = draw.one_in(4) ? draw.pick(dtypes) : usual;
+  }
 }
 
 }  // namespace
@@ -98,10 +121,12 @@ std::string Draw::pattern(PatternKind kind) {
   return std::string(pick(names));
 }
 
-const Operand& Draw::placed_operand(const Case& c) {
+std::vector<const Operand*> Draw::placed_operands(const Case& c) const {
   auto operands = c.operands();
-  std::erase_if(operands, [&](const Operand* x) { return kernel.allocates && !x->is_input(); });
-  return *pick(operands);
+  std::erase_if(operands, [&](const Operand* x) {
+    return x->role == Role::index || (kernel.allocates && !x->is_input());
+  });
+  return operands;
 }
 
 Case Draw::any_case() {
@@ -113,6 +138,7 @@ Case Draw::any_case() {
     c.keys[dimension.name] = std::to_string(size(dimension.axis));
   }
   for (const auto& option : signature.options) {
+    if (option.opt_in || !option.needs.empty()) continue;
     if (!option.numeric || one_in(4)) c.keys[option.name] = pick(option.choices);
   }
   c.keys["dtype"] = pick(kDTypes).name;
@@ -121,12 +147,14 @@ Case Draw::any_case() {
                      : one_in(3) ? pattern(PatternKind::probe)
                                  : pattern(PatternKind::ordinary);
   c.keys["seed"] = std::to_string(between(0, 9999));
+  if (!kernel.options.empty()) draw_opt_ins(*this, c);
   return c;
 }
 
 Case Draw::plain_case(int64_t length, int64_t head_dim) {
   Case c = any_case().without("inputs").with("grad", kernel.has_backward ? "all" : "none");
   for (const auto& option : signature.options) c = c.without(option.name);
+  std::erase_if(c.keys, [](const auto& key) { return key.first.ends_with(".dtype"); });
   for (const auto& dimension : signature.dimensions) {
     c = c.with(dimension.name, dimension.axis == Axis::token     ? length
                                : dimension.axis != Axis::channel ? 1
@@ -141,7 +169,8 @@ void Draw::require(const std::string& condition) {
 }
 
 Where Draw::conditions() const {
-  Where all = parse_where(signature, signature.constraints);
+  Where all = constraints_of(signature);
+  all.insert(all.end(), kernel.lacks.begin(), kernel.lacks.end());
   all.insert(all.begin(), where_.begin(), where_.end());
   all.insert(all.begin(), domain.begin(), domain.end());
   return all;
@@ -160,13 +189,16 @@ Case Draw::settled(Case c) {
     }
     repair(c, all, *this);
   }
-  return c;
+  return pruned(c);
 }
 
 void pad(Case& c, const Operand& operand, char axis, int64_t gap, const Kernel& kernel) {
   // A stride means something only in its layout, so the case line names that too.
   const std::string layout = operand.name + ".layout";
-  if (c.text(layout) == "native" && kernel.layout != "bthd") c.keys[layout] = kernel.layout;
+  if (c.axes(operand).find(axis) == std::string::npos) return;
+  if (c.text(layout) == "native" && kernel.layout != "bthd" && operand.order.empty()) {
+    c.keys[layout] = kernel.layout;
+  }
   if (!placement_problem(c, operand).empty()) return;
   const int64_t dense = place(c, operand).strides[c.axes(operand).find(axis)];
   c.keys[operand.name + ".stride_" + axis] = std::to_string(dense + gap);

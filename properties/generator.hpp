@@ -42,9 +42,10 @@ class Draw {
   // The dimensions along these axes take turns, so that a short run leaves none to chance.
   const Dimension& in_turn(const std::vector<Axis>& axes, int64_t turn);
   std::string pattern(PatternKind kind);
-  // A tensor whose place in memory the caller of this kernel decides.
-  const Operand& placed_operand(const Case& c);
-  // Dimensions, dtype, options, gradients, inputs and seed.
+  // The tensors whose place in memory the caller of this kernel decides.
+  [[nodiscard]] std::vector<const Operand*> placed_operands(const Case& c) const;
+  const Operand& placed_operand(const Case& c) { return *pick(placed_operands(c)); }
+  // Dimensions, dtype, options, gradients, inputs and seed. It may hold keys that `settled` prunes.
   Case any_case();
   // One head of one sequence, with default options, normal inputs and every gradient.
   Case plain_case(int64_t length, int64_t head_dim);

@@ -48,6 +48,29 @@ std::vector<std::string> promised_tensors(const std::string& names, const Signat
   return promised;
 }
 
+void read_options(const std::string& names, Kernel& kernel) {
+  const Signature& signature = kernel.op->signature;
+  kernel.options = split(names, " ,");
+  std::vector<std::string> known;
+  std::string lacks;
+  for (const Option& option : signature.options) {
+    if (!option.opt_in) continue;
+    known.push_back(option.name);
+    if (!contains(kernel.options, option.name))
+      lacks += " " + option.name + "=" + option.choices[0];
+  }
+  for (const Operand& operand : signature.operands) {
+    for (const auto& dtype : operand.cache ? names_of(kCacheDTypes) : std::vector<std::string>{}) {
+      if (!contains(known, dtype)) known.push_back(dtype);
+      if (!contains(kernel.options, dtype)) lacks += " " + operand.name + ".dtype!=" + dtype;
+    }
+  }
+  for (const auto& name : kernel.options) {
+    if (!contains(known, name)) throw unknown_name("opt-in option", name, known);
+  }
+  kernel.lacks = parse_where(signature, lacks);
+}
+
 void read_declaration(const json& hello, Kernel& kernel) {
   const auto text = [&](const char* key, const std::string& fallback = "") {
     const std::string value = hello.value(key, "");
@@ -62,11 +85,18 @@ void read_declaration(const json& hello, Kernel& kernel) {
   kernel.profile = text("profile", kernel.profile);
   parse_profile(kernel.profile);
   kernel.domain = parse_where(signature, text("domain"));
+  read_options(text("options"), kernel);
   kernel.layout = canonical_value(signature, "layout", text("layout", kernel.layout));
   if (kernel.layout == "native") throw UsageError("its layout must order b, t, h and d");
   read_conventions(text("conventions"), kernel);
   kernel.deterministic = promised_tensors(text("deterministic"), signature);
   kernel.batch_invariant = promised_tensors(text("batch_invariant"), signature);
+  kernel.bit_equal = split(text("bit_equal"), " ,");
+  for (const auto& name : kernel.bit_equal) {
+    if (!contains(kernel.op->equivalent_names, name)) {
+      throw unknown_name("change in bit_equal", name, kernel.op->equivalent_names);
+    }
+  }
   kernel.has_backward = hello.value("backward", false);
   kernel.guards_domain = hello.value("guards_domain", false);
   kernel.declares_limits = hello.value("declares_limits", false);

@@ -22,7 +22,9 @@ struct Kernel {
   std::string device_name;                      // "NVIDIA H100", "host executor"
   std::map<std::string, std::string> versions;  // of the libraries that it runs on
   std::string profile = "default";
-  Where domain;  // steers generation; only `limits` goes beyond it
+  Where domain;                      // steers generation; only `limits` goes beyond it
+  std::vector<std::string> options;  // the opt-in options and cache dtypes that it reads
+  Where lacks;                       // holds all others at their defaults
   std::string layout = "bthd";
   bool has_backward = false;
   bool has_lse = false;
@@ -30,6 +32,7 @@ struct Kernel {
   std::optional<double> lse_empty;
   std::vector<std::string> deterministic;
   std::vector<std::string> batch_invariant;
+  std::vector<std::string> bit_equal;  // names of Equivalents that keep the batch-invariant bits
 
   bool guards_domain = false;    // it refuses by itself what it cannot do
   bool declares_limits = false;  // an exception inside the domain is a failure, not a refusal
@@ -42,6 +45,7 @@ struct Kernel {
   bool may_lack_backward = false;       // it does not say, so `has_backward` is a guess
   std::vector<std::string> parameters;  // the options that such a function is told
 
+  [[nodiscard]] bool takes(const Case& c) const { return holds(domain, c) && holds(lacks, c); }
   // As in "cuda (NVIDIA H100)".
   [[nodiscard]] std::string place() const { return device + " (" + device_name + ")"; }
 };

@@ -14,20 +14,6 @@ namespace {
 constexpr int64_t kHeatCells = 32;
 constexpr float kHottest = 1e6;
 
-std::string noun(char axis) {
-  switch (static_cast<Axis>(axis)) {
-    case Axis::batch:
-      return "sequence";
-    case Axis::token:
-      return "row";
-    case Axis::head:
-      return "head";
-    case Axis::channel:
-      return "channel";
-  }
-  return "index";
-}
-
 // `failing` counts all the wrong elements: a few of them lie in a narrow range by chance.
 std::string along_axis(char axis, const std::set<int64_t>& wrong, int64_t size, int64_t failing) {
   const int64_t first = *wrong.begin();
@@ -36,13 +22,13 @@ std::string along_axis(char axis, const std::set<int64_t>& wrong, int64_t size, 
   if (covered == 1 || (covered > 0.75 && size > 8) ||
       (first != size - 1 && std::pow(covered, double(failing - 1)) > 0.01))
     return "";
-  if (first == size - 1) return "only the last " + noun(axis);
-  if (first == last) return fmt::format("only {} {}", noun(axis), first);
+  if (first == size - 1) return "only the last " + axis_noun(axis);
+  if (first == last) return fmt::format("only {} {}", axis_noun(axis), first);
   if (axis == char(Axis::token) && first % 16 == 0 && last == size - 1) {
     const int64_t tile = std::min<int64_t>(first & -first, 256);
     if (size - first <= tile) return fmt::format("only the last tile, rows {} to {}", first, last);
   }
-  return fmt::format("only {}s {} to {}", noun(axis), first, last);
+  return fmt::format("only {}s {} to {}", axis_noun(axis), first, last);
 }
 
 // Whether one factor turns every wanted value into the one that was given.
@@ -70,6 +56,12 @@ std::string constant_factor(const Comparison& x) {
 }
 
 }  // namespace
+
+std::string axis_noun(char axis) {
+  static const std::map<char, std::string> nouns{
+      {'b', "sequence"}, {'t', "row"}, {'h', "head"}, {'s', "key"}, {'k', "key channel"}};
+  return nouns.contains(axis) ? nouns.at(axis) : "channel";
+}
 
 std::string locate(const Comparison& x) {
   if (auto factor = constant_factor(x); !factor.empty()) return factor;

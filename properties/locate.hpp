@@ -14,4 +14,7 @@ std::string locate(const Comparison& x);
 // See Finding::heat.
 std::vector<std::vector<float>> heat_map(const Comparison& x);
 
+// What one index along the axis of that letter is called.
+std::string axis_noun(char axis);
+
 }  // namespace attncheck

@@ -83,7 +83,8 @@ std::vector<Case> plain_cases(const Kernel& kernel) {
       }
     }
   }
-  std::erase_if(cases, [&](const Case& c) { return !holds(kernel.domain, c); });
+  std::erase_if(cases,
+                [&](const Case& c) { return !inconsistency(c).empty() || !kernel.takes(c); });
   if (!cases.empty()) return cases;
   const Where plain = parse_where(signature, "grad=none inputs=normal");
   if (const auto c = generate(kernel, find_property("accuracy"), plain, 0, 0)) cases.push_back(*c);
@@ -133,7 +134,7 @@ class Probe {
   }
 
   [[nodiscard]] bool is_open(const Case& c) const {
-    return inconsistency(c).empty() && holds(kernel_.domain, c);
+    return inconsistency(c).empty() && kernel_.takes(c);
   }
 
   bool refuses(const Case& c) {

@@ -6,11 +6,11 @@
 namespace attncheck {
 
 extern const Property kAccuracy, kDeterminism, kMemory, kMixedDtype, kLimits, kLayout, kInvariance,
-    kRange, kSanitizer;
+    kRange, kDropout, kSanitizer;
 
 std::span<const Property> properties() {
   static const std::array all{kAccuracy, kDeterminism, kMemory, kMixedDtype, kLimits,
-                              kLayout,   kInvariance,  kRange,  kSanitizer};
+                              kLayout,   kInvariance,  kRange,  kDropout,    kSanitizer};
   return all;
 }
 

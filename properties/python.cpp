@@ -40,11 +40,13 @@ std::string package_parent(const std::filesystem::path& executable) {
 
 json describe(const Signature& signature) {
   json entry{{"name", signature.name}, {"options", json::array()}};
-  for (const auto& [name, choices, numeric] : signature.options) {
-    entry["options"].push_back({{"name", name}, {"choices", choices}, {"numeric", numeric}});
+  for (const Option& option : signature.options) {
+    if (option.opt_in || !option.needs.empty()) continue;
+    entry["options"].push_back(
+        {{"name", option.name}, {"choices", option.choices}, {"numeric", option.numeric}});
   }
   for (const Operand& operand : signature.operands) {
-    if (operand.is_backward()) continue;
+    if (operand.is_backward() || !operand.needs.empty()) continue;
     if (operand.is_input()) entry["inputs"].push_back(operand.name);
     if (operand.role == Role::output) entry["output"] = operand.name;
     if (operand.role == Role::statistic) entry["statistic"] = operand.name;

@@ -13,7 +13,9 @@ constexpr int kRedraws = 6;
 
 void meet_modulus(Case& c, const Clause& clause, int64_t target, Draw& draw) {
   const int64_t size = c.integer(clause.key);
-  if (!parse_integer(clause.modulus) && size > 0 && draw.one_in(2)) {
+  const bool by_dimension =
+      std::ranges::count(draw.signature.dimensions, clause.modulus, &Dimension::name) > 0;
+  if (!parse_integer(clause.modulus) && size > 0 && draw.one_in(by_dimension ? 2 : 4)) {
     std::vector<int64_t> divisors;
     for (int64_t n = 1; n * n <= size; ++n) {
       if (size % n == 0) divisors.insert(divisors.end(), {n, size / n});
@@ -63,20 +65,81 @@ void meet_other(Case& c, const Clause& clause, Draw& draw) {
   }
 }
 
+// As in bias.grad=0.
+void meet_gradient(Case& c, const Clause& clause) {
+  const std::string name = clause.key.substr(0, clause.key.find('.'));
+  std::vector<std::string> wanted;
+  for (const Operand* operand : c.operands()) {
+    if (operand->role == Role::gradient) wanted.push_back(operand->of);
+  }
+  if (std::erase(wanted, name) == 0) wanted.push_back(name);
+  c.keys["grad"] =
+      wanted.empty() ? "none" : canonical_value(*c.signature, "grad", join(wanted, "+"));
+}
+
+// Switches on what the clause's option or tensor needs, if the clause fails without it.
+bool meet_needs(Case& c, const Clause& clause, Draw& draw) {
+  const Signature& signature = draw.signature;
+  const size_t dot = clause.key.find('.');
+  const auto option = std::ranges::find(signature.options, clause.key, &Option::name);
+  const Needs& needs = dot != std::string::npos ? c.operand(clause.key.substr(0, dot)).needs
+                       : option != signature.options.end() ? option->needs
+                                                           : Needs{};
+  if (c.meets(needs) || clause.holds(c.without(clause.key))) return false;
+  const auto need = split(draw.pick(needs), "=");
+  c.keys[need[0]] =
+      need.size() > 1
+          ? need[1]
+          : draw.pick(std::span(find_named(signature.options, "", need[0]).choices).subspan(1));
+  return true;
+}
+
+// As in window_left>=0: of the usual values, one that meets it.
+bool meet_by_choice(Case& c, const Clause& clause, Draw& draw) {
+  const auto option = std::ranges::find(draw.signature.options, clause.key, &Option::name);
+  if (option == draw.signature.options.end() || clause.relation == "=") return false;
+  auto choices = option->choices;
+  std::erase_if(choices, [&](const auto& x) { return !clause.holds(c.with(clause.key, x)); });
+  if (!choices.empty()) c.keys[clause.key] = draw.pick(choices);
+  return !choices.empty();
+}
+
+void meet(Case& c, const Clause& clause, Draw& draw) {
+  const auto& dimensions = draw.signature.dimensions;
+  const auto dimension = std::ranges::find(dimensions, clause.key, &Dimension::name);
+  if (dimension != dimensions.end()) {
+    meet_size(c, clause, dimension->axis, draw);
+  } else if (clause.key.ends_with(".grad")) {
+    meet_gradient(c, clause);
+  } else if (!meet_by_choice(c, clause, draw)) {
+    meet_other(c, clause, draw);
+  }
+}
+
+// Traits of the layout are left to chance: the case may have no layout yet.
+bool is_mendable(const Clause& clause) {
+  return (!is_trait(clause.key) || clause.key.ends_with(".grad")) &&
+         std::ranges::all_of(clause.premises, is_mendable);
+}
+
 }  // namespace
 
 void repair(Case& c, const Where& conditions, Draw& draw) {
-  const auto& dimensions = draw.signature.dimensions;
   for (int round = 0; round < kRounds; ++round) {
     bool changed = false;
     for (const Clause& clause : conditions) {
-      if (is_trait(clause.key) || clause.holds(c)) continue;
+      if (!is_mendable(clause)) continue;
+      changed |= meet_needs(c, clause, draw);
+      if (clause.holds(c)) continue;
       changed = true;
-      const auto dimension = std::ranges::find(dimensions, clause.key, &Dimension::name);
-      if (dimension != dimensions.end()) {
-        meet_size(c, clause, dimension->axis, draw);
+      // Where its conclusion keeps being undone, a premise goes instead.
+      const bool drops_premise = round >= kRounds / 2 && !clause.premises.empty() &&
+                                 std::ranges::count(draw.signature.dimensions,
+                                                    clause.premises[0].key, &Dimension::name) == 0;
+      if (drops_premise) {
+        c = c.without(clause.premises[0].key);
       } else {
-        meet_other(c, clause, draw);
+        meet(c, clause, draw);
       }
     }
     if (!changed) return;

@@ -203,9 +203,7 @@ class Run {
   void note_omissions() {
     const Signature& signature = setting_.kernel.op->signature;
     const auto allowed = [&](const std::string& key, const std::string& value) {
-      return std::ranges::all_of(setting_.where, [&](const Clause& clause) {
-        return clause.key != key || clause.holds({.signature = &signature, .keys = {{key, value}}});
-      });
+      return allows(setting_.where, signature, key, value);
     };
     if (summary_.cases.passed == 0 || plan_.shards > 1) return;
     const bool names_dtypes = std::ranges::any_of(

@@ -80,7 +80,7 @@ std::vector<Case> smaller_cases(const Case& c) {
   std::vector<Case> smaller;
   std::set<std::map<std::string, std::string>> seen{simplified(c).keys};
   for (const Case& candidate : candidates) {
-    Case plain = simplified(candidate);
+    Case plain = simplified(pruned(candidate));
     if (seen.insert(plain.keys).second && inconsistency(plain).empty())
       smaller.push_back(std::move(plain));
   }

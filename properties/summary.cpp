@@ -24,7 +24,9 @@ void note_features(const Case& c, std::map<std::string, std::set<std::string>>& 
     const bool copies = !fallback.empty() && !parse_integer(fallback);
     note(name, copies && c.text(name) == c.text(fallback) ? fallback : c.text(name));
   }
-  for (const auto& option : c.signature->options) note(option.name, c.text(option.name));
+  for (const auto& option : c.signature->options) {
+    if (c.meets(option.needs)) note(option.name, c.text(option.name));
+  }
   for (const char* key : {"dtype", "inputs"}) note(key, c.text(key));
   if (!c.has_backward()) note("grad", "none");
   if (c.has_backward()) seen["grad"] = {"none", "all"};

@@ -124,8 +124,7 @@ class Triage {
     const bool in_domain = holds(setting_.kernel.domain, original.c);
     const bool flaky = failure_.failed_runs < failure_.runs;
     const Case smallest = shrink(original.c, [&](const Case& c) {
-      if (!holds(setting_.where, c) || (in_domain && !holds(setting_.kernel.domain, c)))
-        return false;
+      if (!holds(setting_.where, c) || (in_domain && !setting_.kernel.takes(c))) return false;
       for (int tries = flaky ? kFlakyTries : 1; tries > 0 && has_time(); --tries) {
         Result result = attempt(c);
         if (!fails_alike(result)) continue;
@@ -166,7 +165,7 @@ class Triage {
         offer(dimension.name, c.with(dimension.name, size - 1));
       }
     }
-    for (const auto& key : optional_keys(c)) offer(key, c.without(key));
+    for (const auto& key : optional_keys(c)) offer(key, pruned(c.without(key)));
   }
 
   const Setting& setting_;

@@ -11,6 +11,7 @@
 
 #include "fixtures/inputs.hpp"
 #include "fixtures/text.hpp"
+#include "properties/randomness.hpp"
 
 namespace attncheck {
 namespace {
@@ -50,20 +51,48 @@ Trial::Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Condit
       given_(given) {}
 
 const Arrays& Trial::inputs() {
-  if (given_ != nullptr) return *given_;
+  if (given_ != nullptr && !inputs_) return *given_;
   if (!inputs_) inputs_ = make_inputs(c, conditions.threads);
   return *inputs_;
 }
 
 const Expectations& Trial::expected() {
-  if (!expected_) {
-    expected_ =
-        kernel.op->evaluate(c, inputs(), numerics_for(c, kernel.profile), conditions.threads);
+  if (expected_) return *expected_;
+  if (const Operand* observed = observed_operand(c)) {
+    Array mask = observe(c);
+    if (auto finding =
+            judge_mask(observed->name, c.axes(*observed), mask, c.real(observed->needs[0]))) {
+      object(std::move(*finding));
+    }
+    if (!inputs_) inputs_ = inputs();
+    (*inputs_)[observed->name] = std::move(mask);
   }
+  expected_ = kernel.op->evaluate(c, inputs(), numerics_for(c, kernel.profile), conditions.threads);
   return *expected_;
 }
 
+RunKernel Trial::runner() {
+  return [this](const Case& other, const Arrays& inputs) {
+    Call changed = call();
+    changed.c = other;
+    changed.inputs = &inputs;
+    return run(changed).values;
+  };
+}
+
+Array Trial::observe(const Case& other) {
+  const auto earlier = history;
+  Array observed = kernel.op->observe(other, inputs(), runner());
+  history = earlier;
+  return observed;
+}
+
 Call Trial::call() {
+  for (const auto& clause : kernel.lacks) {
+    if (clause.holds(c)) continue;
+    end(Outcome::unsupported,
+        "it does not take " + (clause.relation == "=" ? clause.key : clause.values[0]));
+  }
   if (!kernel.guards_domain) {
     for (const auto& clause : kernel.domain) {
       if (!clause.holds(c)) end(Outcome::unsupported, "outside its declared " + clause.text());

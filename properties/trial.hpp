@@ -29,6 +29,7 @@ class Trial {
   Result result;
   std::shared_ptr<History> history;  // of the worker, before its latest calls for this trial
 
+  // They include what was observed, once `expected` has been called.
   const Arrays& inputs();
   const Expectations& expected();
   // The case as it stands, to be varied by the property.
@@ -37,6 +38,10 @@ class Trial {
   // Runs the calls one after the other in one worker. Each is also checked for stray writes.
   std::vector<Outputs> run(const std::vector<Call>& calls);
   Outputs run(const Call& call) { return std::move(run(std::vector{call})[0]); }
+  // For calls with other cases and inputs.
+  RunKernel runner();
+  // What the kernel chooses by itself for that case, such as its dropout mask.
+  Array observe(const Case& other);
   // Sends one call to a worker of the caller's own.
   Reply send(Worker& worker, const Call& call, const Arena& arena, double patience = 1);
   // Ends the trial unless the kernel ran.

@@ -1,5 +1,9 @@
 add_library(attncheck_reference STATIC
-  operator.cpp profile.cpp softmax_attention.cpp softmax_slice.cpp softmax_weights.cpp
-  uncertain.cpp)
+  equivalents.cpp operator.cpp profile.cpp uncertain.cpp cosine/operator.cpp
+  softmax/evaluation.cpp softmax/operator.cpp softmax/pairs.cpp softmax/scores.cpp
+  softmax/signature.cpp softmax/slice.cpp softmax/weights.cpp)
 target_compile_options(attncheck_reference PRIVATE -O3 -fno-math-errno ${ATTNCHECK_ARCH_FLAGS})
+# Signatures make input values, whose bytes contraction into fused multiply-adds would change.
+set_source_files_properties(softmax/signature.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(attncheck_reference PUBLIC attncheck_fixtures PRIVATE Eigen3::Eigen)
+include(linear/sources.cmake OPTIONAL)

@@ -1,6 +1,7 @@
 // An operator: its signature and its fp64 reference, which gives each value with its error bound.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -33,18 +34,35 @@ struct Mistake {
   Case instead;
 };
 
+// Runs the kernel under test on other inputs, and returns what it gave.
+using RunKernel = std::function<Arrays(const Case&, const Arrays&)>;
+
+// Another way to ask for some of a case's results. See equivalents.hpp.
+struct Equivalent {
+  std::string name;         // by which a kernel may promise the same bits: "page"
+  std::string description;  // "with page=0"
+  // Replaces, in the results of the case itself, what the other way gives too.
+  std::function<void(const RunKernel&, const Arrays& inputs, Arrays& results)> redo;
+};
+
 struct Operator {
   Signature signature;
-  // Every output and wanted gradient. The result does not depend on `threads`.
+  // Every output and wanted gradient, with 0 ± 0 for the tokens that no sequence uses. The result
+  // does not depend on `threads`.
   Expectations (*evaluate)(const Case& c, const Arrays& inputs, const Numerics& numerics,
                            int threads);
   // The value of a numeric option, with its default worked out; 0 for any other option.
   double (*number)(const Case& c, const Option& option);
   // Roughly the multiply-adds of one of its matrix products.
   double (*work)(const Case& c);
-  // The first token of this tensor that no query before `query` may depend on.
-  int64_t (*future)(const Case& c, const Operand& operand, int64_t query);
+  // For each sequence, the first token of this query, key or value tensor that no query before
+  // `query` may depend on.
+  std::vector<int64_t> (*future)(const Case& c, const Operand& operand, int64_t query);
   std::vector<Mistake> (*mistakes)(const Case& c);
+  std::vector<Equivalent> (*equivalents)(const Case& c);
+  std::vector<std::string> equivalent_names;  // all that they can have, but "batch"
+  // Finds the operand whose role is `observed` by probing the kernel; null where there is none.
+  Array (*observe)(const Case& c, const Arrays& inputs, const RunKernel& run) = nullptr;
 };
 
 std::span<const Operator* const> operators();

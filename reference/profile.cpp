@@ -10,13 +10,17 @@ namespace attncheck {
 namespace {
 
 // In the order of their usual size.
-constexpr std::array<NamedRounding, 12> kRoundings{{
+constexpr std::array<NamedRounding, 14> kRoundings{{
     {"truncating_sums", &Roundings::truncating_sums, "fp32 sums truncate, as tensor cores do"},
     {"polynomial_exp", &Roundings::polynomial_exp, "exp is accurate to 2^-13 only"},
+    {"approximate_tanh", &Roundings::approximate_tanh,
+     "beside 16-bit operands, a softcap's tanh is accurate to 2^-11 only"},
     {"partials", &Roundings::partials,
      "split-KV outputs and per-head dK and dV are rounded before they are summed"},
     {"weights", &Roundings::weights, "P and dS are rounded before they are multiplied"},
     {"cast_operands", &Roundings::cast_operands, "operands of another dtype are cast to it"},
+    {"fixed_shift", &Roundings::fixed_shift,
+     "cosine attention keeps no running maximum, so its weights may underflow"},
     {"rounded_sum", &Roundings::rounded_sum, "the denominator sums the rounded P"},
     {"scaled_query", &Roundings::scaled_query, "the scale is folded into Q or K, and rounded"},
     {"scores", &Roundings::scores, "S and dP are stored rounded"},
@@ -28,9 +32,10 @@ constexpr std::array<NamedRounding, 12> kRoundings{{
 
 constexpr std::array<NamedProfile, 6> kProfiles{{
     {"fp32", "", "fp32 arithmetic throughout"},
-    {"tensor_core", "truncating_sums+weights+partials", "16-bit operands, fp32 accumulators"},
-    {"default", "tensor_core+cast_operands", "for a kernel that declares no profile"},
-    {"tf32", "tensor_core+cast_operands+tf32_operands", "fp32 inputs on tensor cores"},
+    {"tensor_core", "truncating_sums+weights+partials+approximate_tanh",
+     "16-bit operands, fp32 accumulators"},
+    {"default", "tensor_core+cast_operands+fixed_shift", "for a kernel that declares no profile"},
+    {"tf32", "default+tf32_operands", "fp32 inputs on tensor cores"},
     {"unfused", "default+scaled_query+scores", "one framework operation at a time, in 16 bits"},
     {"half_accumulate", "unfused+polynomial_exp+rounded_sum+half_sums", "16-bit arithmetic"},
 }};
@@ -88,11 +93,12 @@ Numerics numerics_for(const Case& c, std::string_view profile) {
   numerics.step = kFp32.u() * (numerics.truncating_sums ? 2 : 1);
   numerics.tf32_operands &=
       !numerics.bf16_operands && std::ranges::all_of(c.operands(), [&](const Operand* x) {
-        return c.dtype(*x) == DType::fp32;
+        return c.dtype(*x) == DType::fp32 || !is_real(c.dtype(*x));
       });
   numerics.work = numerics.bf16_operands ? kBf16 : numerics.tf32_operands ? kTf32 : kFp32;
   // A kernel may work in any of the formats that it is given: take the worst of each limit.
   for (const Operand* operand : c.operands()) {
+    if (!is_real(c.dtype(*operand))) continue;
     const Format& format = info(c.dtype(*operand)).format;
     numerics.work = {.digits = std::min(numerics.work.digits, format.digits),
                      .min_normal = std::max(numerics.work.min_normal, format.min_normal),

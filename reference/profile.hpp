@@ -15,8 +15,10 @@ struct Roundings {
   bool weights = false;
   bool partials = false;
   bool cast_operands = false;
+  bool fixed_shift = false;
   bool scaled_query = false;
   bool polynomial_exp = false;
+  bool approximate_tanh = false;
   bool rounded_sum = false;
   bool scores = false;
   bool block_sums = false;

@@ -130,18 +130,20 @@ void add_half_sums(Sums& sums, const Trace& trace, const Matrix& energy, double 
 
 }  // namespace
 
-Factor make_factor(Matrix value, const Format& own, const Numerics& numerics, bool rescaled) {
+Factor make_factor(Matrix value, const Format& own, const Numerics& numerics, bool rescaled,
+                   double computed) {
   const Format& work = numerics.work;
   const bool cast = numerics.cast_operands && (own.digits > work.digits || own.max > work.max);
   const int roundings = int(cast) + int(rescaled && numerics.scaled_query);
   Factor factor{.value = std::move(value)};
   factor.size = factor.value.abs();
-  if (roundings > 0) factor.size = (factor.size > 0).select(factor.size.max(work.min_normal), 0);
+  const bool inexact = roundings > 0 || computed > 0;
+  if (inexact) factor.size = (factor.size > 0).select(factor.size.max(work.min_normal), 0);
   factor.squared = factor.size.square();
   factor.norm2 = factor.squared.rowwise().sum();
-  factor.cast_variance = roundings * variance_of(work);
+  factor.cast_variance = roundings * variance_of(work) + computed;
   factor.rescaled = rescaled && numerics.scaled_query;
-  factor.copies = roundings > 0 ? count_copies(factor.value) : Vector::Ones(factor.value.rows());
+  factor.copies = inexact ? count_copies(factor.value) : Vector::Ones(factor.value.rows());
   factor.largest = factor.size.size() > 0 ? factor.size.maxCoeff() : 0;
   factor.overflows = cast && factor.largest > work.max;
   return factor;

@@ -39,8 +39,10 @@ struct Factor {
   bool overflows = false;
 };
 
-// `rescaled`: the kernel may multiply it by a constant and round it again.
-Factor make_factor(Matrix value, const Format& own, const Numerics& numerics, bool rescaled);
+// `rescaled`: the kernel may multiply it by a constant and round it again. `computed` is the
+// relative variance of its elements, where they are results of the kernel's and no inputs.
+Factor make_factor(Matrix value, const Format& own, const Numerics& numerics, bool rescaled,
+                   double computed = 0);
 
 // Lines of intermediates, each of which is about to be summed.
 struct Lines {

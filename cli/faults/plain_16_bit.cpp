@@ -20,7 +20,7 @@ auto head_of(Values& x, int64_t batch, int64_t head) {
 void softmax_rows(Matrix& s, const Case& c) {
   const Operator& op = operator_of(c);
   for (int64_t row = 0; row < s.rows(); ++row) {
-    const int64_t seen = op.future(c, c.operand("k"), row + 1);
+    const int64_t seen = op.future(c, c.operand("k"), row + 1)[0];
     s.row(row).tail(s.cols() - seen).setZero();
     if (seen == 0) continue;
     auto visible = s.row(row).head(seen).array();

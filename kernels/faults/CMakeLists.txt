@@ -1,4 +1,4 @@
-# Builds each seeded fault, and each control, as a host plugin from an edited copy of the flash
+# Builds each seeded fault, and each control, as a host plugin from an edited copy of a
 # kernel. docs/faults.md says how to add one.
 
 add_custom_target(attncheck_faults)
@@ -7,19 +7,16 @@ if(ATTNCHECK_TESTS)
 endif()
 
 set(originals_dir ${PROJECT_SOURCE_DIR}/kernels)
-file(GLOB_RECURSE originals CONFIGURE_DEPENDS ${originals_dir}/device/* ${originals_dir}/softmax/*)
 
-# variant(NAME KERNEL TYPE DTYPE HEAD_DIM): one instantiation of a flash kernel, and its control.
-macro(variant name kernel type dtype head_dim)
-  set(${name}_kernel ${kernel})
+# variant(NAME KERNEL FAMILY SOURCE) opens a build of one bundled kernel, which the next calls of
+# `edit` make small, and its control. SOURCE defines FAMILY_kernels().
+macro(variant name kernel family source)
+  set(${name}_definitions ATTNCHECK_SEEDED_KERNEL="${kernel}"
+      ATTNCHECK_SEEDED_FAMILY=${family}_kernels ATTNCHECK_SEEDED_SOURCE="kernels/${source}")
   list(APPEND plugins control_${name})
   list(APPEND variants ${name})
   set(control_${name}_variant ${name})
   set(current ${name})
-  edit(softmax/flash.cu "Types<Half, Bfloat16>, HeadDims<32, 64, 128, 256>"
-                        "Types<${type}>, HeadDims<${head_dim}>")
-  edit(softmax/flash.cu "dtype=fp16,bf16 d<=256 dv<=256"
-                        "dtype=${dtype} d<=${head_dim} dv<=${head_dim}")
 endmacro()
 
 # fault(NAME VARIANT SUMMARY) opens a fault, to which the next calls of `edit` and `caught` belong.
@@ -36,6 +33,7 @@ endfunction()
 # edit(FILE OLD NEW) replaces the one place where FILE, under kernels/, reads OLD.
 function(edit file old new)
   set(${current}_edits "${${current}_edits}edit(${file} [=[${old}]=] [=[${new}]=])\n" PARENT_SCOPE)
+  set(${current}_files ${${current}_files} ${file} PARENT_SCOPE)
 endfunction()
 
 # caught(PROPERTY CASE) stores the shrunk case with which a hunt ended.
@@ -47,7 +45,10 @@ function(add_plugin name)
   set(variant ${${name}_variant})
   set(copy ${CMAKE_CURRENT_BINARY_DIR}/${name})
   file(GENERATE OUTPUT ${copy}.cmake CONTENT "${${variant}_edits}${${name}_edits}")
-  string(REPLACE ${originals_dir} ${copy}/kernels copies "${originals}")
+  set(files ${${variant}_files} ${${name}_files})
+  list(REMOVE_DUPLICATES files)
+  list(TRANSFORM files PREPEND ${originals_dir}/ OUTPUT_VARIABLE originals)
+  list(TRANSFORM files PREPEND ${copy}/kernels/ OUTPUT_VARIABLE copies)
   add_custom_command(OUTPUT ${copies}
     COMMAND ${CMAKE_COMMAND} -DFROM=${originals_dir} -DTO=${copy}/kernels -DEDITS=${copy}.cmake
             -P ${CMAKE_CURRENT_SOURCE_DIR}/apply.cmake
@@ -59,7 +60,10 @@ function(add_plugin name)
   add_library(${target} MODULE EXCLUDE_FROM_ALL ${copies})
   attncheck_host_sources(${target} plugin.cpp)
   target_include_directories(${target} BEFORE PRIVATE ${copy})
-  target_compile_definitions(${target} PRIVATE ATTNCHECK_SEEDED_KERNEL=${${variant}_kernel}_kernel)
+  target_compile_definitions(${target} PRIVATE ${${variant}_definitions})
+  # A copy that is new hides an original, which the compiler's own list of dependencies cannot say.
+  string(MD5 hidden "${files}")
+  target_compile_definitions(${target} PRIVATE ATTNCHECK_COPIES_${hidden})
   target_compile_options(${target} PRIVATE -w)  # an edit leaves variables unused
   set_target_properties(${target} PROPERTIES
     OUTPUT_NAME ${name} PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/faults
@@ -67,13 +71,9 @@ function(add_plugin name)
   add_dependencies(attncheck_faults ${target})
 endfunction()
 
-variant(fp16 flash Half fp16 128)
-variant(bf16 flash Bfloat16 bf16 128)
-variant(wide flash Half fp16 256)
-variant(ordered flash_deterministic Bfloat16 bf16 128)
-
-foreach(category indexing masks tails scaling precision memory synchronisation gradients dtypes)
-  include(seeded/${category}.cmake)
+# A family's file defines its variants, and includes its faults with `category` set.
+foreach(family flash options decode cosine recurrent chunked)
+  include(seeded/${family}.cmake OPTIONAL)
 endforeach()
 
 foreach(name IN LISTS plugins)

@@ -1,8 +1,12 @@
-# Copies the kernel sources from FROM to TO, and makes the edits that the file EDITS lists. An edit
-# that does not match exactly once is an error, and leaves no copy to compile.
+# Copies the kernel sources that the file EDITS edits from FROM to TO, and makes those edits. An
+# edit that does not match exactly once is an error, and leaves no copy to compile.
 cmake_minimum_required(VERSION 3.22)
 
 function(edit file old new)
+  if(NOT file IN_LIST files)
+    file(READ ${FROM}/${file} text_${file})
+    set(files ${files} ${file} PARENT_SCOPE)
+  endif()
   string(FIND "${text_${file}}" "${old}" first)
   string(FIND "${text_${file}}" "${old}" last REVERSE)
   if(first EQUAL -1)
@@ -14,11 +18,8 @@ function(edit file old new)
   set(text_${file} "${edited}" PARENT_SCOPE)
 endfunction()
 
-file(REMOVE_RECURSE ${TO}/device ${TO}/softmax)
-file(GLOB_RECURSE files RELATIVE ${FROM} ${FROM}/device/* ${FROM}/softmax/*)
-foreach(file IN LISTS files)
-  file(READ ${FROM}/${file} text_${file})
-endforeach()
+file(REMOVE_RECURSE ${TO})
+set(files "")
 include(${EDITS})
 foreach(file IN LISTS files)
   file(WRITE ${TO}/${file} "${text_${file}}")

@@ -1,5 +1,6 @@
 // `flash` and `flash_deterministic`: the variants, the order of launches, and the descriptors.
-#include "kernels/softmax/descriptors.hpp"
+#include <vector>
+
 #include "kernels/softmax/flash/backward.hpp"
 #include "kernels/softmax/flash/forward.hpp"
 
@@ -146,16 +147,12 @@ attncheck_kernel describe(const char* name, const char* summary) {
 
 }  // namespace flash
 
-const attncheck_kernel* flash_kernel() {
-  static const attncheck_kernel kernel = flash::describe<flash::DqOrder::kAny>(
+std::vector<const attncheck_kernel*> flash_kernels() {
+  static const attncheck_kernel atomic = flash::describe<flash::DqOrder::kAny>(
       "flash", "FlashAttention-2 style on tensor cores, dQ by atomics");
-  return &kernel;
-}
-
-const attncheck_kernel* flash_deterministic_kernel() {
-  static const attncheck_kernel kernel = flash::describe<flash::DqOrder::kFixed>(
+  static const attncheck_kernel ordered = flash::describe<flash::DqOrder::kFixed>(
       "flash_deterministic", "FlashAttention-2 style on tensor cores, dQ in a fixed order");
-  return &kernel;
+  return {&atomic, &ordered};
 }
 
 }  // namespace attncheck::inline ATTNCHECK_TARGET

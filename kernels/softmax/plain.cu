@@ -2,7 +2,8 @@
 //
 // Every output row is a weighted sum of input rows. The warp takes the terms a chunk at a time:
 // its lanes first share out the weights, and then the columns of the sum.
-#include "kernels/softmax/descriptors.hpp"
+#include <vector>
+
 #include "kernels/softmax/statistics.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET {
@@ -210,7 +211,7 @@ const char* backward(const attncheck_call* call) {
 
 }  // namespace plain
 
-const attncheck_kernel* plain_kernel() {
+std::vector<const attncheck_kernel*> plain_kernels() {
   static const attncheck_kernel kernel{
       .version = ATTNCHECK_INTERFACE_VERSION,
       .name = "plain",
@@ -226,7 +227,7 @@ const attncheck_kernel* plain_kernel() {
       .forward = plain::forward,
       .backward = plain::backward,
   };
-  return &kernel;
+  return {&kernel};
 }
 
 }  // namespace attncheck::inline ATTNCHECK_TARGET

@@ -11,6 +11,13 @@ void displace(Case& c, const Operand& operand, int64_t way, int64_t unit, Draw& 
   const std::string axes = c.axes(operand);
   switch (way) {
     case 0:
+      if (!operand.order.empty()) {
+        std::string order = operand.order;
+        std::swap(order[draw.between(0, std::ssize(order) - 2)],
+                  order[draw.between(1, std::ssize(order) - 1)]);
+        c.keys[operand.name + ".layout"] = order;
+        return;
+      }
       c.keys[operand.name + ".layout"] =
           draw.pick({"bhtd", "bthd", "tbhd", "htbd", "bhdt", "dthb"});
       return;
@@ -25,7 +32,8 @@ void displace(Case& c, const Operand& operand, int64_t way, int64_t unit, Draw& 
       [[fallthrough]];
     default:
       const char axis = draw.pick(axes);
-      pad(c, operand, axis, axis == 'd' ? 1 : unit * draw.between(1, 5), draw.kernel);
+      pad(c, operand, axis, axis == 'd' || axis == 's' ? 1 : unit * draw.between(1, 5),
+          draw.kernel);
   }
 }
 
@@ -34,8 +42,7 @@ Case draw_case(Draw& draw) {
   Case c = draw.settled(draw.any_case());
   // Every tensor at once, off its alignment, in each way in turn: no way is left to chance.
   if (draw.index % 4 == 1 && draw.attempt < 10) {
-    for (const Operand* operand : c.operands()) {
-      if (draw.kernel.allocates && !operand->is_input()) continue;
+    for (const Operand* operand : draw.placed_operands(c)) {
       displace(c, *operand, draw.index / 4 % kWays, 1, draw);
     }
     return c;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "fixtures/errors.hpp"
+#include "fixtures/storage.hpp"
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
 
@@ -106,8 +107,8 @@ Case far_offsets(Draw& draw) {
   const int64_t reach = int64_t{1} << draw.pick({31, 32});
   const Operand& operand = draw.placed_operand(c);
   const std::string axes = c.axes(operand);
-  const Index shape = c.shape(operand);
-  for (const char axis : draw.kernel.layout.substr(0, 3)) {
+  const Index shape = stored_shape(c, operand);
+  for (const char axis : shown_order(c, operand, draw.kernel.layout).substr(0, 3)) {
     const int64_t size = shape[axes.find(axis)];
     if (size < 2) continue;
     pad(c, operand, axis, (reach / (size - 1) / 8 + 1) * 8, draw.kernel);

@@ -9,8 +9,8 @@ namespace {
 Case draw_case(Draw& draw) {
   Case c = draw.settled(draw.any_case());
   if (draw.one_in(3)) return c;
-  for (const Operand* operand : c.operands()) {
-    if ((draw.kernel.allocates && !operand->is_input()) || draw.one_in(4)) continue;
+  for (const Operand* operand : draw.placed_operands(c)) {
+    if (draw.one_in(4)) continue;
     pad(c, *operand, draw.pick({'b', 't', 'h'}), 8 * draw.between(1, 40), draw.kernel);
   }
   return c;

@@ -10,7 +10,7 @@ Case draw_case(Draw& draw) {
   draw.require("dtype!=fp32");
   Case c = draw.settled(draw.any_case());
   auto inputs = c.operands();
-  std::erase_if(inputs, [](const Operand* x) { return !x->is_input(); });
+  std::erase_if(inputs, [&](const Operand* x) { return !x->is_input() || !is_real(c.dtype(*x)); });
   const auto upstream = std::ranges::find(inputs, Role::upstream, &Operand::role);
 
   // A loss scaler multiplies the gradient by a power of 2, up to and past what fp16 can hold.
@@ -22,7 +22,10 @@ Case draw_case(Draw& draw) {
   const std::string other_half = c.text("dtype") == "fp16" ? "bf16" : "fp16";
   const std::string odd = draw.one_in(4) ? other_half : "fp32";
   for (int64_t count = draw.pick({1, 1, 2}); count > 0; --count) {
-    c.keys[draw.pick(inputs)->name + ".dtype"] = odd;
+    const Operand& input = *draw.pick(inputs);
+    // What is fp32 by default, such as a state, may come in 16 bits instead.
+    c.keys[input.name + ".dtype"] =
+        c.dtype(input) == DType::fp32 && input.dtype == "fp32" ? c.text("dtype") : odd;
   }
   return c;
 }

@@ -29,6 +29,16 @@ json answer(const char* status, const std::string& message) {
 
 std::string text_of(const char* text) { return text ? text : ""; }
 
+DLDataType dlpack_type(DType dtype) {
+  const int code = dtype == DType::bf16      ? int{kDLBfloat}
+                   : is_real(dtype)          ? int{kDLFloat}
+                   : dtype == DType::fp8     ? ATTNCHECK_DL_FLOAT8_E4M3FN
+                   : dtype == DType::boolean ? ATTNCHECK_DL_BOOL
+                   : dtype == DType::int32   ? int{kDLInt}
+                                             : int{kDLUInt};
+  return {.code = uint8_t(code), .bits = uint8_t(8 * info(dtype).bytes), .lanes = 1};
+}
+
 json declaration(const Loaded& loaded) {
   if (!loaded.kernel) return {{"status", "ok"}, {"choices", loaded.choices}};
   const attncheck_kernel& kernel = *loaded.kernel;
@@ -41,10 +51,12 @@ json declaration(const Loaded& loaded) {
           {"versions", loaded.device->versions()},
           {"profile", text_of(kernel.profile)},
           {"domain", text_of(kernel.domain)},
+          {"options", text_of(kernel.options)},
           {"layout", text_of(kernel.layout)},
           {"conventions", text_of(kernel.conventions)},
           {"deterministic", text_of(kernel.deterministic)},
           {"batch_invariant", text_of(kernel.batch_invariant)},
+          {"bit_equal", text_of(kernel.bit_equal)},
           {"backward", kernel.backward != nullptr},
           {"guards_domain", kernel.supports != nullptr},
           // On a GPU, one worker copies while another computes; more only take turns.
@@ -63,16 +75,14 @@ class Invocation {
         extents_(request.at("extents")) {
     geometry_.reserve(2 * request.at("tensors").size());
     for (const json& tensor : request.at("tensors")) {
-      const DTypeInfo& dtype = info(parse_dtype(tensor.at("dtype").get<std::string>()));
-      const DLDataTypeCode code = dtype.dtype == DType::bf16 ? kDLBfloat : kDLFloat;
       tensors_.push_back(
           {.name = c_string(tensor.at("name")),
-           .tensor = {
-               .device = {.device_type = device.is_host() ? kDLCPU : kDLCUDA},
-               .ndim = int(tensor.at("shape").size()),
-               .dtype = {.code = uint8_t(code), .bits = uint8_t(8 * dtype.bytes), .lanes = 1},
-               .shape = geometry_.emplace_back(tensor.at("shape").get<Sizes>()).data(),
-               .strides = geometry_.emplace_back(tensor.at("strides").get<Sizes>()).data()}});
+           .tensor = {.device = {.device_type = device.is_host() ? kDLCPU : kDLCUDA},
+                      .ndim = int(tensor.at("shape").size()),
+                      .dtype = dlpack_type(parse_any_dtype(c_string(tensor.at("dtype")))),
+                      .shape = geometry_.emplace_back(tensor.at("shape").get<Sizes>()).data(),
+                      .strides = geometry_.emplace_back(tensor.at("strides").get<Sizes>()).data()},
+           .dtype = c_string(tensor.at("dtype"))});
     }
     for (const auto& [name, value] : request.at("options").get_ref<const json::object_t&>()) {
       options_.push_back(

@@ -22,14 +22,17 @@ inline constexpr double kLinearLimit = 0.125;
 struct QueryState {
   Scalar lse{.value = -INFINITY};
   Scalar delta;        // Δ = Σ dO · O
+  Scalar sink;         // the weight that no key gets
+  double terms = 0;    // of the denominator
   double top = 0;      // the largest score
   double log_sum = 0;  // log Σ exp(score − top)
   double bend = 1;     // the most that second-order terms can multiply the error of a weight by
   bool wide = false;   // the scores' errors are too large to be treated as linear
 };
 
-// Writes line `i` of P = softmax(S) over the `visible` columns, as the forward pass normalises it.
-QueryState softmax_line(const Lines& s, int64_t i, Range visible, const Numerics& numerics,
+// Writes line `i` of P = softmax(S), as the forward pass normalises it. A score of −∞ is hidden,
+// and `sink` is one more score, which has no column.
+QueryState softmax_line(const Lines& s, int64_t i, const Scalar& sink, const Numerics& numerics,
                         Lines& p);
 
 // P = exp(S − LSE), as the backward pass computes it again.

@@ -1,5 +1,5 @@
 // The softmax and its derivative, element by element, with their errors.
-#include "reference/softmax_weights.hpp"
+#include "reference/softmax/weights.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -29,14 +29,10 @@ double bounded_exp(double x) { return std::exp(std::clamp(x, kLowestLog, kHighes
 
 // Large errors: bound each weight by the most that its own score and the LSE can move. The largest
 // weight loses no more than the others gain. Returns how far the LSE can move.
-double widen_line(const Lines& s, int64_t i, Range visible, const QueryState& query,
-                  const Vector& reaches, Lines& p) {
-  const Vector logs =
-      s.value.row(i).segment(visible.begin, visible.size()) - query.top - query.log_sum;
+double widen(const Vector& logs, const Vector& reaches, Vector& bias) {
   const double highest = (logs + reaches).maxCoeff();
   const double shift = highest + std::log((logs + reaches - highest).max(kLowestLog).exp().sum());
-  auto bias = p.bias.row(i).segment(visible.begin, visible.size());
-  for (int64_t j = 0; j < visible.size(); ++j) {
+  for (int64_t j = 0; j < logs.size(); ++j) {
     const double weight = bounded_exp(logs[j]);
     bias[j] = std::max(std::min(1.0, bounded_exp(logs[j] + reaches[j] + shift)) - weight,
                        weight - bounded_exp(logs[j] - reaches[j] - shift));
@@ -45,42 +41,59 @@ double widen_line(const Lines& s, int64_t i, Range visible, const QueryState& qu
   logs.maxCoeff(&top);
   const double own = std::exchange(bias[top], 0);
   bias[top] = std::min(own, bias.sum() + kExpError);
-  p.variance.row(i).setZero();
   return shift;
 }
 
 }  // namespace
 
-QueryState softmax_line(const Lines& s, int64_t i, Range visible, const Numerics& numerics,
+QueryState softmax_line(const Lines& s, int64_t i, const Scalar& sink, const Numerics& numerics,
                         Lines& p) {
-  QueryState query;
-  const int64_t n = visible.size();
-  if (n <= 0) return query;
-  const auto scores = s.value.row(i).segment(visible.begin, n);
-  auto weights = p.value.row(i).segment(visible.begin, n);
+  const int64_t length = s.value.cols();
+  std::vector<int64_t> columns;  // `length` stands for the sink
+  columns.reserve(length + 1);
+  const auto score = [&](int64_t column) { return column < length ? element(s, i, column) : sink; };
+  for (int64_t column = 0; column <= length; ++column) {
+    if (score(column).value > -INFINITY) columns.push_back(column);
+  }
+  const int64_t n = std::ssize(columns);
+  QueryState query{.terms = double(n)};
+  if (n == 0) return query;
+  const Vector scores =
+      Vector::NullaryExpr(n, [&](Eigen::Index j) { return score(columns[j]).value; });
   query.top = scores.maxCoeff();
-  weights = (scores - query.top).max(kLowestLog).exp();
+  Vector weights = (scores - query.top).max(kLowestLog).exp();
   const double sum = weights.sum();
   weights /= sum;
   query.log_sum = std::log(sum);
   query.lse.value = query.top + query.log_sum;
 
   Vector reaches(n);
+  Vector variance(n);
+  Vector bias(n);
   for (int64_t j = 0; j < n; ++j) {
-    const Scalar error = exponent_error(element(s, i, visible.begin + j), query.top, numerics);
+    const Scalar error = exponent_error(score(columns[j]), query.top, numerics);
     reaches[j] = reach(error);
-    p.variance(i, visible.begin + j) = square(weights[j]) * error.variance;
-    p.bias(i, visible.begin + j) = weights[j] * error.bias;
+    variance[j] = square(weights[j]) * error.variance;
+    bias[j] = weights[j] * error.bias;
   }
   query.wide = !(reaches.maxCoeff() < kLinearLimit);
   if (query.wide) {
-    query.lse.bias = widen_line(s, i, visible, query, reaches, p);
+    query.lse.bias = widen(scores - query.top - query.log_sum, reaches, bias);
+    variance.setZero();
   } else {
     // δO = Σ P δS (V − O), and (V − O)² ≤ 2 V² + 2 O².
     query.bend = std::exp(2 * reaches.maxCoeff());
-    p.variance.row(i) *= 2 * square(query.bend);
-    p.bias.row(i) *= query.bend;
-    query.lse.bias = p.bias.row(i).sum();
+    variance *= 2 * square(query.bend);
+    bias *= query.bend;
+    query.lse.bias = bias.sum();
+  }
+  for (int64_t j = 0; j < n; ++j) {
+    const Scalar weight{.value = weights[j], .variance = variance[j], .bias = bias[j]};
+    if (columns[j] < length) {
+      assign(p, i, columns[j], weight);
+    } else {
+      query.sink = weight;
+    }
   }
   return query;
 }

@@ -1,0 +1,2 @@
+bundle(plain softmax/plain.cu)
+bundle(flash softmax/flash.cu)
