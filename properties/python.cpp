@@ -41,7 +41,7 @@ std::string package_parent(const std::filesystem::path& executable) {
 json describe(const Signature& signature) {
   json entry{{"name", signature.name}, {"options", json::array()}};
   for (const Option& option : signature.options) {
-    if (option.opt_in || !option.needs.empty()) continue;
+    if (option.opt_in || option.of_inputs) continue;
     entry["options"].push_back(
         {{"name", option.name}, {"choices", option.choices}, {"numeric", option.numeric}});
   }

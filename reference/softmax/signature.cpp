@@ -147,10 +147,11 @@ Signature attention_signature(std::string name) {
 
 void add_mask_and_bias(Signature& signature, std::vector<std::string> masks,
                        std::vector<std::string> biases) {
-  signature.options.insert(signature.options.end(),
-                           {{.name = "mask", .choices = std::move(masks), .opt_in = true},
-                            {.name = "bias", .choices = std::move(biases), .opt_in = true},
-                            {.name = "bias_inf", .choices = {"no", "yes"}, .needs = {"bias"}}});
+  signature.options.insert(
+      signature.options.end(),
+      {{.name = "mask", .choices = std::move(masks), .opt_in = true},
+       {.name = "bias", .choices = std::move(biases), .opt_in = true},
+       {.name = "bias_inf", .choices = {"no", "yes"}, .needs = {"bias"}, .of_inputs = true}});
   signature.derived.insert(
       signature.derived.end(),
       {{"mask_b", Axis::batch,
