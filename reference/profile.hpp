@@ -25,6 +25,10 @@ struct Roundings {
   bool half_sums = false;
   bool tf32_operands = false;
   bool bf16_operands = false;
+  bool fp16_operands = false;
+  bool cast_query = false;
+  bool q8_query = false;
+  bool fp16_value_sums = false;
 
   bool operator==(const Roundings&) const = default;
 };
@@ -52,8 +56,9 @@ std::vector<std::string> looser_profiles(const std::string& profile);
 
 // A profile applied to the dtypes of one case.
 struct Numerics : Roundings {
-  Format work;  // what the named roundings round to
-  double step;  // the largest relative error of one addition in an fp32 accumulator
+  Format work;              // what the named roundings round to
+  double step;              // the largest relative error of one addition in an fp32 accumulator
+  DType key = DType::fp32;  // K's, where a rounding depends on it
 };
 
 Numerics numerics_for(const Case& c, std::string_view profile);
