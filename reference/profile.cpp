@@ -4,13 +4,14 @@
 #include <algorithm>
 
 #include "fixtures/errors.hpp"
+#include "fixtures/quantised.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
 namespace {
 
 // In the order of their usual size.
-constexpr std::array<NamedRounding, 14> kRoundings{{
+constexpr std::array<NamedRounding, 18> kRoundings{{
     {"truncating_sums", &Roundings::truncating_sums, "fp32 sums truncate, as tensor cores do"},
     {"polynomial_exp", &Roundings::polynomial_exp, "exp is accurate to 2^-13 only"},
     {"approximate_tanh", &Roundings::approximate_tanh,
@@ -18,6 +19,7 @@ constexpr std::array<NamedRounding, 14> kRoundings{{
     {"partials", &Roundings::partials,
      "split-KV outputs and per-head dK and dV are rounded before they are summed"},
     {"weights", &Roundings::weights, "P and dS are rounded before they are multiplied"},
+    {"cast_query", &Roundings::cast_query, "Q is cast to the dtype of a 16-bit K"},
     {"cast_operands", &Roundings::cast_operands, "operands of another dtype are cast to it"},
     {"fixed_shift", &Roundings::fixed_shift,
      "cosine attention keeps no running maximum, so its weights may underflow"},
@@ -25,9 +27,13 @@ constexpr std::array<NamedRounding, 14> kRoundings{{
     {"scaled_query", &Roundings::scaled_query, "the scale is folded into Q or K, and rounded"},
     {"scores", &Roundings::scores, "S and dP are stored rounded"},
     {"block_sums", &Roundings::block_sums, "running sums are rounded after every 16 or more terms"},
+    {"fp16_value_sums", &Roundings::fp16_value_sums,
+     "where V is fp16, the running sum of P V is rounded to fp16 after every term"},
     {"half_sums", &Roundings::half_sums, "running sums are rounded after every term"},
     {"tf32_operands", &Roundings::tf32_operands, "fp32 operands are cut or rounded to tf32"},
+    {"fp16_operands", &Roundings::fp16_operands, "the working format is fp16 whatever the inputs"},
     {"bf16_operands", &Roundings::bf16_operands, "the working format is bf16 whatever the inputs"},
+    {"q8_query", &Roundings::q8_query, "beside a q8_0 or q4_0 K, Q is quantised to 8 bits"},
 }};
 
 constexpr std::array<NamedProfile, 6> kProfiles{{
@@ -81,7 +87,7 @@ std::vector<std::string> looser_profiles(const std::string& profile) {
   };
   for (const char* addition :
        {"truncating_sums", "polynomial_exp", "tensor_core", "default", "tf32", "rounded_sum",
-        "scaled_query", "scores", "unfused", "block_sums", "half_accumulate",
+        "scaled_query", "scores", "unfused", "block_sums", "q8_query", "half_accumulate",
         "default+bf16_operands", "unfused+bf16_operands"}) {
     offer(addition);
   }
@@ -91,10 +97,10 @@ std::vector<std::string> looser_profiles(const std::string& profile) {
 Numerics numerics_for(const Case& c, std::string_view profile) {
   Numerics numerics{parse_profile(profile)};
   numerics.step = kFp32.u() * (numerics.truncating_sums ? 2 : 1);
-  numerics.tf32_operands &=
-      !numerics.bf16_operands && std::ranges::all_of(c.operands(), [&](const Operand* x) {
-        return c.dtype(*x) == DType::fp32 || !is_real(c.dtype(*x));
-      });
+  numerics.tf32_operands &= !numerics.bf16_operands && !numerics.fp16_operands &&
+                            std::ranges::all_of(c.operands(), [&](const Operand* x) {
+                              return c.dtype(*x) == DType::fp32 || !is_real(c.dtype(*x));
+                            });
   numerics.work = numerics.bf16_operands ? kBf16 : numerics.tf32_operands ? kTf32 : kFp32;
   // A kernel may work in any of the formats that it is given: take the worst of each limit.
   for (const Operand* operand : c.operands()) {
@@ -104,6 +110,17 @@ Numerics numerics_for(const Case& c, std::string_view profile) {
                      .min_normal = std::max(numerics.work.min_normal, format.min_normal),
                      .max = std::min(numerics.work.max, format.max)};
   }
+  if (numerics.fp16_operands && !numerics.bf16_operands) numerics.work = kFp16;
+
+  bool fp16_values = numerics.fp16_operands;
+  for (const Operand* operand : c.operands()) {
+    if (!operand->cache) continue;
+    if (operand->role == Role::key) numerics.key = c.dtype(*operand);
+    fp16_values |= operand->role == Role::value && c.dtype(*operand) == DType::fp16;
+  }
+  numerics.cast_query &= is_real(numerics.key);
+  numerics.q8_query &= is_quantised(numerics.key);
+  numerics.fp16_value_sums &= fp16_values;
   return numerics;
 }
 

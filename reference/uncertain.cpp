@@ -8,6 +8,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "fixtures/quantised.hpp"
+
 namespace attncheck {
 namespace {
 
@@ -128,6 +130,87 @@ void add_half_sums(Sums& sums, const Trace& trace, const Matrix& energy, double 
   sums.overflows |= ((trace.span + kReach * energy.sqrt()) > work.max).any();
 }
 
+// The sum is kept before it is normalised, with weights of up to 1.
+void add_fp16_value_sums(Sums& sums, const Trace& trace, const Lines& p, const Factor& v,
+                         const std::vector<Range>& ranges) {
+  add_half_sums(sums, trace, times(p.value.square(), v.squared, ranges), 1, kFp16);
+  if (double(p.value.cols()) * v.largest <= kFp16.max) return;
+  sums.overflows |= (times((p.value != 0).cast<double>(), v.size, ranges) > kFp16.max).any();
+}
+
+// Q in blocks of 32 multiples of max |q| / 127. The data fixes the error, but for its sign at a
+// tie.
+struct QuantisedQuery {
+  Matrix error;
+  Matrix tie;         // half a step where the multiple may be either neighbour
+  Matrix step_error;  // what storing the step in fp16 can add, all with one sign in a block
+  Matrix sum_error;   // of each block's sum in fp16
+  bool overflows = false;
+};
+
+QuantisedQuery quantise_query(const Matrix& q, double scale) {
+  constexpr double kTie = 8 * 127 * kFp32.u();  // how far fp32 can misjudge a multiple
+  const double folded = scale == 0 ? 1 : std::min(std::abs(scale), 1.0);
+  const Matrix zero = Matrix::Zero(q.rows(), q.cols());
+  QuantisedQuery result{zero, zero, zero, Matrix::Zero(q.rows(), q.cols() / kBlockValues)};
+  for (int64_t i = 0; i < q.rows(); ++i) {
+    for (int64_t c = 0; c < q.cols(); c += kBlockValues) {
+      const auto block = [&](auto& m) { return m.row(i).segment(c, kBlockValues); };
+      const double step = block(q).abs().maxCoeff() / 127;
+      if (step == 0) continue;
+      const auto off = ((block(q) / step).round() - block(q) / step).eval();
+      const double relative = kFp16.u() * std::max(1.0, kFp16.min_normal / (folded * step));
+      block(result.error) = (off.abs() > 0.5 - kTie).select(0, step * off);
+      block(result.tie) = (off.abs() > 0.5 - kTie).cast<double>() * step * (0.5 + kTie + relative);
+      block(result.step_error) = std::min(relative, 1.0) * (block(q) + step * off);
+      result.sum_error(i, c / kBlockValues) = kFp16.u() * std::abs(block(q).sum());
+      result.overflows |= step * std::max(std::abs(scale), 1.0) > kFp16.max;
+    }
+  }
+  return result;
+}
+
+// The most that quantising Q moves q·k.
+Matrix quantisation_shift(const QuantisedQuery& q, const Matrix& k) {
+  Matrix shift = (q.error.matrix() * k.matrix().transpose()).array().abs();
+  shift.matrix().noalias() += q.tie.matrix() * k.abs().matrix().transpose();
+  for (int64_t c = 0; c < k.cols(); c += kBlockValues) {
+    const auto block = [&](const Matrix& m) { return m.middleCols(c, kBlockValues).matrix(); };
+    shift += (block(q.step_error) * block(k).transpose()).array().abs();
+  }
+  return shift;
+}
+
+// q4_0 stores k − m, where m is a block's value of the largest size. A kernel may multiply that by
+// the quantised Q, and add m Σ q from the original one.
+Matrix offset_shift(const QuantisedQuery& q, Matrix k) {
+  Matrix offsets(k.rows(), k.cols() / kBlockValues);
+  for (int64_t j = 0; j < k.rows(); ++j) {
+    for (int64_t n = 0; n < offsets.cols(); ++n) {
+      auto block = k.row(j).segment(n * kBlockValues, kBlockValues);
+      offsets(j, n) = block.maxCoeff() > -block.minCoeff() ? block.maxCoeff() : block.minCoeff();
+      block -= offsets(j, n);
+    }
+  }
+  return quantisation_shift(q, k) +
+         (q.sum_error.matrix() * offsets.abs().matrix().transpose()).array();
+}
+
+// A quantised K has no gradients, so the scores of the forward pass are the only dot products.
+void add_q8_query(Lines& s, const Matrix& queries, const Matrix& keys,
+                  const std::vector<Range>& ranges, double scale, DType key) {
+  const QuantisedQuery q = quantise_query(queries, scale);
+  int64_t column = 0;
+  for (const Range& range : ranges) {
+    const Matrix k = rows(keys, range);
+    Matrix shift = quantisation_shift(q, k);
+    if (key == DType::q4_0) shift = shift.max(offset_shift(q, k));
+    s.bias.middleCols(column, range.size()) += std::abs(scale) * shift;
+    column += range.size();
+  }
+  s.overflows |= q.overflows;
+}
+
 }  // namespace
 
 Factor make_factor(Matrix value, const Format& own, const Numerics& numerics, bool rescaled,
@@ -135,17 +218,20 @@ Factor make_factor(Matrix value, const Format& own, const Numerics& numerics, bo
   const Format& work = numerics.work;
   const bool cast = numerics.cast_operands && (own.digits > work.digits || own.max > work.max);
   const int roundings = int(cast) + int(rescaled && numerics.scaled_query);
+  const Format& key = info(numerics.key).format;
+  const bool to_key =
+      rescaled && numerics.cast_query && (own.digits > key.digits || own.max > key.max);
   Factor factor{.value = std::move(value)};
   factor.size = factor.value.abs();
-  const bool inexact = roundings > 0 || computed > 0;
+  const bool inexact = roundings > 0 || computed > 0 || to_key;
   if (inexact) factor.size = (factor.size > 0).select(factor.size.max(work.min_normal), 0);
   factor.squared = factor.size.square();
   factor.norm2 = factor.squared.rowwise().sum();
-  factor.cast_variance = roundings * variance_of(work) + computed;
+  factor.cast_variance = roundings * variance_of(work) + computed + (to_key ? variance_of(key) : 0);
   factor.rescaled = rescaled && numerics.scaled_query;
   factor.copies = inexact ? count_copies(factor.value) : Vector::Ones(factor.value.rows());
   factor.largest = factor.size.size() > 0 ? factor.size.maxCoeff() : 0;
-  factor.overflows = cast && factor.largest > work.max;
+  factor.overflows = (cast && factor.largest > work.max) || (to_key && factor.largest > key.max);
   return factor;
 }
 
@@ -173,8 +259,12 @@ Lines dot_products(const Factor& a, Range lines, const Factor& b, const std::vec
   x.shared = Vector::Zero(lines.size());
   x.ties = gather(b.copies, ranges).transpose().replicate(lines.size(), 1);
   if (x.value.size() == 0) return x;
-  x.overflows = a.overflows || b.overflows ||
-                2 * either_scale * std::sqrt(a_norm2.maxCoeff() * b_norm2.maxCoeff()) > kFp32.max;
+  const double running = either_scale * std::sqrt(a_norm2.maxCoeff() * b_norm2.maxCoeff());
+  x.overflows = a.overflows || b.overflows || 2 * running > kFp32.max ||
+                (numerics.half_sums && running > numerics.work.max);
+
+  if (numerics.q8_query)
+    add_q8_query(x, rows(a.value, lines), b.value, ranges, scale, numerics.key);
 
   const double rounding = variance_of(numerics.work);
   // The scale goes into only one of the two.
@@ -266,6 +356,9 @@ Sums weighted_sums(const Lines& x, const Factor& b, const std::vector<Range>& ra
   if (numerics.half_sums || numerics.block_sums) {
     add_half_sums(sums, trace, times(x.value.square(), b.squared, ranges),
                   numerics.half_sums ? 1 : 16, work);
+  }
+  if (numerics.fp16_value_sums && partials == Partials::anywhere) {
+    add_fp16_value_sums(sums, trace, x, b, ranges);
   }
   return sums;
 }
