@@ -5,11 +5,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <filesystem>
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "kernels/bundled.hpp"
+#include "kernels/ggml/adapter.hpp"
 
 namespace attncheck {
 namespace {
@@ -54,9 +56,49 @@ Kernels open_plugin(const std::string& path) {
   return kernels;
 }
 
+std::string from_environment(const char* variable, const char* fallback) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && *value != '\0' ? value : fallback;
+}
+
+// The adapter takes its tensors in host memory, and moves them to ggml's device itself.
+Loaded load_ggml(const std::string& name, const std::string& device) {
+  const size_t colon = name.find(':', name.find(':') + 1);
+  const std::string adapter = name.substr(0, colon);
+  const std::vector<std::string> adapters{"ggml:cpu", "ggml:cuda"};
+  if (!contains(adapters, adapter)) throw unknown_name("adapter", adapter, adapters);
+  const bool cuda = adapter == "ggml:cuda";
+  if (device == (cuda ? "host" : "cuda")) {
+    throw EnvironmentError(fmt::format("{} is not built for {}", adapter, device));
+  }
+  const std::string folder =
+      colon == std::string::npos ? from_environment("ATTNCHECK_GGML", "") : name.substr(colon + 1);
+  if (folder.empty()) {
+    throw EnvironmentError(fmt::format(
+        "{0} needs the folder that holds ggml's shared libraries: set ATTNCHECK_GGML, or write "
+        "{0}:FOLDER",
+        adapter));
+  }
+  const std::string precision = from_environment("ATTNCHECK_GGML_PREC", "f32");
+  if (!contains({"f32", "default"}, precision)) {
+    throw unknown_name("value of ATTNCHECK_GGML_PREC", precision, {"f32", "default"});
+  }
+  try {
+    const ggml::Adapter opened =
+        ggml::open_adapter({.folder = folder, .cuda = cuda, .f32_precision = precision == "f32"});
+    return {.kernel = opened.kernel,
+            .device = open_host(),
+            .adapter_device = opened.device,
+            .versions = opened.versions};
+  } catch (const std::runtime_error& error) {
+    throw EnvironmentError(fmt::format("{}: {}", adapter, error.what()));
+  }
+}
+
 }  // namespace
 
 Loaded load_kernel(const std::string& name, const std::string& device) {
+  if (name.starts_with("ggml:")) return load_ggml(name, device);
   const size_t selector = name.ends_with(".so") ? std::string::npos : name.rfind(".so:");
   const bool plugin = name.ends_with(".so") || selector != std::string::npos;
   const std::string path = selector == std::string::npos ? name : name.substr(0, selector + 3);

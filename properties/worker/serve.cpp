@@ -42,13 +42,16 @@ DLDataType dlpack_type(DType dtype) {
 json declaration(const Loaded& loaded) {
   if (!loaded.kernel) return {{"status", "ok"}, {"choices", loaded.choices}};
   const attncheck_kernel& kernel = *loaded.kernel;
-  const bool on_host = loaded.device->is_host();
+  const bool on_host = std::string_view(kernel.device) == "host";
+  const bool adapter = !loaded.adapter_device.empty();
+  const std::string device = on_host && loaded.bundled ? "host executor" : loaded.device->name();
   return {{"status", "ok"},
           {"op", kernel.op},
           {"summary", text_of(kernel.summary)},
           {"device", kernel.device},
-          {"device_name", on_host && loaded.bundled ? "host executor" : loaded.device->name()},
-          {"versions", loaded.device->versions()},
+          {"device_name", adapter ? loaded.adapter_device : device},
+          {"versions", adapter ? loaded.versions : loaded.device->versions()},
+          {"allocates", adapter},
           {"profile", text_of(kernel.profile)},
           {"domain", text_of(kernel.domain)},
           {"options", text_of(kernel.options)},
