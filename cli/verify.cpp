@@ -14,6 +14,10 @@
 namespace attncheck {
 namespace {
 
+constexpr size_t kManyKernels = 8;
+constexpr int64_t kBriefHostCases = 100;
+constexpr int64_t kBriefGpuCases = 500;
+
 struct Arguments {
   KernelArguments kernel;
   PlanArguments plan;
@@ -54,6 +58,12 @@ int run(const Arguments& arguments, const std::string& command_line) {
     throw UsageError(complaint.empty()
                          ? "no bundled kernel has a case that meets '" + plan.where + "'"
                          : complaint);
+  }
+  // A look at everything takes a minute or two, and not ten.
+  const bool brief = arguments.kernel.names.empty() && kernels.size() > kManyKernels &&
+                     plan.cases == 0 && plan.seconds == 0;
+  for (size_t i = 0; brief && i < kernels.size(); ++i) {
+    plans[i].cases = kernels[i].device == "host" ? kBriefHostCases : kBriefGpuCases;
   }
   ResultsFolder folder(arguments.out,
                        {command_line, ATTNCHECK_VERSION, plan.seed, plan.shard, plan.shards,

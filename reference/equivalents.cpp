@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 
@@ -40,6 +39,23 @@ void redo_one_by_one(const Case& c, const RunKernel& run, const Arrays& inputs, 
   }
 }
 
+// Where a part's tensor starts in the whole's. A derived size, as of a bias, is 1 or that of the
+// first dimension along its axis.
+Index corner(const Case& part, const std::map<std::string, int64_t>& start, const Operand& operand,
+             const Index& whole) {
+  const Signature& signature = *part.signature;
+  Index at{};
+  for (size_t axis = 0; axis < operand.dimensions.size(); ++axis) {
+    std::string name = operand.dimensions[axis];
+    const auto derived = std::ranges::find(signature.derived, name, &Derived::name);
+    if (derived != signature.derived.end() && whole[axis] > 1) {
+      name = std::ranges::find(signature.dimensions, derived->axis, &Dimension::axis)->name;
+    }
+    if (start.contains(name)) at[axis] = start.at(name);
+  }
+  return at;
+}
+
 }  // namespace
 
 Equivalent with_option(const Case& c, const std::string& option, const std::string& value) {
@@ -50,34 +66,26 @@ Equivalent with_option(const Case& c, const std::string& option, const std::stri
           }};
 }
 
-void redo_part(const RunKernel& run, const Case& part, const std::map<std::string, int64_t>& start,
-               const Arrays& inputs, Arrays& results) {
-  const auto corner = [&](const Operand& operand, const Index& whole) {
-    Index at{};
-    for (size_t axis = 0; axis < operand.dimensions.size(); ++axis) {
-      const auto& all = part.signature->derived;
-      const auto derived = std::ranges::find(all, operand.dimensions[axis], &Derived::name);
-      for (const auto& [name, first] : start) {
-        // A derived size, as of a bias, is 1 or that of the dimension along its axis.
-        const bool follows = derived != all.end() && whole[axis] > 1 &&
-                             derived->axis == find_named(part.signature->dimensions, "", name).axis;
-        if (follows || name == operand.dimensions[axis]) at[axis] = first;
-      }
-    }
-    return at;
-  };
+Arrays cut_inputs(const Case& part, const std::map<std::string, int64_t>& start,
+                  const Arrays& inputs) {
   Arrays own;
   for (const auto& [name, array] : inputs) {
     const Operand& operand = part.operand(name);
-    own[name] = slice(array, corner(operand, array.shape), part.shape(operand));
+    if (!part.has(operand) || operand.role == Role::observed) continue;
+    own[name] = slice(array, corner(part, start, operand, array.shape), part.shape(operand));
   }
-  for (const auto& [name, array] : run(part, own)) {
+  return own;
+}
+
+void redo_part(const RunKernel& run, const Case& part, const std::map<std::string, int64_t>& start,
+               const Arrays& inputs, Arrays& results) {
+  for (const auto& [name, array] : run(part, cut_inputs(part, start, inputs))) {
     const Operand& operand = part.operand(name);
     const auto is_cut = [&](const auto& first) {
       return contains(operand.dimensions, first.first);
     };
     if (std::ranges::all_of(start, is_cut)) {
-      splice(results.at(name), array, corner(operand, results.at(name).shape));
+      splice(results.at(name), array, corner(part, start, operand, results.at(name).shape));
     }
   }
 }

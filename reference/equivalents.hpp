@@ -8,8 +8,12 @@ namespace attncheck {
 // The same inputs with another value of an option that changes no mathematics.
 Equivalent with_option(const Case& c, const std::string& option, const std::string& value);
 
-// A block of every tensor, as a case of its own: `start` gives the first index along each named
-// dimension. Only results that have all of those dimensions are replaced.
+// A block of every input, for a case of its own: `start` gives the first index along each named
+// dimension.
+Arrays cut_inputs(const Case& part, const std::map<std::string, int64_t>& start,
+                  const Arrays& inputs);
+
+// Runs such a block. Only results that have all the named dimensions are replaced.
 void redo_part(const RunKernel& run, const Case& part, const std::map<std::string, int64_t>& start,
                const Arrays& inputs, Arrays& results);
 

@@ -17,6 +17,6 @@ const std::map<std::string, std::string>& attncheck::scripts() {
 ]])
 
 target_sources(attncheck_cli PRIVATE
-  compare.cpp diagnose.cpp export.cpp layouts.cpp names.cpp open.cpp reading.cpp replay.cpp
+  compare.cpp diagnose.cpp export.cpp layouts.cpp names.cpp open.cpp optional.cpp reading.cpp replay.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/scripts.cpp)
 target_link_libraries(attncheck_cli PRIVATE attncheck_tensor_files)

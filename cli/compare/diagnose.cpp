@@ -79,10 +79,12 @@ std::vector<std::string> overflow_hints(const Dump& dump, const std::string& pro
 std::vector<std::string> non_finite_inputs(const Dump& dump) {
   std::vector<std::string> lines;
   for (const Operand* operand : dump.c.operands()) {
-    if (!operand->is_input()) continue;
+    if (!dump.inputs.contains(operand->name)) continue;
+    const bool may_hide = operand->letters.ends_with('s');  // −∞ in a bias
     const Array& input = dump.inputs.at(operand->name);
-    const std::string found = elements_where(
-        dump.c.axes(*operand), input, [&](int64_t i) { return !std::isfinite(input.values[i]); });
+    const std::string found = elements_where(dump.c.axes(*operand), input, [&](int64_t i) {
+      return !std::isfinite(input.values[i]) && !(may_hide && input.values[i] < 0);
+    });
     if (!found.empty()) lines.push_back(operand->name + " is NaN or infinite in " + found);
   }
   return lines;
@@ -168,7 +170,7 @@ std::vector<std::string> reading_hints(const Reading& reading, const Dump& dump,
     Dump narrow = dump;
     narrow.c.keys["dtype"] = info(dtype).name;
     const auto narrows = [&](const auto& entry) {
-      if (dump.c.operand(entry.first).role == Role::statistic) return true;
+      if (narrow.c.dtype(dump.c.operand(entry.first)) != dtype) return true;
       if (narrow.outputs.dtypes.contains(entry.first)) narrow.outputs.dtypes[entry.first] = dtype;
       return is_representable(entry.second, dtype);
     };

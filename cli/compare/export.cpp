@@ -10,7 +10,11 @@
 #include "cli/console.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/placement.hpp"
+#include "fixtures/quantised.hpp"
+#include "fixtures/sequences.hpp"
+#include "fixtures/storage.hpp"
 #include "fixtures/text.hpp"
+#include "properties/randomness.hpp"
 #include "properties/results_file.hpp"
 #include "properties/through.hpp"
 
@@ -40,9 +44,19 @@ void write_with_reference(const std::string& path, std::vector<Saved> tensors, c
       bound.values[i] = exact ? 0 : x.tolerance(i) + x.last_rounding(i);
     }
     const std::string axes = c.axes(operand);
-    const std::string order = layout.orders.empty() ? axes : layout.orders.at(name);
-    tensors.push_back({name + ".want", &want.value, axes, order});
-    tensors.push_back({name + ".bound", &bound, axes, order});
+    const std::string order =
+        layout.orders.empty()
+            ? shown_order(c, operand, "bthd")
+            : layout.orders.at(operand.role == Role::gradient && !operand.order.empty() ? operand.of
+                                                                                        : name);
+    const auto save = [&](const char* suffix, const Array& array) {
+      const bool packs = layout.packed && is_rearranged(c, operand);
+      const Array& kept =
+          packs ? bounds.emplace_back(to_stored(c, operand, {{operand.name, array}}, 0)) : array;
+      tensors.push_back({operand.name + suffix, &kept, axes, order});
+    };
+    save(".want", want.value);
+    save(".bound", bound);
   }
   write_atomically(path, safetensors_bytes(tensors, {{kDumpFormatKey, std::to_string(kDumpFormat)},
                                                      {"case", c.line()},
@@ -66,22 +80,36 @@ std::string script_constants(const fs::path& path, const Case& c, const Kernel& 
   std::vector<std::string> options;
   options.reserve(c.signature->options.size());
   for (const auto& option : c.signature->options) {
+    if (option.of_inputs || (option.opt_in && (!option.numeric || !c.meets({option.name}))))
+      continue;
     options.push_back(literal(option.name) + ": " +
                       (option.numeric ? fmt::format("{:#}", op.number(c, option))
                                       : literal(c.text(option.name))));
   }
+  for (const auto& [dimension, suffix] : c.signature->ragged) {
+    if (c.text("varlen") == "none") break;
+    options.push_back(fmt::format("\"lengths{}\": [{}]", suffix,
+                                  fmt::join(sequence_lengths(c, dimension), ", ")));
+  }
   std::vector<std::string> inputs;
   std::vector<std::string> gradients;
-  for (const Operand* operand : c.operands()) {
-    if (operand->role == Role::gradient) {
-      gradients.push_back(literal(operand->of) + ": " + literal(operand->name));
+  for (const Operand& operand : c.signature->operands) {
+    if (!c.has(operand) || operand.role == Role::index) continue;
+    if (operand.role == Role::gradient) {
+      gradients.push_back(literal(operand.of) + ": " + literal(operand.name));
     }
-    if (!operand->is_input()) continue;
-    const Placement p = place(c, *operand, kernel.layout);
-    const auto* first = p.strides.data();
-    inputs.push_back(fmt::format("    {}: ([{}], {}),\n", literal(operand->name),
-                                 fmt::join(first, first + operand->dimensions.size(), ", "),
-                                 p.offset));
+    if (!operand.is_input()) continue;
+    // The file holds a packed, paged or quantised tensor as a plain one.
+    const bool plain = is_rearranged(c, operand) || is_quantised(c.dtype(operand));
+    const Index shape = c.shape(operand);
+    const Placement p = plain ? Placement{.strides = {shape[1] * shape[2] * shape[3],
+                                                      shape[2] * shape[3], shape[3], 1}}
+                              : place(c, operand, kernel.layout);
+    std::vector<int64_t> strides;
+    for (const char axis : shown_order(c, operand, "bthd"))
+      strides.push_back(p.strides[c.axes(operand).find(axis)]);
+    inputs.push_back(fmt::format("    {}: ([{}], {}),\n", literal(operand.name),
+                                 fmt::join(strides, ", "), p.offset));
   }
   return fmt::format(
       "CASE = {}\nKERNEL, DEVICE = {}, {}\nFILE = {}\nOPTIONS = {{{}}}\nGRADIENTS = {{{}}}\n"
@@ -116,18 +144,32 @@ std::string write_dump(const std::string& path, const Dump& dump, const Kernel& 
   const Case& c = dump.c;
   std::vector<Saved> tensors;
   Layout layout{.words = "bthd"};
-  for (const Operand* operand : c.operands()) {
-    const std::string& name = operand->name;
-    const std::string axes = c.axes(*operand);
-    if (operand->role == Role::statistic) layout.words += "," + name + "=" + axes;
-    if (operand->is_input()) {
-      tensors.push_back({name, &dump.inputs.at(name), axes, axes, c.dtype(*operand)});
-    } else if (dump.outputs.values.contains(name)) {
+  std::deque<Array> masks;
+  for (const Operand& operand : c.signature->operands) {
+    const std::string& name = operand.name;
+    if (!c.has(operand) || operand.role == Role::index) continue;
+    const std::string axes = c.axes(operand);
+    const std::string order = shown_order(c, operand, "bthd");
+    if (operand.role == Role::statistic) layout.words += "," + name + "=" + axes;
+    if (dump.outputs.values.contains(name)) {
       tensors.push_back(
-          {name, &dump.outputs.values.at(name), axes, axes, dump.outputs.dtypes.at(name)});
+          {name, &dump.outputs.values.at(name), axes, order, dump.outputs.dtypes.at(name)});
+    } else if (operand.role == Role::observed) {
+      Array& mask = masks.emplace_back(dump.inputs.contains(name) ? dump.inputs.at(name)
+                                                                  : Array(c.shape(operand), 1));
+      for (double& x : mask.values) x = x == 1;
+      tensors.push_back({name, &mask, axes, order, DType::boolean});
+    } else if (operand.is_input()) {
+      if (!dump.inputs.contains(name))
+        throw UsageError("--dump: " + name + " is too large to save");
+      const DType dtype = c.dtype(operand);
+      tensors.push_back(
+          {name, &dump.inputs.at(name), axes, order, is_quantised(dtype) ? DType::fp32 : dtype});
     }
   }
-  write_with_reference(path, tensors, dump, layout, kernel.profile, threads);
+  Dump whole{.c = c, .inputs = dump.inputs, .outputs = {.dtypes = dump.outputs.dtypes}};
+  if (!masks.empty()) whole.inputs[observed_operand(c)->name] = masks[0];
+  write_with_reference(path, tensors, whole, layout, kernel.profile, threads);
 
   std::string script = scripts().at("script");
   const auto formula = scripts().find(c.signature->name);

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <set>
 
+#include "cli/compare/optional.hpp"
 #include "fixtures/errors.hpp"
+#include "fixtures/placement.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -38,7 +40,15 @@ Orders parse_orders(const Signature& signature, const std::string& text) {
 }
 
 // A statistic has heads before tokens in FlashAttention and PyTorch, whatever the layout of q.
-std::vector<std::string> orders_for(const Case& c, const Operand& operand, const Orders& asked) {
+// A mask or a bias may lack its first axes, as in broadcasting.
+std::vector<std::string> orders_for(const Case& c, const Named& named, const Operand& operand,
+                                    const Orders& asked) {
+  if (!operand.order.empty() || operand.role == Role::index || operand.dimensions.size() == 1) {
+    const std::string own = shown_order(c, operand, "bthd");
+    const auto saved = named.operands.find(operand.name);
+    const size_t rank = saved == named.operands.end() ? own.size() : saved->second.shape.size();
+    return {own.substr(own.size() - std::min(rank, own.size()))};
+  }
   std::string order = asked.at(asked.contains(operand.name) ? operand.name
                                : asked.contains(operand.of) ? operand.of
                                                             : "");
@@ -52,8 +62,10 @@ std::vector<std::string> orders_for(const Case& c, const Operand& operand, const
 }
 
 // Adds the sizes of one tensor to the case, or says why they do not fit.
-std::string add_sizes(Case& c, const Operand& operand, const Stored& tensor,
+std::string add_sizes(Case& c, const Named& named, const Operand& operand,
                       const std::string& order) {
+  if (operand.role == Role::index) return "";
+  const Stored& tensor = named.operands.at(operand.name);
   const std::string axes = c.axes(operand);
   const std::string shown = fmt::format("{} [{}]", tensor.name, fmt::join(tensor.shape, ", "));
   // A reduction may have kept the channel axis, with a size of 1.
@@ -66,6 +78,13 @@ std::string add_sizes(Case& c, const Operand& operand, const Stored& tensor,
     const size_t at = order.find(axes[axis]);
     const std::string size = std::to_string(at == std::string::npos ? 1 : tensor.shape[at]);
     const std::string& key = operand.dimensions[axis];
+    if (axis < 2 && is_saved_rearranged(c, named, operand)) {
+      if (axis == 0 || !operand.cache || !named.operands.contains("block_table")) continue;
+      c.keys["page"] = size;
+      continue;
+    }
+    // What broadcasts is fitted once the other sizes are known.
+    if (std::ranges::count(c.signature->derived, operand.dimensions[0], &Derived::name) > 0) break;
     if (const auto known = c.keys.emplace(key, size).first; known->second != size) {
       return fmt::format("{} has {}={}, which is {} elsewhere", shown, key, size, known->second);
     }
@@ -91,12 +110,14 @@ bool reads_alike(const Named& named, const Layout& a, const Layout& b) {
 // Adds the layouts that follow `asked` and fit. Returns why the first that did not fit did not.
 std::string add_layouts(const Named& named, const Case& given, const Orders& asked,
                         std::vector<Layout>& found) {
-  std::vector<Layout> partial{{.words = asked.at(""), .c = given}};
+  std::vector<Layout> partial{
+      {.words = asked.at(""),
+       .c = given,
+       .packed = is_saved_rearranged(given, named, given.signature->operands[0])}};
   std::string misfit;
   for (const Operand& operand : given.signature->operands) {
-    const auto stored = named.operands.find(operand.name);
-    const bool present = stored != named.operands.end();
-    auto orders = orders_for(given, operand, asked);
+    const bool present = named.operands.contains(operand.name);
+    auto orders = orders_for(given, named, operand, asked);
     if (!present) orders.resize(1);
     std::vector<Layout> longer;
     for (const Layout& start : partial) {
@@ -106,7 +127,7 @@ std::string add_layouts(const Named& named, const Case& given, const Orders& ask
         if (orders.size() > 1 || asked.contains(operand.name)) {
           layout.words += "," + operand.name + "=" + order;
         }
-        const auto why = present ? add_sizes(layout.c, operand, stored->second, order) : "";
+        const auto why = present ? add_sizes(layout.c, named, operand, order) : "";
         if (why.empty()) longer.push_back(std::move(layout));
         if (misfit.empty()) misfit = why;
       }
@@ -133,6 +154,10 @@ std::string add_layouts(const Named& named, const Case& given, const Orders& ask
 std::vector<std::string> usual_orders(const Named& named, const Case& given) {
   const Stored& first = named.operands.at(given.signature->operands.front().name);
   if (first.shape.size() == 2) return {"td"};
+  const Operand& operand = given.signature->operands.front();
+  if (operand.dimensions.size() == 3) return {"bthd", "bhdt"};
+  if (first.shape.size() == 3 && is_saved_rearranged(given, named, operand)) return {"thd"};
+  if (is_saved_rearranged(given, named, operand)) return {"bthd"};
   if (first.shape.size() == 3) return {"thd", "htd", "btd"};
   return {"bthd", "bhtd"};
 }

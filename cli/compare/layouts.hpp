@@ -11,6 +11,7 @@ struct Layout {
   std::string words;                          // that choose it, as in "bthd,lse=bht"
   std::map<std::string, std::string> orders;  // each tensor's axes in the file, absent ones too
   Case c;                                     // with every size
+  bool packed = false;                        // the files hold the sequences one after the other
 };
 
 // The one layout that fits the shapes, the sizes in `given`, and `asked`, which is the text of

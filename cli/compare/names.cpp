@@ -17,7 +17,19 @@ std::vector<std::string> spellings(const Signature& signature, const Operand& op
       {Role::value, {"value", "values", "value_states", "xv"}},
       {Role::output, {"out", "output", "attn_out", "attn_output"}},
       {Role::statistic, {"softmax_lse", "logsumexp"}}};
-  std::vector<std::string> names{operand.name};
+  static const std::map<std::string, std::vector<std::string>> others{
+      {"mask", {"attn_mask", "attention_mask"}},
+      {"bias", {"attn_bias"}},
+      {"sinks", {"learnable_sink"}},
+      {"keep", {"dropout_mask"}},
+      {"seqused_k", {"cache_seqlens"}},
+      {"block_table", {"page_table"}},
+      {"initial_state", {"h0"}},
+      {"final_state", {"ht"}}};
+  std::vector<std::string> names{lower_case(operand.name)};
+  if (others.contains(operand.name)) {
+    names.insert(names.end(), others.at(operand.name).begin(), others.at(operand.name).end());
+  }
   if (operand.is_backward()) {
     const Operand& of = find_named(signature.operands, "tensor", operand.of);
     for (const auto& x : spellings(signature, of)) {

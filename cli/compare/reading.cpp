@@ -5,26 +5,30 @@
 
 #include <algorithm>
 
+#include "cli/compare/optional.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/inputs.hpp"
+#include "fixtures/quantised.hpp"
 #include "fixtures/text.hpp"
 #include "properties/runner.hpp"
 
 namespace attncheck {
 namespace {
 
-// The operator whose inputs are all there, and which knows the most names.
+// The operator whose inputs are all there, and which knows the most names. q, k and v alone are
+// softmax attention.
 const Operator& guess_operator(const std::vector<Stored>& tensors) {
   std::map<int64_t, std::vector<std::string>> by_score;
   for (const Operator* op : operators()) {
     const auto known = name_tensors(op->signature, tensors).operands;
     const auto missing = std::ranges::count_if(op->signature.operands, [&](const Operand& x) {
-      return x.is_input() && !x.is_backward() && !known.contains(x.name);
+      return x.is_input() && !x.is_backward() && x.needs.empty() && !known.contains(x.name);
     });
     by_score[std::ssize(known) - missing].push_back(op->signature.name);
   }
   const auto& best = by_score.rbegin()->second;
-  if (best.size() > 1) throw UsageError("name the operator: --op " + join(best, " or --op "));
+  if (best.size() > 1 && best[0] != operators()[0]->signature.name)
+    throw UsageError("name the operator: --op " + join(best, " or --op "));
   return find_operator(best[0]);
 }
 
@@ -55,8 +59,11 @@ void add_keys(Case& c, const std::vector<std::string>& words) {
 
 void require_inputs(const Case& given, const Named& named) {
   for (const Operand& operand : given.signature->operands) {
-    if (!operand.is_input() || operand.is_backward() || named.operands.contains(operand.name))
+    // A second upstream gradient that is left out is 0.
+    if (!operand.is_input() || operand.is_backward() || !given.has(operand) ||
+        operand.role == Role::index || named.operands.contains(operand.name)) {
       continue;
+    }
     throw UsageError(fmt::format(
         "{} needs the input {}, and no tensor has that name{}; {}=FILE names a file's one tensor",
         given.signature->name, operand.name,
@@ -84,6 +91,11 @@ void settle_gradients(Case& c, const Named& named) {
 
 // The dtype that the kernel saw: the file's, unless the case says that the file only carries it.
 DType dtype_of(const Case& given, const Operand& operand, const Stored& tensor) {
+  if (operand.dtype == "bool") {
+    if (tensor.type == "bool") return DType::boolean;
+    throw UsageError(fmt::format("{} is of type {}, and must be bool", tensor.name, tensor.type));
+  }
+  if (operand.cache && tensor.type == "fp8") return DType::fp8;
   const bool carried = tensor.type == "fp64" || tensor.type == "bits16";
   const bool plain = contains(names_of(kDTypes), tensor.type);
   if (!carried && !plain) {
@@ -91,15 +103,32 @@ DType dtype_of(const Case& given, const Operand& operand, const Stored& tensor) 
                                  tensor.name, tensor.type));
   }
   const auto says = [&](const std::string& key) { return given.keys.contains(key); };
-  const bool told = says("dtype") || says(operand.name + ".dtype") || says(operand.of + ".dtype");
+  const bool told = (says("dtype") && operand.dtype.empty()) || says(operand.name + ".dtype") ||
+                    says(operand.of + ".dtype");
   if (plain && (!told || operand.role == Role::statistic)) return parse_dtype(tensor.type);
-  if (told && (tensor.type != "bits16" || info(given.dtype(operand)).bytes == 2)) {
+  if ((told || says("dtype")) &&
+      (tensor.type != "bits16" || info(given.dtype(operand)).bytes == 2)) {
     return given.dtype(operand);
   }
   throw UsageError(fmt::format(
       "{} holds {}, and only fp32, fp16 and bf16 can be judged: if it only carries such values, "
       "name their dtype, as in dtype=bf16",
       tensor.name, tensor.type == "fp64" ? "fp64" : "16-bit integers"));
+}
+
+// A case line cuts lengths to their dimension, but a file's must fit.
+void require_consistent(const Case& c, const Named& named) {
+  if (const auto cause = inconsistency(c); !cause.empty()) throw UsageError(cause);
+  for (const auto& [dimension, suffix] : c.signature->ragged) {
+    if (!named.operands.contains("seqused" + suffix) &&
+        !named.operands.contains("cu_seqlens" + suffix))
+      continue;
+    for (const auto& length : split(c.text("lengths" + suffix), "/")) {
+      if (parse_integer(length).value_or(0) <= c.integer(dimension)) continue;
+      throw UsageError(fmt::format("a sequence has {} tokens, and {} is {}", length, dimension,
+                                   c.text(dimension)));
+    }
+  }
 }
 
 }  // namespace
@@ -133,19 +162,22 @@ Reading::Reading(const FileArguments& arguments, const std::string& op) {
   take_operator(told, name);
   take_operator(recorded, name);
   // The tensors themselves say that, and a kernel may have chosen its outputs' dtypes.
-  std::erase_if(recorded,
-                [](const auto& word) { return word.find("dtype=") != std::string::npos; });
+  std::erase_if(recorded, [](const auto& word) {
+    return word.find("dtype=") != std::string::npos && word.find("dtype=q") == std::string::npos &&
+           !word.ends_with("=fp8");
+  });
   given.signature = &(name.empty() ? guess_operator(tensors) : find_operator(name)).signature;
   add_keys(given, told);
   add_keys(given, recorded);
 
   named = name_tensors(*given.signature, tensors);
-  require_inputs(given, named);
+  adopt_optional(given, named);
   settle_gradients(given, named);
-  const auto used = given.operands();
+  require_inputs(given, named);
   for (const Operand& operand : given.signature->operands) {
     if (!named.operands.contains(operand.name)) continue;
-    if (std::ranges::count(used, &operand) > 0) {
+    if (operand.role == Role::index) continue;
+    if (given.has(operand)) {
       dtype_of(given, operand, named.operands.at(operand.name));
     } else {
       named.unknown.push_back(named.operands.extract(operand.name).mapped().name);
@@ -164,18 +196,30 @@ Dump Reading::load(const Layout& as) const {
   Dump dump{.c = as.c};
   Case& c = dump.c;
   std::map<const Operand*, DType> dtypes;  // in the order of the signature
-  for (const Operand* operand : c.operands()) {
-    if (!named.operands.contains(operand->name)) continue;
-    const DType dtype = dtypes[operand] =
-        dtype_of(given, *operand, named.operands.at(operand->name));
+  for (const Operand& operand : c.signature->operands) {
+    if (!named.operands.contains(operand.name) || operand.role == Role::index) continue;
+    const Stored& tensor = named.operands.at(operand.name);
+    const DType dtype = dtypes[&operand] = dtype_of(given, operand, tensor);
     if (dtypes.size() == 1) c.keys.emplace("dtype", info(dtype).name);
-    if (operand->role != Role::statistic) c.keys[operand->name + ".dtype"] = info(dtype).name;
+    if (operand.role != Role::statistic && dtype != DType::boolean) {
+      c.keys[operand.name + ".dtype"] = info(dtype).name;
+    }
+    if (operand.role == Role::parameter && !operand.needs.empty()) {
+      c = with_saved_shape(c, operand,
+                           shape_as(tensor, as.orders.at(operand.name), c.axes(operand)));
+    }
   }
   c = simplified(c);
+  require_consistent(c, named);
   require_memory(c);
+  for (const Operand* operand : c.operands()) {
+    if (operand->role == Role::upstream) dump.inputs[operand->name] = Array(c.shape(*operand));
+  }
   for (const auto& [operand, dtype] : dtypes) {
     const Stored& tensor = named.operands.at(operand->name);
-    Array array = attncheck::load(tensor, as.orders.at(operand->name), c.axes(*operand), dtype);
+    Array array =
+        as_padded(c, named, *operand,
+                  attncheck::load(tensor, as.orders.at(operand->name), c.axes(*operand), dtype));
     if (tensor.type != info(dtype).name && !is_representable(array, dtype)) {
       throw UsageError(fmt::format(
           "{} is stored as {} with values that {} does not have, so it never was {}{}", tensor.name,
@@ -195,8 +239,10 @@ Dump Reading::load(const Layout& as) const {
 }
 
 bool is_representable(const Array& array, DType dtype) {
-  return std::ranges::all_of(
-      array.values, [&](double x) { return std::isnan(x) || info(dtype).format.round(x) == x; });
+  auto rounded = array.values;
+  round_row(dtype, rounded);
+  return std::ranges::equal(array.values, rounded,
+                            [](double x, double y) { return std::isnan(x) || x == y; });
 }
 
 Arrays forward_inputs(const Case& c, Arrays inputs) {
@@ -208,7 +254,9 @@ bool zero_unsampled(const Case& c, Arrays& inputs) {
   const int64_t sample = c.integer("sample");
   bool changed = false;
   for (auto& [name, array] : inputs) {
-    if (sample == 1 || c.operand(name).role != Role::upstream) continue;
+    const Operand& operand = c.operand(name);
+    if (sample == 1 || operand.role != Role::upstream || !c.axes(operand).starts_with("bt"))
+      continue;
     for (int64_t i = 0; i < array.size(); ++i) {
       if (is_sampled(unflatten(array.shape, i)[1], array.shape[1], sample)) continue;
       changed |= std::exchange(array.values[i], 0) != 0;

@@ -8,6 +8,7 @@
 
 #include "fixtures/text.hpp"
 #include "properties/shrink.hpp"
+#include "reference/equivalents.hpp"
 
 namespace attncheck {
 namespace {
@@ -20,20 +21,13 @@ bool is_slice(const Case& part, const Dump& whole) {
              part.signature->dimensions,
              [&](const Dimension& d) { return part.integer(d.name) <= whole.c.integer(d.name); }) &&
          std::ranges::all_of(part.operands(), [&](const Operand* x) {
-           return !x->is_input() ||
+           return !x->is_input() || x->role == Role::index ||
                   (whole.inputs.contains(x->name) && part.dtype(*x) == whole.c.dtype(*x));
          });
 }
 
 Arrays cut(const Dump& whole, const Case& part, const Starts& starts) {
-  Arrays inputs;
-  for (const Operand* operand : part.operands()) {
-    if (!operand->is_input()) continue;
-    Index start{};
-    std::ranges::transform(operand->dimensions, start.begin(),
-                           [&](const std::string& name) { return starts.at(name); });
-    inputs[operand->name] = slice(whole.inputs.at(operand->name), start, part.shape(*operand));
-  }
+  Arrays inputs = cut_inputs(part, starts, whole.inputs);
   zero_unsampled(part, inputs);
   return inputs;
 }
@@ -62,6 +56,7 @@ Replayed replay_inputs(const Setting& setting, WorkerPool& pool, const Case& c, 
   } catch (const Trial::Ended&) {
     outputs = {};
   }
+  if (&trial.inputs() != &inputs) inputs = trial.inputs();  // with what was observed
   if (trial.c.has_backward() != c.has_backward()) {
     trial.result.backward_refusal = "the kernel has no backward pass";
   }

@@ -70,7 +70,7 @@ std::string outcome_of(const SeededFault& fault, const std::optional<Failure>& f
 
 std::string row(const std::string& outcome, const std::string& name, const std::string& property,
                 const std::string& symptom) {
-  return fmt::format("{:<8}{:<32}{:<13}{:<23}", outcome, name, property, symptom);
+  return fmt::format("{:<8}{:<39} {:<13}{:<27} ", outcome, name, property, symptom);
 }
 
 template <class Cell>
@@ -99,6 +99,7 @@ bool hunt_all(const std::vector<SeededFault>& faults, const Plan& plan) {
         rule_columns([](size_t rule) { return kOtherRules[rule]; }) + "shrunk case\n");
   std::map<std::string, RuleBench> benches;
   size_t caught = 0;
+  size_t tried = 0;  // by the other rules
   std::array<int, kOtherRules.size()> flagged{};
   for (const SeededFault& fault : faults) {
     const auto [failure, cases] = hunt(fault.name, plan);
@@ -106,18 +107,22 @@ bool hunt_all(const std::vector<SeededFault>& faults, const Plan& plan) {
     caught += outcome == "caught";
     const auto bench =
         benches.try_emplace(fault.control(), seeded_kernel(fault.control()), plan.conditions).first;
+    const bool applies = bench->second.applies();
+    tried += applies;
     const RuleVerdicts flags = bench->second.flags(seeded_kernel(fault.name));
     for (size_t rule = 0; rule < flags.size(); ++rule) flagged[rule] += flags[rule];
     print(row(outcome, fault.name, failure ? failure->result.property : "-",
               failure ? symptom_of(failure->result) : "-") +
-          fmt::format("{:>5}  ", cases) +
-          rule_columns([&](size_t rule) { return flags[rule] ? "flags" : "-"; }) +
+          fmt::format("{:>5}  ", cases) + rule_columns([&](size_t rule) {
+            return !applies ? "" : flags[rule] ? "flags" : "-";
+          }) +
           (failure ? describe_case(*failure) : fault.summary) + "\n");
   }
   print(fmt::format("\nattncheck caught {} of {} faults with seed {}\n", caught, faults.size(),
                     plan.seed));
-  for (size_t rule = 0; rule < kOtherRules.size(); ++rule) {
-    std::string text = fmt::format("flags {}", flagged[rule]);
+  for (size_t rule = 0; rule < kOtherRules.size() && tried > 0; ++rule) {
+    std::string text =
+        fmt::format("flags {} of the {} in plain softmax attention", flagged[rule], tried);
     for (const auto& [control, bench] : benches) {
       if (bench.false_alarms()[rule]) text += "; not counting cases in which it flags " + control;
     }
@@ -148,7 +153,7 @@ int run(const Arguments& arguments) {
   plan.max_failures = 1;
   if (arguments.list) {
     for (const SeededFault& fault : faults) {
-      print(fmt::format("{:<17}{:<32}{}\n", fault.category, fault.name, fault.summary));
+      print(fmt::format("{:<17}{:<39} {}\n", fault.category, fault.name, fault.summary));
     }
     return 0;
   }

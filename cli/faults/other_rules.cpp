@@ -54,6 +54,8 @@ void merge(RuleVerdicts& any, const RuleVerdicts& more, const RuleVerdicts& unle
 
 RuleBench::RuleBench(const Kernel& control, const Conditions& conditions)
     : conditions_(conditions) {
+  // What those suites do with other operators and options is not modelled here.
+  if (control.op->signature.name != "softmax_attention" || !control.options.empty()) return;
   WorkerPool pool(control.command, 1);
   for (const std::string shape : kShapes) {
     for (const char* dtype : {"fp16", "bf16"}) {

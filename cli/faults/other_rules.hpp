@@ -19,6 +19,8 @@ class RuleBench {
  public:
   RuleBench(const Kernel& control, const Conditions& conditions);
 
+  [[nodiscard]] bool applies() const { return !samples_.empty(); }
+
   // Whether each rule objects to the kernel in a case in which it accepts the control.
   [[nodiscard]] RuleVerdicts flags(const Kernel& kernel) const;
   // Whether it objects to the control in any case.

@@ -106,9 +106,10 @@ bool promises_demands(const Kernel& kernel, const Regression& regression) {
     return std::ranges::all_of(demanded,
                                [&](const auto& name) { return contains(promised, name); });
   };
-  const auto in_domain = [&](const Case& c) { return holds(kernel.domain, c); };
+  const auto in_domain = [&](const Case& c) { return kernel.takes(c); };
   const Demands& demands = regression.demands;
-  return covers(kernel.deterministic, demands.deterministic) &&
+  return regression.cases[0].signature == &kernel.op->signature &&
+         covers(kernel.deterministic, demands.deterministic) &&
          covers(kernel.batch_invariant, demands.batch_invariant) &&
          (!demands.support || (std::ranges::all_of(regression.cases, in_domain) &&
                                std::ranges::all_of(regression.gpu_cases, in_domain)));

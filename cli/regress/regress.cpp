@@ -155,12 +155,14 @@ int run(const Arguments& arguments, const std::string& command_line) {
   for (const Kernel& kernel : kernels) {
     KernelRun run(kernel, conditions, folder);
     for (const Regression& regression : regressions) {
+      const bool asked = kernels_named && !arguments.words.empty();
+      if (!asked && regression.cases[0].signature != &kernel.op->signature) continue;
       const Verdict own = kernels_named || promises_demands(kernel, regression)
                               ? run.check(regression)
                               : run.skip(regression, "it demands more than the kernel declares");
       if (own != Verdict::unchecked) {
         checked.insert(&regression);
-      } else if (kernels_named && !arguments.words.empty()) {
+      } else if (asked) {
         run.require(regression);
       }
     }

@@ -1,7 +1,10 @@
 // Registers each bundled kernel × property as a test: host.flash.accuracy, gpu.flash.accuracy.
+#include "kernels/bundled.hpp"
+
 #include <gtest/gtest.h>
 
 #include "ctest/support/command.hpp"
+#include "fixtures/text.hpp"
 #include "properties/property.hpp"
 #include "properties/worker/device.hpp"
 
@@ -28,11 +31,19 @@ class KernelTest : public testing::Test {
   bool on_gpu_;
 };
 
+bool takes_dropout(const std::string& name) {
+  return std::ranges::any_of(bundled_kernels(), [&](const attncheck_kernel* kernel) {
+    return kernel->name == name && kernel->options != nullptr &&
+           contains(split(kernel->options), "dropout");
+  });
+}
+
 void register_tests() {
   for (const auto& kernel : bundled_kernel_names()) {
     for (const Property& property : properties()) {
       for (const bool on_gpu : {false, true}) {
         if (!on_gpu && property.name == "sanitizer") continue;
+        if (property.name == "dropout" && !takes_dropout(kernel)) continue;
         const std::string name = kernel + "." + std::string(property.name);
         testing::RegisterTest(on_gpu ? "gpu" : "host", name.c_str(), nullptr, nullptr, __FILE__,
                               __LINE__,

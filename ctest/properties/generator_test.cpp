@@ -4,6 +4,7 @@
 #include <set>
 
 #include "fixtures/placement.hpp"
+#include "fixtures/text.hpp"
 #include "properties/property.hpp"
 #include "properties/shrink.hpp"
 
@@ -11,11 +12,12 @@ namespace attncheck {
 namespace {
 
 std::vector<Case> drawn(const std::string& property, int count, const std::string& where = "",
-                        const std::string& domain = "") {
+                        const std::string& domain = "", const std::string& options = "") {
   const Operator& op = find_operator("softmax_attention");
   const Kernel kernel{.op = &op,
                       .device = "cuda",
                       .domain = parse_where(op.signature, domain),
+                      .options = split(options),
                       .has_backward = true,
                       .guards_domain = true};
   std::vector<Case> cases;
@@ -34,11 +36,38 @@ void expect_reached(const std::vector<Case>& cases, const std::vector<std::strin
   }
 }
 
+const char* const kOptions =
+    "window_left window_right softcap alibi sinks mask bias dropout varlen page splits k_scale fp8 "
+    "q4_0";
+
+TEST(Generator, CombinesOptInOptions) {
+  expect_reached(drawn("accuracy", 600, "", "", kOptions),
+                 {"varlen=packed lengths_k=drawn causal=bottom_right window_left>=0",
+                  "page!=0 unused=poison k.dtype=q4_0", "k.dtype=fp8 k_scale!=1 v.dtype!=fp8",
+                  "softcap>0 bias=per_head bias.grad=1", "dropout>0 sinks=yes mask!=none",
+                  "varlen=none page=0 bias=none mask=none dropout=0"});
+}
+
+TEST(Generator, SwitchesOnWhatAConditionNeeds) {
+  for (const char* where : {"unused=poison", "bias.grad=1", "lengths_k=3/0/5", "page!=0 tq<=2"}) {
+    EXPECT_EQ(drawn("accuracy", 30, where, "", kOptions).size(), 30) << where;
+  }
+}
+
+TEST(Generator, KeepsToAConditionalDomain) {
+  const auto cases = drawn("accuracy", 200, "", "bias!=none->bias.grad=0 page!=0->d=128", kOptions);
+  expect_reached(cases, {"bias!=none q.grad=1", "page!=0", "page=0 d!=128"});
+  for (const Case& c : cases) {
+    EXPECT_FALSE(c.has(c.operand("dbias"))) << c.line();
+    EXPECT_TRUE(c.text("page") == "0" || c.text("d") == "128") << c.line();
+  }
+}
+
 TEST(Generator, GivesOnlyCasesThatTheirLinesRestore) {
   for (const Property& property : properties()) {
-    const auto cases = drawn(std::string(property.name), 60);
+    const auto cases = drawn(std::string(property.name), 60, "", "", kOptions);
     EXPECT_EQ(cases.size(), 60) << property.name;
-    EXPECT_EQ(cases, drawn(std::string(property.name), 60));
+    EXPECT_EQ(cases, drawn(std::string(property.name), 60, "", "", kOptions));
     for (const Case& c : cases) EXPECT_EQ(parse_case(c.line()), c) << c.line();
   }
 }

@@ -98,15 +98,20 @@ TEST(SoftmaxReference, MatchesFiniteDifferences) {
   constexpr double kStep = 1e-5;
   for (const char* keys :
        {"hq=2 hkv=1 tq=3 tk=4 d=3 dv=2", "b=2 tq=4 tk=3 d=2 causal=bottom_right scale=0.9",
-        "hq=2 tq=3 tk=4 d=2 causal=top_left"}) {
+        "hq=2 tq=3 tk=4 d=2 causal=top_left",
+        "b=2 hq=2 hkv=1 tq=3 tk=5 d=2 softcap=0.5 bias=shared sinks=yes alibi=random window_left=2",
+        "b=2 hq=2 tq=3 tk=4 d=2 bias=full mask=full dropout=0.5 varlen=packed lengths_k=4/2"}) {
     const Case c = parse_case(std::string("softmax_attention ") + keys);
     Arrays inputs = make_inputs(c);
+    Array& keep = inputs["keep"] = Array(c.shape(c.operand("keep")));
+    for (int64_t i = 0; i < keep.size(); ++i) keep.values[i] = i % 3 > 0;
     const Expectations analytic = evaluate(c, inputs);
     const auto loss = [&] {
       const Array o = evaluate(c, inputs).at("o").value;
       return dot(o.values.data(), inputs.at("do").values.data(), o.size());
     };
-    for (const std::string name : {"q", "k", "v"}) {
+    for (const std::string name : {"q", "k", "v", "bias", "sinks"}) {
+      if (!inputs.contains(name)) continue;
       for (int64_t i = 0; i < inputs.at(name).size(); ++i) {
         double& x = inputs.at(name).values[i];
         x += kStep;
@@ -136,17 +141,18 @@ TEST(SoftmaxReference, MatchesPyTorch) {
       for (int64_t i = 0; i < array.size(); ++i) array.values[i] = std::stod(words[i + 1]);
     }
   }
-  ASSERT_EQ(goldens.size(), 5);
+  ASSERT_EQ(goldens.size(), 10);
   for (const auto& [c, tensors] : goldens) {
     const Expectations got = evaluate(c, tensors);
-    ASSERT_EQ(got.size(), 5);
+    ASSERT_EQ(got.size(), 5 + tensors.count("bias") + tensors.count("sinks"));
     for (const auto& [name, expected] : got)
       expect_close(expected.value, tensors.at(name), c.line() + ": " + name);
   }
 }
 
 TEST(SoftmaxReference, GivesTheSameBitsOnAnyNumberOfThreads) {
-  const Case c = parse_case("softmax_attention b=2 hq=4 hkv=2 tq=150 tk=200 d=8 causal=top_left");
+  const Case c = parse_case(
+      "softmax_attention b=2 hq=4 hkv=2 tq=150 tk=200 d=8 causal=top_left bias=shared sinks=yes");
   const Arrays inputs = make_inputs(c);
   const Expectations one = evaluate(c, inputs, 1);
   for (const int threads : {2, 5}) {

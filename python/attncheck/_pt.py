@@ -21,6 +21,10 @@ _TYPES = {
     "bfloat16": "BF16",
     "int16": "I16",
     "uint16": "U16",
+    "float8_e4m3fn": "F8_E4M3",
+    "bool": "BOOL",
+    "int32": "I32",
+    "int64": "I64",
 }
 
 

@@ -72,7 +72,8 @@ QueryState softmax_line(const Lines& s, int64_t i, const Scalar& sink, const Num
   Vector bias(n);
   for (int64_t j = 0; j < n; ++j) {
     const Scalar error = exponent_error(score(columns[j]), query.top, numerics);
-    reaches[j] = reach(error);
+    // A score that no error brings back, as under a bias of -3e38, leaves the others linear.
+    reaches[j] = scores[j] + 2 * reach(error) - query.top < kLowestLog ? 0 : reach(error);
     variance[j] = square(weights[j]) * error.variance;
     bias[j] = weights[j] * error.bias;
   }
