@@ -153,7 +153,9 @@ std::string format_summary(const Kernel& kernel, const Summary& summary) {
     const std::string name(property.name);
     if (summary.properties.contains(name))
       text += field(name, format_tally(summary.properties.at(name)));
-    if (contains(summary.inapplicable, name))
+    // "never varied" already speaks of an option that the kernel lacks.
+    const bool lacked = name == "dropout" && !contains(kernel.options, name);
+    if (contains(summary.inapplicable, name) && !lacked)
       text += field(name, "no case of it is in the domain and meets --where");
   }
   text += format_shares(kernel, summary);

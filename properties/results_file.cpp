@@ -140,8 +140,9 @@ void ResultsFolder::write_run() {
     json entry{{"name", kernel.name},         {"op", kernel.op->signature.name},
                {"device", kernel.device},     {"device_name", kernel.device_name},
                {"versions", kernel.versions}, {"profile", kernel.profile},
-               {"domain", join(domain, " ")}, {"notes", kernel.notes},
-               {"flags", kernel.flags},       {"verdict", "unfinished"}};
+               {"domain", join(domain, " ")}, {"options", kernel.options},
+               {"notes", kernel.notes},       {"flags", kernel.flags},
+               {"verdict", "unfinished"}};
     if (const auto done = finished_.find(kernel.name); done != finished_.end()) {
       const Summary& summary = done->second;
       const Verdict verdict = summary.verdict();
