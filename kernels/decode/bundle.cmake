@@ -1,0 +1,1 @@
+bundle(decode decode/decode.cu)
