@@ -30,7 +30,6 @@ void launch_attend(Queue& queue, const Params& params) {
          params);
 }
 
-template <class Pair>
 const char* supports(const attncheck_call* call) {
   const Problem p = read_problem(call);
   if (p.queries.most > kMaxQueries) return "decoding takes at most 8 queries";
@@ -38,11 +37,6 @@ const char* supports(const attncheck_call* call) {
   if (__builtin_isinf(p.scale)) return "the scale is beyond the range of fp32";
   if (p.batch * p.hq > INT32_MAX / kMaxQueries / larger(1, split_count(p))) {
     return "sequences x heads x splits must be below 2^28";
-  }
-  const auto is_half = [](const View& view) { return view.element == Element::kHalf; };
-  if (std::is_same_v<Pair, HalfPair> &&
-      !(is_half(p.q) || is_half(p.k.view) || is_half(p.v.view) || is_half(p.o))) {
-    return "one of q, k, v and o must be fp16";
   }
   return nullptr;
 }
@@ -55,7 +49,7 @@ size_t workspace_bytes(const attncheck_call* call) {
 
 template <class Pair>
 const char* forward(const attncheck_call* call) {
-  if (const char* reason = supports<Pair>(call)) return reason;
+  if (const char* reason = supports(call)) return reason;
   Arena arena{.base = call->workspace};
   const Params params = plan(read_problem(call), arena);
   const Problem& p = params.problem;
@@ -77,15 +71,15 @@ attncheck_kernel describe() {
                            : "1 to 8 queries against a KV cache, split-KV, fp32 arithmetic",
           .op = "softmax_attention",
           .device = ATTNCHECK_DEVICE_NAME,
-          .profile = kHalf ? "fp32+cast_operands+weights+half_sums" : "fp32",
-          .domain = kHalf ? "dtype=fp16 tq<=8 d<=576 dv<=576" : "tq<=8 d<=576 dv<=576",
+          .profile = kHalf ? "fp32+fp16_operands+cast_operands+weights+half_sums" : "fp32",
+          .domain = "tq<=8 d<=576 dv<=576",
           .options =
               "window_left window_right softcap alibi sinks mask bias varlen page splits "
               "fp8 q8_0 q4_0 k_scale v_scale",
           .deterministic = "o lse",
           .batch_invariant = "o lse",
           .bit_equal = "page varlen decode",
-          .supports = supports<Pair>,
+          .supports = supports,
           .workspace_bytes = workspace_bytes,
           .forward = forward<Pair>};
 }
