@@ -142,6 +142,12 @@ std::string add_layouts(const Named& named, const Case& given, const Orders& ask
     for (const auto& [key, value] : layout.c.keys) words.push_back(key + "=" + value);
     try {
       layout.c = parse_case(*given.signature, words);
+      for (const auto& [name, tensor] : named.operands) {
+        const Operand& operand = given.operand(name);
+        if (operand.role != Role::parameter || operand.needs.empty()) continue;
+        layout.c = with_saved_shape(layout.c, operand,
+                                    shape_as(tensor, layout.orders.at(name), given.axes(operand)));
+      }
     } catch (const UsageError& error) {
       return error.what();
     }

@@ -204,10 +204,6 @@ Dump Reading::load(const Layout& as) const {
     if (operand.role != Role::statistic && dtype != DType::boolean) {
       c.keys[operand.name + ".dtype"] = info(dtype).name;
     }
-    if (operand.role == Role::parameter && !operand.needs.empty()) {
-      c = with_saved_shape(c, operand,
-                           shape_as(tensor, as.orders.at(operand.name), c.axes(operand)));
-    }
   }
   c = simplified(c);
   require_consistent(c, named);

@@ -12,7 +12,23 @@ Case long_sum(Draw& draw, int64_t turn) {
   return draw.plain_case(draw.between(16, 24), 16).with(name, draw.between(8192, 12000));
 }
 
+// An error of a percent shows only over many rows of a well-conditioned problem: wide heads, and
+// sums of some dozen terms. A numeric option takes its default and its first alternative in turn.
+Case many_rows(Draw& draw, int64_t turn) {
+  draw.budget *= 4;
+  Case c = draw.plain_case(draw.between(56, 64), 128).with("dtype", turn % 4 < 3 ? "bf16" : "fp16");
+  for (const auto& dimension : draw.signature.dimensions) {
+    if (dimension.axis == Axis::head) c = c.with(dimension.name, 8);
+  }
+  for (const Option& option : draw.signature.options) {
+    if (option.numeric && !option.opt_in && turn % 2 == 0)
+      c = c.with(option.name, option.choices[1]);
+  }
+  return c;
+}
+
 Case draw_case(Draw& draw) {
+  if (draw.index % 32 == 20 && draw.attempt < 10) return many_rows(draw, draw.index / 32);
   const bool long_turn = draw.index % 32 == 12 && draw.attempt < 10;
   return long_turn ? long_sum(draw, draw.index / 32) : draw.any_case();
 }

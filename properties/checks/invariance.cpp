@@ -17,6 +17,14 @@ struct Declined {};
 Case draw_case(Draw& draw) {
   if (draw.attempt < 20) draw.require(draw.dimension(Axis::batch).name + ">=2");
   Case c = draw.any_case();
+  // The options that have an equivalent, and ragged lengths, come more often than elsewhere.
+  for (const Option& option : draw.signature.options) {
+    const bool has_equivalent = contains(draw.kernel.op->equivalent_names, option.name) &&
+                                contains(draw.kernel.options, option.name);
+    if ((has_equivalent || (option.list && !draw.kernel.options.empty())) && draw.one_in(2)) {
+      c.keys[option.name] = draw.pick(std::span(option.choices).subspan(1));
+    }
+  }
   // A dropout mask may depend on the shape of the call.
   const Operand* observed = observed_operand(c);
   return observed != nullptr ? c.without(observed->needs[0]) : c;
@@ -138,7 +146,7 @@ extern const Property kInvariance{
     .name = "invariance",
     .summary =
         "later tokens change no earlier result; alone, packed, paged or split, it is the same",
-    .weight = 1,
+    .weight = 2,
     .draw = draw_case,
     .check = check_invariance};
 
