@@ -1,0 +1,1 @@
+bundle(cosine cosine/cosine.cu)
