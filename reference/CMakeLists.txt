@@ -1,5 +1,5 @@
 add_library(attncheck_reference STATIC
-  equivalents.cpp operator.cpp profile.cpp uncertain.cpp cosine/operator.cpp
+  equivalents.cpp operator.cpp profile.cpp uncertain.cpp cosine/operator.cpp cosine/unit_vectors.cpp
   softmax/evaluation.cpp softmax/operator.cpp softmax/pairs.cpp softmax/scores.cpp
   softmax/signature.cpp softmax/slice.cpp softmax/weights.cpp)
 target_compile_options(attncheck_reference PRIVATE -O3 -fno-math-errno ${ATTNCHECK_ARCH_FLAGS})

@@ -3,24 +3,20 @@
 #include "reference/cosine/operator.hpp"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
+#include "reference/cosine/unit_vectors.hpp"
 #include "reference/equivalents.hpp"
 #include "reference/softmax/evaluation.hpp"
 #include "reference/softmax/signature.hpp"
-#include "reference/uncertain.hpp"
 
 namespace attncheck {
 namespace {
 
-constexpr double kU = kFp32.u();
 constexpr double kLeastNorm = 1e-12;  // as in PyTorch's normalize
 
 using Group = Eigen::Map<Vector>;
-
-Vector group_at(const Array& x, int64_t start, int64_t width) {
-  return Vector::Map(&x.values[start], width);
-}
 
 Array normalised(Array x, int64_t width) {
   for (int64_t start = 0; start < x.size(); start += width) {
@@ -30,39 +26,29 @@ Array normalised(Array x, int64_t width) {
   return x;
 }
 
-// Of each element of x / |x|: the sum of squares, the root and the quotient in fp32, and then the
-// roundings to the working format. An unfused kernel stores the norm in it too.
-double normalising_variance(int64_t width, const Numerics& numerics) {
-  const int roundings = int(numerics.weights) + int(numerics.scores);
-  return square((double(width) / 4 + 4) * kU) / 3 + roundings * variance_of(numerics.work);
-}
-
-// From the gradient g of y = x / |x| to that of x, which is (g − y (y·g)) / |x|. The errors of g
-// may be correlated along a row, so their σ add in y·g.
-void through_normalising(const Array& x, int64_t width, double own_variance, Expected& gradient) {
+// The gradient of x / |x| is (g − y (y·g)) / |x|, of which `gradient` holds the numerator.
+void divide_by_norms(Expected& gradient, const Array& x, int64_t width, const Numerics& numerics) {
+  const Format& work = numerics.work;
+  // An unfused kernel divides first, and then stores each of the terms.
+  const double underflow = numerics.scores ? work.u() * work.min_normal : 0;
   for (int64_t start = 0; start < x.size(); start += width) {
     Group value(&gradient.value.values[start], width);
     Group sigma(&gradient.sigma.values[start], width);
     Group bias(&gradient.bias.values[start], width);
-    const double norm = group_at(x, start, width).matrix().norm();
-    if (norm <= kLeastNorm) {  // it has no derivative here, and any finite value will do
+    const Vector size = Vector::Map(&x.values[start], width).abs();
+    const double norm = size.matrix().norm();
+    // It has no direction, or a kernel's rounded norm may say so: any finite value will do.
+    if (norm <= kLeastNorm * (1 + 2 * work.u() + double(width) * kFp32.u())) {
       value.setZero();
+      sigma.setZero();
       bias.setConstant(INFINITY);
       continue;
     }
-    const Vector y = group_at(x, start, width) / norm;
-    const Vector size = y.abs();
-    const double along = (y * value).sum();
-    const double terms = (size * value.abs()).sum();
-    // g may be stored rounded, y is, and so may be each of the two terms of the difference.
-    const Vector own = 2 * std::sqrt(own_variance) * (value.abs() + size * terms);
-    sigma = ((sigma + size * (size * sigma).sum()).square() + own.square()).sqrt() / norm;
-    bias = (bias + size * ((size * bias).sum() + double(width) * kU * terms)) / norm;
-    bias = bias.min(std::numeric_limits<double>::max());
-    value = (value - y * along) / norm;
+    value /= norm;
+    sigma /= norm;
+    bias = bias / norm + kFp32.min_normal + underflow * (2 + size + double(width) * size / norm);
+    bias = bias.min(DBL_MAX);
   }
-  // That projection takes much of the error out, which the tests over many elements cannot know.
-  std::ranges::fill(gradient.coherence, 1);
 }
 
 Settings settings_of(const Case& c) {
@@ -74,22 +60,15 @@ Settings settings_of(const Case& c) {
 Expectations evaluate(const Case& c, const Arrays& inputs, const Numerics& numerics, int threads) {
   const int64_t width = c.integer("d") / c.integer("groups");
   Settings settings = settings_of(c);
+  settings.unit_width = width;
   settings.operand_variance = normalising_variance(width, numerics);
   Arrays unit = inputs;
   for (const char* name : {"q", "k"}) unit.at(name) = normalised(std::move(unit.at(name)), width);
   Expectations results = evaluate_softmax(c, settings, unit, numerics, threads);
   for (const std::string name : {"q", "k"}) {
-    if (!results.contains("d" + name)) continue;
-    Expected& gradient = results.at("d" + name);
-    // A kernel may store the gradient of the unit vector first.
-    const Format& stored = numerics.weights ? numerics.work : kFp32;
-    for (int64_t i = 0; i < gradient.value.size(); ++i) {
-      gradient.bias.values[i] += stored.u() * stored.min_normal;
-      gradient.may_overflow |= std::abs(gradient.value.values[i]) + gradient.bias.values[i] +
-                                   kReach * gradient.sigma.values[i] >
-                               stored.max;
-    }
-    through_normalising(inputs.at(name), width, settings.operand_variance, gradient);
+    const auto gradient = results.find("d" + name);
+    if (gradient != results.end())
+      divide_by_norms(gradient->second, inputs.at(name), width, numerics);
   }
   return results;
 }
@@ -117,7 +96,7 @@ Signature cosine_signature() {
   Signature s = attention_signature("cosine_attention");
   s.options = {{"causal", {"none", "bottom_right"}},
                {.name = "scale",
-                .choices = {"8", "1", "3", "16", "64", "300"},
+                .choices = {"8", "1", "2", "16", "64", "300"},
                 .numeric = true,
                 .least = 0,
                 .most = 1e6},

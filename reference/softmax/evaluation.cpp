@@ -184,6 +184,8 @@ class Evaluation {
                             .numerics = numerics_},
                 .wants_dbias = results_.contains("dbias"),
                 .stored = numerics_.weights ? numerics_.work : formats_.at("o")};
+    slice.q_lengths = length_errors(slice.q, settings_.unit_width, numerics_);
+    slice.k_lengths = length_errors(slice.k, settings_.unit_width, numerics_);
     slice.states.resize(group_ * slice.per_head);
     for (int64_t row = 0; row < group_ * slice.per_head; ++row) {
       const Index at = locate(place, row, true);

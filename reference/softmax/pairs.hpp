@@ -19,6 +19,7 @@ struct Settings {
   double v_scale = 1;
   // The relative variance of each element of Q and K, where the kernel computes those first.
   double operand_variance = 0;
+  int64_t unit_width = 0;  // of their groups of channels, where those are unit vectors
   double fixed_shift =
       -INFINITY;  // what a kernel may take off the scores in place of their maximum
 };

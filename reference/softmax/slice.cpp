@@ -264,6 +264,9 @@ QueryTile query_tile(Slice& slice, Range rows) {
   std::iota(pairs.rows.begin(), pairs.rows.end(), rows.begin);
 
   Lines s = dot_products(slice.q, rows, slice.k, {keys}, slice.scale, numerics);
+  const UnitRows unit_q{slice.q, slice.q_lengths, {rows}};
+  const UnitRows unit_k{slice.k, slice.k_lengths, {keys}};
+  add_length_errors(s, unit_q, unit_k, slice.scale);
   const Lines slope = finish_scores(pairs, s);
   Lines p = Lines::zeros(rows.size(), keys.size());
   for (int64_t i = 0; i < rows.size(); ++i) {
@@ -289,15 +292,17 @@ QueryTile query_tile(Slice& slice, Range rows) {
   tile.dq = weighted_sums(backward.ds, slice.k, {keys}, numerics, Partials::none);
   tile.dq.overflows |= tile.o.overflows || sum_overflows(backward.ds, slice.k, slice.scale);
   if (slice.scoring.softcap > 0) p.value *= slope.value;
-  const Matrix mean_key =
+  Matrix shift =  // of dQ, by one σ of Δ
       p.value.matrix() * slice.k.value.middleRows(keys.begin, keys.size()).matrix();
   for (int64_t i = 0; i < rows.size(); ++i) {
     const QueryState& query = slice.states[rows.begin + i];
-    tile.dq.variance.row(i) += query.delta.variance * (slice.scale * mean_key.row(i)).square() +
-                               query.lse.variance * tile.dq.value.row(i).square();
+    shift.row(i) *= slice.scale * std::sqrt(query.delta.variance);
+    tile.dq.variance.row(i) +=
+        shift.row(i).square() + query.lse.variance * tile.dq.value.row(i).square();
     tile.dq.bias.row(i) += common_error(query) * tile.dq.value.row(i).abs();
   }
   find_parameter_gradients(pairs, backward.p, dp, tile);
+  remove_radial_part(tile.dq, backward.ds, unit_q, unit_k, shift, numerics);
   return tile;
 }
 
@@ -323,6 +328,9 @@ KeyTile key_tile(const Slice& slice, Range keys) {
   }
 
   Lines s = dot_products(slice.k, keys, slice.q, heads, slice.scale, numerics);
+  const UnitRows unit_k{slice.k, slice.k_lengths, {keys}};
+  const UnitRows unit_q{slice.q, slice.q_lengths, heads};
+  add_length_errors(s, unit_k, unit_q, slice.scale);
   const Lines slope = finish_scores(pairs, s);
   Lines dp = dot_products(slice.v, keys, slice.d_o, heads, 1, numerics);
   drop(pairs, dp);
@@ -334,6 +342,7 @@ KeyTile key_tile(const Slice& slice, Range keys) {
   tile.dv.overflows |= sum_overflows(p, slice.d_o, 1);
   tile.dk.bias += common * tile.dk.value.abs();
   tile.dv.bias += common * tile.dv.value.abs();
+  remove_radial_part(tile.dk, ds, unit_k, unit_q, {}, numerics);
   return tile;
 }
 

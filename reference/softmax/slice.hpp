@@ -1,6 +1,7 @@
 // Softmax attention for one KV head of one sequence, a tile of whole lines at a time.
 #pragma once
 
+#include "reference/cosine/unit_vectors.hpp"
 #include "reference/softmax/scores.hpp"
 
 namespace attncheck {
@@ -19,6 +20,8 @@ struct Slice {
   bool wants_dbias;
   Format stored;                   // the format in which the backward pass finds O
   std::vector<QueryState> states;  // as q: written by query_tile, read by key_tile
+  Lengths q_lengths;               // empty unless Q and K are unit vectors
+  Lengths k_lengths;
 
   [[nodiscard]] const Numerics& numerics() const { return scoring.numerics; }
 };
