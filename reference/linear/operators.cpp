@@ -1,40 +1,88 @@
 // The operators of the linear family: their costs, known mistakes and equivalents.
 #include "reference/linear/operators.hpp"
 
-#include <cmath>
+#include <algorithm>
+#include <utility>
 
-#include "fixtures/errors.hpp"
 #include "reference/equivalents.hpp"
+#include "reference/linear/cut.hpp"
+#include "reference/linear/formulas.hpp"
 #include "reference/linear/signatures.hpp"
 
 namespace attncheck {
 namespace linear {
 namespace {
 
-Expectations evaluate(const Case& c, const Arrays&, const Numerics&, int) {
-  throw UsageError(c.signature->name + " has no reference yet");
+bool has_option(const Case& c, const std::string& name) {
+  return std::ranges::count(c.signature->options, name, &Option::name) > 0;
 }
 
 double number(const Case& c, const Option& option) {
-  if (option.name != "scale") return 0;
-  if (c.text("scale") != "default") return c.real("scale");
-  return c.signature->name == "rwkv7" ? 1 : 1 / std::sqrt(c.real("d"));
+  return option.name == "scale" ? scale_of(c) : 0;
 }
 
-double work(const Case& c) { return 1e4 * c.real("b") * c.real("t"); }
+// One token of one head: passes over the state and over its two sides, and a kernel's barriers.
+double step_work(double d, double dv) { return 2 * d * dv + 40 * (d + dv) + 1000; }
+
+double scan_work(const Case& c, double step) {
+  const std::string heads = head_dimension(*c.signature);
+  return c.real("b") * (heads.empty() ? 1 : c.real(heads)) * (c.real("t") + 2) * step;
+}
+
+double matrix_work(const Case& c) { return scan_work(c, step_work(c.real("d"), c.real("dv"))); }
+double hgrn_work(const Case& c) { return scan_work(c, step_work(c.real("d"), 1)); }
+double mamba_work(const Case& c) { return scan_work(c, 40 * c.real("n") + 300); }
+
+double gsa_work(const Case& c) {
+  return scan_work(c, step_work(c.real("d"), c.real("m")) + step_work(c.real("m"), c.real("dv")));
+}
 
 std::vector<int64_t> future(const Case& c, const Operand& /*operand*/, int64_t query) {
-  return std::vector<int64_t>(c.integer("b"), query);
+  std::vector<int64_t> firsts(c.integer("b"), query);
+  return firsts;
 }
 
-Operator make(Signature signature) {
+std::vector<Mistake> mistakes(const Case& c) {
+  std::vector<Mistake> all{{"an output that reads the state on the wrong side of its token's step",
+                            c.with(kMisplacedReading, 1)}};
+  if (has_option(c, "gates") || c.signature->name == "retention") {
+    all.push_back({"a gate that also decays its own token", c.with(kDecaysOwnToken, 1)});
+  }
+  if (has_option(c, "scale")) {
+    if (c.text("scale") != "default") all.push_back({"scale=default", c.without("scale")});
+    if (scale_of(c) != 1) all.push_back({"scale=1", c.with("scale", 1)});
+  }
+  for (const std::string option :
+       {"initial_state", "normalize", "beta_sigmoid", "D", "z", "delta_bias"}) {
+    if (has_option(c, option) && c.meets({option})) {
+      all.push_back({"a kernel that ignores " + option, pruned(c.without(option))});
+    }
+  }
+  if (has_option(c, "normalize") && !c.meets({"normalize"})) {
+    all.push_back({"normalize=yes", c.with("normalize", "yes")});
+  }
+  return all;
+}
+
+// The sum of the keys, by which `normalize` divides, is no part of the state.
+std::vector<Equivalent> equivalents(const Case& c) {
+  auto all = sequence_equivalents(c);
+  if (c.integer("t") > 1 && !c.meets({"varlen", "normalize"})) all.push_back(cut(c));
+  return all;
+}
+
+template <Formula formula>
+Operator make(Signature signature, double (*work)(const Case&) = matrix_work) {
   return {.signature = std::move(signature),
-          .evaluate = evaluate,
+          .evaluate =
+              [](const Case& c, const Arrays& inputs, const Numerics& numerics, int threads) {
+                return evaluate_slices(formula, c, inputs, numerics, threads);
+              },
           .number = number,
           .work = work,
           .future = future,
-          .mistakes = [](const Case&) { return std::vector<Mistake>{}; },
-          .equivalents = sequence_equivalents,
+          .mistakes = mistakes,
+          .equivalents = equivalents,
           .equivalent_names = {"varlen", "cut"}};
 }
 
@@ -43,21 +91,22 @@ Operator make(Signature signature) {
 
 std::vector<const Operator*> linear_operators() {
   using namespace linear;
-  static const std::vector<Operator> all{make(linear_attention_signature()),
-                                         make(retention_signature()),
-                                         make(simple_gla_signature()),
-                                         make(gla_signature()),
-                                         make(hgrn_signature()),
-                                         make(delta_signature("delta_rule", Gating::none)),
-                                         make(delta_signature("gated_delta_rule", Gating::by_head)),
-                                         make(delta_signature("kda", Gating::by_channel)),
-                                         make(rwkv6_signature()),
-                                         make(rwkv7_signature()),
-                                         make(gsa_signature()),
-                                         make(selective_scan_signature()),
-                                         make(ssd_signature())};
-  std::vector<const Operator*> list;
-  for (const Operator& op : all) list.push_back(&op);
+  static const std::vector<Operator> all{
+      make<linear_attention>(linear_attention_signature()),
+      make<retention>(retention_signature()),
+      make<gla>(simple_gla_signature()),
+      make<gla>(gla_signature()),
+      make<hgrn>(hgrn_signature(), hgrn_work),
+      make<delta_rule>(delta_signature("delta_rule", Gating::none)),
+      make<delta_rule>(delta_signature("gated_delta_rule", Gating::by_head)),
+      make<delta_rule>(delta_signature("kda", Gating::by_channel)),
+      make<rwkv6>(rwkv6_signature()),
+      make<rwkv7>(rwkv7_signature()),
+      make<gsa>(gsa_signature(), gsa_work),
+      make<selective_scan>(selective_scan_signature(), mamba_work),
+      make<ssd>(ssd_signature())};
+  std::vector<const Operator*> list(all.size());
+  std::ranges::transform(all, list.begin(), [](const Operator& op) { return &op; });
   return list;
 }
 

@@ -1,0 +1,48 @@
+// What a scan's error depends on beside its state: the precision, how long errors are remembered,
+// and how alike the tokens are.
+#pragma once
+
+#include "reference/linear/scan.hpp"
+
+namespace attncheck::linear {
+
+enum class Direction { forward, backward };
+
+// The token that a sweep meets at this step.
+inline int64_t token_at(Direction direction, int64_t step, int64_t tokens) {
+  return direction == Direction::forward ? step : tokens - 1 - step;
+}
+
+struct Precision {
+  double fp32;       // the relative variance of a matrix product's own sums
+  double operand;    // and of one rounding of its operand, with `fp32`
+  double underflow;  // the absolute variance of that rounding
+  double carry;      // the relative variance that one token adds to the state
+  double drift;      // the relative bias of a result
+  Format format;     // of the operands
+};
+
+Precision precision_of(const Scan& s);
+
+// One direction of a scan, with a row for each token.
+struct Pace {
+  Matrix kept;        // eᵍ
+  Matrix noise;       // the relative variance that the step adds to the decayed state
+  Vector retained;    // the share of the error's variance that the low-rank term leaves
+  Vector ties;        // the weight of a token's variance, where equal tokens err alike
+  Vector recent;      // the share of an error along the keys that is not yet erased
+  double memory = 1;  // the most tokens that the state remembers
+  double drift = 0;   // the relative bias of its oldest part
+};
+
+Pace pace_of(const Scan& s, const Precision& precision, Direction direction);
+
+// For each token, (x·y)² / Σ x²y² over the y of its neighbours: about 1 for centred rows, and up to
+// their length for rows with a common mean.
+Vector overlap(const Matrix& x, const Matrix& y);
+
+// Σ (x·k) v over about one chunk of decayed tokens, of which none is erased.
+Matrix unerased_sums(const Scan& s, const Pace& pace, Direction direction, const Matrix& x,
+                     const Matrix& k, const Matrix& v);
+
+}  // namespace attncheck::linear

@@ -1,0 +1,195 @@
+// The operations of a tape, each with its adjoint.
+#include "reference/linear/tape.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+#include <utility>
+
+namespace attncheck::linear {
+namespace {
+
+// Of the hardware's exp2, log2, reciprocal and root, and of a few operations around them.
+constexpr double kFunctionVariance = square(4 * kEpsilon);
+
+struct Derivatives {
+  double value;
+  double slope;
+  double curvature;
+};
+
+// Kernels write log(1 + eˣ) and y (1 − y), whose errors are absolute: `value_unit` and `slope_unit`
+// are 1 for those. The argument is rounded on its way to base 2.
+template <class Function>
+Var apply(Var x, Function function, double value_unit = 0, double slope_unit = 0) {
+  Estimate y = *x;
+  Estimate slope = *x;
+  for (int64_t i = 0; i < y.value.size(); ++i) {
+    const Derivatives f = function(x->value(i));
+    const double variance = x->variance(i) + square(kEpsilon * x->value(i));
+    y.value(i) = f.value;
+    y.variance(i) = square(f.slope) * variance +
+                    kFunctionVariance * (square(f.value) + value_unit) + kFlushVariance;
+    slope.value(i) = f.slope;
+    slope.variance(i) = square(f.curvature) * variance +
+                        kFunctionVariance * (square(f.slope) + slope_unit) + kFlushVariance;
+  }
+  return x->tape->result(std::move(y), [x, slope = std::move(slope)](const Estimate& dy) {
+    x->add_gradient(product(dy, slope));
+  });
+}
+
+double logistic(double x) { return 1 / (1 + std::exp(-x)); }
+
+// If no score moves by more than its reach R, log pᵢ moves by at most Rᵢ + Σ p R. The largest
+// weight changes by no more than the others do together.
+void softmax_row(const Estimate& x, int64_t row, Estimate& p) {
+  Eigen::Index top = 0;
+  const double largest = x.value.row(row).maxCoeff(&top);
+  Vector log_p = x.value.row(row) - largest;
+  log_p -= std::log(log_p.exp().sum());
+  const Vector value = log_p.exp();
+  const Vector reach =
+      kReach * (x.variance.row(row) + square(2 * kEpsilon) * x.value.row(row).square()).sqrt();
+  const Vector highest = (log_p + reach + (value * reach).sum()).min(std::log(kReach / 2)).exp();
+  Vector sigma = (highest - value) / kReach;
+  sigma[top] =
+      std::min(sigma[top], sigma.head(top).sum() + sigma.tail(sigma.size() - top - 1).sum());
+  p.value.row(row) = value;
+  p.variance.row(row) = sigma.square() + kFunctionVariance * value.square() + kFlushVariance;
+}
+
+}  // namespace
+
+void Node::add_gradient(Estimate part) {
+  part = reshaped(std::move(part), value.rows(), value.cols());
+  gradient = gradient ? sum(*gradient, part) : std::move(part);
+  tape->check_range(*gradient, kFp32);
+}
+
+Estimate Node::take_gradient() {
+  std::optional<Estimate> taken = std::exchange(gradient, std::nullopt);
+  return taken ? std::move(*taken) : filled(value.rows(), value.cols(), 0);
+}
+
+Var Tape::leaf(Estimate x) {
+  check_range(x, kFp32);
+  return {&nodes.emplace_back(Node{std::move(x), this, std::nullopt})};
+}
+
+Var Tape::result(Estimate x, std::function<void(Estimate)> backward) {
+  const Var y = leaf(std::move(x));
+  backward_steps.emplace_back(
+      [y, backward = std::move(backward)] { backward(y->take_gradient()); });
+  return y;
+}
+
+void Tape::backward() {
+  for (; !backward_steps.empty(); backward_steps.pop_back()) backward_steps.back()();
+}
+
+void Tape::check_range(const Estimate& x, const Format& format) {
+  overflows = overflows || can_exceed(x, format.max);
+}
+
+Var operator*(Var a, Var b) {
+  return a->tape->result(product(*a, *b), [a, b](const Estimate& dy) {
+    a->add_gradient(product(dy, *b));
+    b->add_gradient(product(dy, *a));
+  });
+}
+
+Var operator*(Var x, double factor) {
+  return x->tape->result(scaled(*x, factor), [x, factor](Estimate dy) {
+    x->add_gradient(scaled(std::move(dy), factor));
+  });
+}
+
+Var operator+(Var a, Var b) {
+  return a->tape->result(sum(*a, *b), [a, b](Estimate dy) {
+    a->add_gradient(dy);
+    b->add_gradient(std::move(dy));
+  });
+}
+
+Var operator+(Var x, double constant) { return x + x->tape->leaf(filled(1, 1, constant)); }
+
+Var sum_channels(Var x) {
+  return x->tape->result(reshaped(*x, x->value.rows(), 1),
+                         [x](Estimate dy) { x->add_gradient(std::move(dy)); });
+}
+
+Var transposed(Var x) {
+  const auto turned = [](const Estimate& e) {
+    return Estimate{.value = e.value.transpose(), .variance = e.variance.transpose()};
+  };
+  return x->tape->result(turned(*x), [=](const Estimate& dy) { x->add_gradient(turned(dy)); });
+}
+
+Var exp(Var x) {
+  return apply(x, [](double a) {
+    const double y = std::exp(a);
+    return Derivatives{y, y, y};
+  });
+}
+
+Var sigmoid(Var x) {
+  const auto function = [](double a) {
+    const double slope = logistic(a) * logistic(-a);
+    return Derivatives{logistic(a), slope, slope * (1 - 2 * logistic(a))};
+  };
+  return apply(x, function, 0, 1);
+}
+
+Var softplus(Var x) {
+  const auto function = [](double a) {
+    return Derivatives{std::max(a, 0.0) + std::log1p(std::exp(-std::abs(a))), logistic(a),
+                       logistic(a) * logistic(-a)};
+  };
+  return apply(x, function, 1, 1);
+}
+
+Var power(Var x, double exponent) {
+  return apply(x, [exponent](double a) {
+    const double y = std::pow(a, exponent);
+    return Derivatives{y, exponent * y / a, exponent * (exponent - 1) * y / a / a};
+  });
+}
+
+Var softmax(Var x) {
+  Estimate weights = *x;
+  for (int64_t row = 0; row < x->value.rows(); ++row) softmax_row(*x, row, weights);
+  const Var p = x->tape->leaf(std::move(weights));
+  x->tape->backward_steps.emplace_back([x, p] {
+    const Estimate dp = p->take_gradient();
+    const Estimate mean = reshaped(product(*p, dp), dp.value.rows(), 1);
+    x->add_gradient(product(*p, sum(dp, scaled(mean, -1))));
+  });
+  return p;
+}
+
+Var operator/(Var numerator, Var denominator) {
+  Tape& tape = *numerator->tape;
+  const Var inverse = power(denominator, -1);
+  const Var y = tape.leaf(product(*numerator, *inverse));
+  tape.backward_steps.emplace_back([=] {
+    const Estimate dy = y->take_gradient();
+    const Estimate total = reshaped(product(dy, *y), dy.value.rows(), 1);
+    numerator->add_gradient(product(dy, *inverse));
+    denominator->add_gradient(scaled(product(total, *inverse), -1));
+  });
+  return y;
+}
+
+Var rounded(Var x) {
+  Tape& tape = *x->tape;
+  if (!tape.numerics.weights) return x;
+  const auto round = [&tape](Estimate e) {
+    tape.check_range(e, tape.numerics.work);
+    add_rounding(e, tape.numerics.work);
+    return e;
+  };
+  return tape.result(round(*x), [=](Estimate dy) { x->add_gradient(round(std::move(dy))); });
+}
+
+}  // namespace attncheck::linear
