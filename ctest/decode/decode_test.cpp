@@ -70,7 +70,7 @@ TEST(Decode, SeldomDrawnCasesKeepTheirBits) {
 TEST(Decode, NineQueriesAreRefused) {
   const Ran ran = repro("decode_fp32", "tq=9 d=16");
   EXPECT_EQ(ran.status, 3) << ran;
-  EXPECT_THAT(ran.out, HasSubstr("8"));
+  EXPECT_THAT(ran.out, HasSubstr("at most 8 queries"));
 }
 
 }  // namespace
