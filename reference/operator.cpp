@@ -4,9 +4,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "reference/cosine/operator.hpp"
-#if __has_include("reference/linear/operators.hpp")
 #include "reference/linear/operators.hpp"
-#endif
 
 namespace attncheck {
 
@@ -15,9 +13,7 @@ const Operator& softmax_attention();
 std::span<const Operator* const> operators() {
   static const std::vector<const Operator*> all = [] {
     std::vector<const Operator*> list{&softmax_attention(), &cosine_attention()};
-#if __has_include("reference/linear/operators.hpp")
     for (const Operator* op : linear_operators()) list.push_back(op);
-#endif
     return list;
   }();
   return all;
