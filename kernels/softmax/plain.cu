@@ -4,16 +4,20 @@
 // its lanes first share out the weights, and then the columns of the sum.
 #include <vector>
 
-#include "kernels/softmax/statistics.hpp"
+#include "kernels/softmax/deltas.hpp"
+#include "kernels/softmax/pairs.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET {
 namespace plain {
+
+using namespace training;
 
 constexpr int kMaxHeadDim = 576;
 constexpr int kChunk = 256;
 
 struct Params {
   Problem problem;
+  Options options;
   View q, k, v, d_o;  // packed, in fp32
   View o;             // before it is rounded to its own dtype
   RowStatistics* statistics;
@@ -55,74 +59,87 @@ struct WeightedSum {
   }
 };
 
-// S = scale Q K^T
-ATTNCHECK_DEVICE float score(const Params& p, Row query, Row key) {
-  const float product = dot(p.q.address<float>(query), p.k.address<float>(key), 1, p.q.columns());
+// Below, `p` is narrowed to `sequence`.
+ATTNCHECK_DEVICE Row query_of(Pair pair) { return {0, pair.query, pair.head}; }
+
+ATTNCHECK_DEVICE Row key_of(const Params& p, Pair pair) {
+  return {0, pair.key, pair.head / p.problem.group};
+}
+
+// scale q . k
+ATTNCHECK_DEVICE float scaled_product(const Params& p, Pair pair) {
+  const float product = dot(p.q.address<float>(query_of(pair)), p.k.address<float>(key_of(p, pair)),
+                            1, p.q.columns());
   return rounded_product(p.problem.scale, product);
 }
 
-// dS = P (dO V^T - delta)
-ATTNCHECK_DEVICE float score_gradient(const Params& p, Row query, Row key, float probability) {
-  const float dp = dot(p.d_o.address<float>(query), p.v.address<float>(key), 1, p.v.columns());
-  return probability * (dp - p.statistics[statistics_index(p.problem, query)].delta);
+ATTNCHECK_DEVICE PairGradient gradient(const Params& p, const Sequence& sequence, Pair pair) {
+  const float dp = dot(p.d_o.address<float>(query_of(pair)), p.v.address<float>(key_of(p, pair)), 1,
+                       p.v.columns());
+  return gradient_of(sequence, pair, p.statistics, scaled_product(p, pair), dp);
 }
 
-ATTNCHECK_DEVICE float probability(const Params& p, Row query, Row key) {
-  return p.statistics[statistics_index(p.problem, query)].probability(score(p, query, key));
+// The block's row, when the grid is [sequences, the most tokens, heads].
+ATTNCHECK_DEVICE Row block_row(const Lengths& tokens, int64_t heads) {
+  const int64_t block = block_index().x;
+  return {block / heads / tokens.most, block / heads % tokens.most, block % heads};
 }
-
-ATTNCHECK_DEVICE Row later(Row row, int steps) { return {row.batch, row.token + steps, row.head}; }
 
 // O = softmax(S) V
-ATTNCHECK_KERNEL void forward_kernel(const Params p) {
-  const Problem& problem = p.problem;
-  const Row query = p.q.row(block_index().x);
-  const int64_t key_end = problem.mask.key_end(query.token);
+ATTNCHECK_KERNEL void forward_kernel(const Params whole) {
+  const auto [index, token, head] = block_row(whole.options.queries, whole.problem.hq);
+  const Sequence sequence = sequence_of(whole.options, index);
+  if (token >= sequence.queries.length) return;
+  const Params p = narrowed_operands(whole, sequence);
+  const int64_t key_end = p.problem.mask.key_end(token);
   const int lane = lane_index();
   auto& o = shared_memory<WeightedSum>();
-  o.clear(problem.value_dim);
+  o.clear(p.problem.value_dim);
 
   OnlineSoftmax softmax;
-  for (Row key{query.batch, 0, query.head / problem.group}; key.token < key_end;
-       key.token += kChunk) {
-    const int count = count_below(key_end, key.token, kChunk);
+  add_sink(softmax, whole.options, head, lane == 0);
+  for (int64_t first = sequence.key_begin(token); first < key_end; first += kChunk) {
+    const int count = count_below(key_end, first, kChunk);
     float max = -kInfinity;
     for (int j = lane; j < count; j += kWarpSize) {
-      o.weight[j] = score(p, query, later(key, j));
+      const Pair pair{head, token, first + j};
+      o.weight[j] = score_of(sequence, pair, scaled_product(p, pair)).value;
       max = larger(max, o.weight[j]);
     }
     const float correction = softmax.raise_max(max_across<kWarpSize>(max));
     for (int j = lane; j < count; j += kWarpSize) {
-      o.weight[j] = softmax.weight(o.weight[j]);
-      softmax.sum += o.weight[j];
+      const float weight = softmax.weight(o.weight[j]);
+      softmax.sum += weight;
+      o.weight[j] = weight * dropout_factor(sequence, {head, token, first + j});
     }
-    o.add(p.v, key, count, correction);
+    o.add(p.v, key_of(p, {head, token, first}), count, correction);
   }
   softmax.sum = sum_across<kWarpSize>(softmax.sum);
 
-  o.store(problem.o, query, softmax.inverse_sum());
-  if (p.o.present()) o.store(p.o, query, softmax.inverse_sum());
-  if (lane == 0) finish_row(problem, p.statistics, query, softmax);
+  const Row query{0, token, head};
+  o.store(p.problem.o, query, softmax.inverse_sum());
+  if (p.o.present()) o.store(narrowed(p.o, sequence.queries), query, softmax.inverse_sum());
+  if (lane == 0) finish_row(p.problem, p.statistics, query, softmax);
 }
 
 // dQ = scale dS K
-ATTNCHECK_KERNEL void dq_kernel(const Params p) {
-  const Problem& problem = p.problem;
-  const Row query = p.q.row(block_index().x);
-  const int64_t key_end = problem.mask.key_end(query.token);
+ATTNCHECK_KERNEL void dq_kernel(const Params whole) {
+  const auto [index, token, head] = block_row(whole.options.queries, whole.problem.hq);
+  const Sequence sequence = sequence_of(whole.options, index);
+  if (token >= sequence.queries.length) return;
+  const Params p = narrowed_operands(whole, sequence);
+  const int64_t key_end = p.problem.mask.key_end(token);
   auto& dq = shared_memory<WeightedSum>();
-  dq.clear(problem.head_dim);
+  dq.clear(p.problem.head_dim);
 
-  for (Row first{query.batch, 0, query.head / problem.group}; first.token < key_end;
-       first.token += kChunk) {
-    const int count = count_below(key_end, first.token, kChunk);
+  for (int64_t first = sequence.key_begin(token); first < key_end; first += kChunk) {
+    const int count = count_below(key_end, first, kChunk);
     for (int j = lane_index(); j < count; j += kWarpSize) {
-      const Row key = later(first, j);
-      dq.weight[j] = score_gradient(p, query, key, probability(p, query, key));
+      dq.weight[j] = gradient(p, sequence, {head, token, first + j}).d_scaled;
     }
-    dq.add(p.k, first, count);
+    dq.add(p.k, key_of(p, {head, token, first}), count);
   }
-  dq.store(problem.dq, query, problem.scale);
+  dq.store(p.problem.dq, {0, token, head}, p.problem.scale);
 }
 
 struct KeySums {
@@ -131,38 +148,67 @@ struct KeySums {
 };
 
 // dK = scale dS^T Q and dV = P^T dO, summed over the query heads that share the key.
-ATTNCHECK_KERNEL void dk_dv_kernel(const Params p) {
+ATTNCHECK_KERNEL void dk_dv_kernel(const Params whole) {
+  const auto [index, token, kv_head] = block_row(whole.options.keys, whole.problem.hkv);
+  const Sequence sequence = sequence_of(whole.options, index);
+  if (token >= sequence.keys.length) return;
+  const Params p = narrowed_operands(whole, sequence);
   const Problem& problem = p.problem;
-  const Row key = p.k.row(block_index().x);
+  const int64_t query_end = sequence.query_end(token);
   auto& [dk, dv] = shared_memory<KeySums>();
   dk.clear(problem.head_dim);
   dv.clear(problem.value_dim);
 
-  for (int64_t head = key.head * problem.group; head < (key.head + 1) * problem.group; ++head) {
-    for (Row first{key.batch, problem.mask.query_begin(key.token), head};
-         first.token < problem.mask.tq; first.token += kChunk) {
-      const int count = count_below(problem.mask.tq, first.token, kChunk);
+  for (int64_t head = kv_head * problem.group; head < (kv_head + 1) * problem.group; ++head) {
+    for (int64_t first = problem.mask.query_begin(token); first < query_end; first += kChunk) {
+      const int count = count_below(query_end, first, kChunk);
       for (int i = lane_index(); i < count; i += kWarpSize) {
-        const Row query = later(first, i);
-        dv.weight[i] = probability(p, query, key);
-        if (problem.dk.present()) dk.weight[i] = score_gradient(p, query, key, dv.weight[i]);
+        const PairGradient found = gradient(p, sequence, {head, first + i, token});
+        dv.weight[i] = found.weight;
+        dk.weight[i] = found.d_scaled;
       }
-      if (problem.dk.present()) dk.add(p.q, first, count);
-      if (problem.dv.present()) dv.add(p.d_o, first, count);
+      if (problem.dk.present()) dk.add(p.q, {0, first, head}, count);
+      if (problem.dv.present()) dv.add(p.d_o, {0, first, head}, count);
     }
   }
-  if (problem.dk.present()) dk.store(problem.dk, key, problem.scale);
-  if (problem.dv.present()) dv.store(problem.dv, key, 1);
+  if (problem.dk.present()) dk.store(problem.dk, {0, token, kv_head}, problem.scale);
+  if (problem.dv.present()) dv.store(problem.dv, {0, token, kv_head}, 1);
 }
 
-Params plan(const Problem& problem, Arena& arena) {
+// dbias = dS, summed over the sequences and heads that share it.
+ATTNCHECK_KERNEL void dbias_kernel(const Params whole) {
+  const View& dbias = whole.options.dbias;
+  const Row row = dbias.row(block_index().x);
+  const Sharers sequences = sharers(row.batch, dbias.shape[0], whole.options.sequences);
+  const Sharers heads = sharers(row.head, dbias.shape[2], whole.problem.hq);
+  for (int64_t key = lane_index(); key < dbias.shape[3]; key += kWarpSize) {
+    float sum = 0;
+    for (int64_t index = sequences.begin; index < sequences.end; ++index) {
+      const Sequence sequence = sequence_of(whole.options, index);
+      if (!in_window(sequence, {row.head, row.token, key})) continue;
+      const Params p = narrowed_operands(whole, sequence);
+      for (int64_t head = heads.begin; head < heads.end; ++head) {
+        sum += gradient(p, sequence, {head, row.token, key}).d_score;
+      }
+    }
+    dbias.store(row, static_cast<int>(key), sum);
+  }
+}
+
+Params plan(const attncheck_call* call, Arena& arena) {
+  const Problem problem = read_problem(call);
   return {.problem = problem,
+          .options = read_options(call, problem),
           .q = packed_view<float>(problem.q, arena),
           .k = packed_view<float>(problem.k, arena),
           .v = packed_view<float>(problem.v, arena),
           .d_o = packed_view<float>(problem.d_o, arena),
           .o = arena.take_like<float>(problem.d_o),
           .statistics = arena.take<RowStatistics>(problem.q.rows())};
+}
+
+int64_t query_rows(const Params& p) {
+  return p.options.sequences * p.options.queries.most * p.problem.hq;
 }
 
 void launch_warps(Queue& queue, void (*kernel)(Params), int64_t rows, const Params& p) {
@@ -173,39 +219,41 @@ void launch_warps(Queue& queue, void (*kernel)(Params), int64_t rows, const Para
 const char* supports(const attncheck_call* call) {
   const Problem problem = read_problem(call);
   if (larger(problem.head_dim, problem.value_dim) > kMaxHeadDim) return "head dims end at 576";
-  return common_refusal(problem);
+  if (const char* reason = common_refusal(problem)) return reason;
+  return options_refusal(read_options(call, problem));
 }
 
 size_t workspace_bytes(const attncheck_call* call) {
   Arena arena;
-  plan(read_problem(call), arena);
+  plan(call, arena);
   return arena.used;
 }
 
 const char* forward(const attncheck_call* call) {
   Arena arena{.base = call->workspace};
-  const Params p = plan(read_problem(call), arena);
+  const Params p = plan(call, arena);
   Queue queue{.stream = call->stream, .schedule = call->schedule};
   pack<float>(queue, p.problem.q, p.q);
   pack<float>(queue, p.problem.k, p.k);
   pack<float>(queue, p.problem.v, p.v);
-  launch_warps(queue, forward_kernel, p.q.rows(), p);
+  launch_warps(queue, forward_kernel, query_rows(p), p);
   return queue.error;
 }
 
 const char* backward(const attncheck_call* call) {
   Arena arena{.base = call->workspace};
-  const Params p = plan(read_problem(call), arena);
+  const Params p = plan(call, arena);
   const Problem& problem = p.problem;
-  if (!problem.wants_gradients()) return nullptr;
+  if (!problem.d_o.present()) return nullptr;
   Queue queue{.stream = call->stream, .schedule = call->schedule};
   pack<float>(queue, problem.d_o, p.d_o);
-  launch_rowwise(queue, delta_kernel<float>, p.q.rows(),
-                 {.problem = problem, .o = p.o, .d_o = p.d_o, .statistics = p.statistics});
-  if (problem.dq.present()) launch_warps(queue, dq_kernel, p.q.rows(), p);
+  find_deltas_and_dsinks<float>(
+      queue, {.problem = problem, .o = p.o, .d_o = p.d_o, .statistics = p.statistics}, p.options);
+  if (problem.dq.present()) launch_warps(queue, dq_kernel, query_rows(p), p);
   if (problem.dk.present() || problem.dv.present()) {
-    launch_warps(queue, dk_dv_kernel, p.k.rows(), p);
+    launch_warps(queue, dk_dv_kernel, p.options.sequences * p.options.keys.most * problem.hkv, p);
   }
+  launch_warps(queue, dbias_kernel, p.options.dbias.rows(), p);
   return queue.error;
 }
 
@@ -220,8 +268,10 @@ std::vector<const attncheck_kernel*> plain_kernels() {
       .device = ATTNCHECK_DEVICE_NAME,
       .profile = "fp32",
       .domain = "d<=576 dv<=576",
-      .deterministic = "o lse dq dk dv",
+      .options = training::kOptionNames,
+      .deterministic = "o lse dq dk dv dbias dsinks",
       .batch_invariant = "o lse dq dk dv",
+      .bit_equal = "varlen decode",
       .supports = plain::supports,
       .workspace_bytes = plain::workspace_bytes,
       .forward = plain::forward,

@@ -36,7 +36,7 @@ struct OnlineSoftmax {
     const float old_max = max;
     max = larger(max, candidate);
     const float correction = weight(old_max);
-    sum *= correction;
+    sum = rounded_product(sum, correction);  // the same bits in every compiled variant
     return correction;
   }
 };
@@ -59,9 +59,9 @@ struct DeltaParams {
 
 // delta = dO . O, which equals the sum over keys of P dP. T is the element type of `d_o`.
 template <class T>
-ATTNCHECK_KERNEL void delta_kernel(const DeltaParams p) {
-  const bool in_range = assigned_row() < p.o.rows();
-  const Row query = p.o.row(in_range ? assigned_row() : 0);
+ATTNCHECK_DEVICE void store_delta(const DeltaParams& p, int64_t row) {
+  const bool in_range = row < p.o.rows();
+  const Row query = in_range ? p.o.row(row) : Row{};
   const T* d_o = p.d_o.address<T>(query);
   float delta = 0;
   for (int c = assigned_column(); in_range && c < p.o.columns(); c += kRowLanes) {
@@ -71,6 +71,11 @@ ATTNCHECK_KERNEL void delta_kernel(const DeltaParams p) {
   if (in_range && assigned_column() == 0) {
     p.statistics[statistics_index(p.problem, query)].delta = delta;
   }
+}
+
+template <class T>
+ATTNCHECK_KERNEL void delta_kernel(const DeltaParams p) {
+  store_delta<T>(p, assigned_row());
 }
 
 }  // namespace attncheck::inline ATTNCHECK_TARGET

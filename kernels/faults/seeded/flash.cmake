@@ -5,6 +5,8 @@ macro(flash_variant name kernel type dtype head_dim)
                         "Types<${type}>, HeadDims<${head_dim}>")
   edit(softmax/flash.cu "dtype=fp16,bf16 d<=256 dv<=256"
                         "dtype=${dtype} d<=${head_dim} dv<=${head_dim}")
+  edit(softmax/flash.cu "return choose_among<Sequence>(problem, CompiledWithOptions{});" "return {};")
+  edit(softmax/flash.cu ".options = kOptionNames," "")
 endmacro()
 
 flash_variant(fp16 flash Half fp16 128)

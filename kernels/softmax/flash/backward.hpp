@@ -5,7 +5,7 @@
 //   dS^T = P^T (V dO^T - delta)          dK += scale dS^T Q          dQ += scale dS K
 #pragma once
 
-#include "kernels/softmax/flash/params.hpp"
+#include "kernels/softmax/flash/options.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET::flash {
 
@@ -76,8 +76,9 @@ ATTNCHECK_DEVICE void add_dq(const Params& p, BackwardTiles<T, D>& tiles, const 
   }
 }
 
-template <class T, int D>
-ATTNCHECK_DEVICE void process_key_tile(const Params& p, const Share& share) {
+// S is Dense, or the Sequence to which `p` is narrowed.
+template <class T, int D, class S>
+ATTNCHECK_DEVICE void process_key_tile(const Params& p, const S& sequence, const Share& share) {
   constexpr int kQueries = BackwardTiles<T, D>::kQueries;
   constexpr int kSlice = BackwardTiles<T, D>::kSlice;
   auto& tiles = shared_memory<BackwardTiles<T, D>>();
@@ -90,11 +91,13 @@ ATTNCHECK_DEVICE void process_key_tile(const Params& p, const Share& share) {
 
   // Query tiles start at multiples of their size, whatever the key tile.
   const int64_t query_begin = mask.query_begin(key.token);
+  int64_t query_end = mask.tq;
+  if constexpr (kHasOptions<S>) query_end = sequence.query_end(key.token + kBlockRows - 1);
   const int64_t first_query = query_begin / kQueries * kQueries;
   const int64_t head_end = (key.head + 1) * problem.group;
   const auto after = [&](Row query) {
-    return query.token + kQueries < mask.tq ? Row{query.batch, query.token + kQueries, query.head}
-                                            : Row{query.batch, first_query, query.head + 1};
+    return query.token + kQueries < query_end ? Row{query.batch, query.token + kQueries, query.head}
+                                              : Row{query.batch, first_query, query.head + 1};
   };
   const auto prefetch = [&](Row query, int stage) {
     const int queries = count_below(mask.tq, query.token, kQueries);
@@ -103,7 +106,7 @@ ATTNCHECK_DEVICE void process_key_tile(const Params& p, const Share& share) {
     cp_async_commit();
   };
 
-  Row query{key.batch, first_query, query_begin < mask.tq ? key.head * problem.group : head_end};
+  Row query{key.batch, first_query, query_begin < query_end ? key.head * problem.group : head_end};
   if (query.head < head_end) {
     const int keys = count_below(mask.tk, key.token, kBlockRows);
     load_async<kThreads>(tiles.k, p.k, key, keys);
@@ -121,15 +124,27 @@ ATTNCHECK_DEVICE void process_key_tile(const Params& p, const Share& share) {
     const int queries = count_below(mask.tq, query.token, kQueries);
     const int keys = count_below(mask.key_end(query.token + queries - 1), key.token, kBlockRows);
     if (warp_row < keys) {
-      const RowStatistics* statistics = p.statistics + statistics_index(problem, query);
+      const auto find_dp = [&] {
+        return product_transposed(tiles.v, warp_row, tiles.d_o[stage],
+                                  {queries, problem.value_dim});
+      };
       auto s = product_transposed(tiles.k, warp_row, tiles.q[stage], {queries, problem.head_dim});
-      recompute_probabilities(s, problem, statistics, key.token + warp_row, query.token, queries);
+      const RowStatistics* statistics = p.statistics + statistics_index(problem, query);
+      Accumulator<kQueries> dp;
+      if constexpr (kHasOptions<S>) {
+        dp = find_dp();
+        differentiate_tile(s, dp, p, sequence, {query.head, query.token, key.token + warp_row},
+                           queries);
+      } else {
+        recompute_probabilities(s, problem, statistics, key.token + warp_row, query.token, queries);
+      }
       add_product(dv, round_to_operand<T>(s, queries), tiles.d_o[stage], share.column,
                   {queries, dv_columns});
       if (problem.dq.present() || problem.dk.present()) {
-        auto dp =
-            product_transposed(tiles.v, warp_row, tiles.d_o[stage], {queries, problem.value_dim});
-        score_gradients(dp, s, statistics, queries);
+        if constexpr (!kHasOptions<S>) {
+          dp = find_dp();
+          score_gradients(dp, s, statistics, queries);
+        }
         const auto ds = round_to_operand<T>(dp, queries);
         add_product(dk, ds, tiles.q[stage], share.column, {queries, dk_columns});
         if (problem.dq.present()) store_operand(tiles.ds, warp_row, ds, queries);
@@ -148,8 +163,18 @@ ATTNCHECK_DEVICE void process_key_tile(const Params& p, const Share& share) {
   if (problem.dv.present()) store_tile(problem.dv, warp_key, share.column, dv);
 }
 
+template <class T, int D, class S>
+ATTNCHECK_DEVICE void process_share(const Params& p, const S& sequence, Share share) {
+  for (;;) {
+    process_key_tile<T, D>(p, sequence, share);
+    share.key.token += p.splits * kBlockRows;
+    if (share.key.token >= p.problem.mask.tk) break;
+    block_barrier();  // No warp still reads this key tile.
+  }
+}
+
 // The grid is [b, hkv, splits] flattened into x, and the slices in y.
-template <class T, int D>
+template <class T, int D, class S>
 ATTNCHECK_KERNEL void backward_kernel(const Params p) {
   const Grid block = block_index();
   const int64_t split = block.x % p.splits;
@@ -158,11 +183,13 @@ ATTNCHECK_KERNEL void backward_kernel(const Params p) {
                       .head = block.x / p.splits % p.problem.hkv},
               .column = static_cast<int>(block.y) * BackwardTiles<T, D>::kSlice,
               .dq_copy = split % p.dq_copies};
-  for (;;) {
-    process_key_tile<T, D>(p, share);
-    share.key.token += p.splits * kBlockRows;
-    if (share.key.token >= p.problem.mask.tk) break;
-    block_barrier();  // No warp still reads this key tile.
+  if constexpr (kHasOptions<S>) {
+    const Sequence sequence = sequence_of(p.options, share.key.batch);
+    if (share.key.token >= sequence.keys.length) return;
+    share.key.batch = 0;
+    process_share<T, D>(narrowed(p, sequence), sequence, share);
+  } else {
+    process_share<T, D>(p, Dense{}, share);
   }
 }
 

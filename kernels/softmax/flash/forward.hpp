@@ -2,7 +2,7 @@
 // them.
 #pragma once
 
-#include "kernels/softmax/flash/params.hpp"
+#include "kernels/softmax/flash/options.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET::flash {
 
@@ -63,20 +63,16 @@ ATTNCHECK_DEVICE void finish_rows(const Params& p, Row first, OnlineSoftmax (&so
   store_tile(p.problem.o, first, 0, o);
 }
 
-// The grid is [b, hq, query tiles], flattened, since y and z would end at 65535.
-template <class T, int D>
-ATTNCHECK_KERNEL void forward_kernel(const Params p) {
+// S is Dense, or the Sequence to which `p` is narrowed.
+template <class T, int D, class S>
+ATTNCHECK_DEVICE void process_query_tile(const Params& p, const S& sequence, int64_t batch,
+                                         int64_t head, int64_t block_query) {
   constexpr int kKeys = ForwardTiles<T, D>::kKeys;
   auto& tiles = shared_memory<ForwardTiles<T, D>>();
   const Problem& problem = p.problem;
   const Mask& mask = problem.mask;
 
-  const int64_t query_tiles = ceil_div(mask.tq, kBlockRows);
-  const int64_t block = block_index().x;
-  const int64_t batch = block / query_tiles / problem.hq;
-  const int64_t head = block / query_tiles % problem.hq;
   const int64_t kv_head = head / problem.group;
-  const int64_t block_query = block % query_tiles * kBlockRows;
   const int block_queries = count_below(mask.tq, block_query, kBlockRows);
   const int64_t block_key_end = mask.key_end(block_query + block_queries - 1);
 
@@ -85,45 +81,80 @@ ATTNCHECK_KERNEL void forward_kernel(const Params p) {
   const int warp_queries = count_below(mask.tq, warp_query, kPiece);
   const int64_t warp_key_end = warp_queries > 0 ? mask.key_end(warp_query + warp_queries - 1) : 0;
 
+  // Key tiles start at multiples of their size, so that a row's bits do not depend on its block.
+  int64_t block_key_begin = 0;
+  if constexpr (kHasOptions<S>) block_key_begin = sequence.key_begin(block_query) / kKeys * kKeys;
+
   const auto prefetch = [&](int64_t key, int stage) {
     const int keys = count_below(block_key_end, key, kKeys);
     load_async<kThreads>(tiles.k[stage], p.k, {batch, key, kv_head}, keys);
     load_async<kThreads>(tiles.v[stage], p.v, {batch, key, kv_head}, keys);
     cp_async_commit();
   };
-  if (block_key_end > 0) {
+  if (block_key_end > block_key_begin) {
     load_async<kThreads>(tiles.q, p.q, {batch, block_query, head}, block_queries);
-    prefetch(0, 0);
+    prefetch(block_key_begin, 0);
   }
 
   OnlineSoftmax softmax[2];
+  if constexpr (kHasOptions<S>) {
+    add_sink(softmax[0], sequence.options, head, lane_index() % kQuad == 0);
+    softmax[1] = softmax[0];
+  }
   Accumulator<D> o;
   int stage = 0;
-  for (int64_t key = 0; key < block_key_end; key += kKeys, stage ^= 1) {
+  for (int64_t key = block_key_begin; key < block_key_end; key += kKeys, stage ^= 1) {
     cp_async_wait<0>();
     block_barrier();  // This stage has arrived, and no warp still reads the other.
     if (key + kKeys < block_key_end) prefetch(key + kKeys, stage ^ 1);
 
     const int keys = count_below(warp_key_end, key, kKeys);
     if (keys == 0) continue;
+    if constexpr (kHasOptions<S>) {
+      if (key + keys <= sequence.key_begin(warp_query)) continue;
+    }
     auto s = product_transposed(tiles.q, warp_row, tiles.k[stage], {keys, problem.head_dim});
-    scale_and_mask(s, problem, warp_query, key, keys);
+    if constexpr (kHasOptions<S>) {
+      score_tile(s, sequence, problem.scale, {head, warp_query, key}, keys);
+    } else {
+      scale_and_mask(s, problem, warp_query, key, keys);
+    }
     softmax_step(softmax, s, o, {keys, problem.value_dim});
+    if constexpr (kHasOptions<S>) drop_weights(s, sequence, {head, warp_query, key}, keys);
     add_product(o, round_to_operand<T>(s, keys), tiles.v[stage], 0, {keys, problem.value_dim});
   }
   if (warp_queries > 0) finish_rows(p, {batch, warp_query, head}, softmax, o);
 }
 
-template <class T, int D>
+// The grid is [b, hq, query tiles], flattened, since y and z would end at 65535.
+template <class T, int D, class S>
+ATTNCHECK_KERNEL void forward_kernel(const Params p) {
+  const Problem& problem = p.problem;
+  const int64_t query_tiles = ceil_div(p.options.queries.most, kBlockRows);
+  const int64_t block = block_index().x;
+  const int64_t batch = block / query_tiles / problem.hq;
+  const int64_t head = block / query_tiles % problem.hq;
+  const int64_t block_query = block % query_tiles * kBlockRows;
+  if constexpr (kHasOptions<S>) {
+    const Sequence sequence = sequence_of(p.options, batch);
+    if (block_query >= sequence.queries.length) return;
+    process_query_tile<T, D>(narrowed(p, sequence), sequence, 0, head, block_query);
+  } else {
+    process_query_tile<T, D>(p, Dense{}, batch, head, block_query);
+  }
+}
+
+template <class T, int D, class S>
 void run_forward(Queue& queue, const Params& p) {
   static_assert(sizeof(ForwardTiles<T, D>) <= kMaxSharedBytes);
   const Problem& problem = p.problem;
   pack<T>(queue, problem.q, p.q);
   pack<T>(queue, problem.k, p.k);
   pack<T>(queue, problem.v, p.v);
-  const int64_t blocks = problem.batch * problem.hq * ceil_div(problem.mask.tq, kBlockRows);
+  const int64_t blocks =
+      p.options.sequences * problem.hq * ceil_div(p.options.queries.most, kBlockRows);
   if (blocks == 0) return;
-  launch(queue, forward_kernel<T, D>,
+  launch(queue, forward_kernel<T, D, S>,
          {.grid = {blocks}, .threads = kThreads, .shared_bytes = sizeof(ForwardTiles<T, D>)}, p);
 }
 

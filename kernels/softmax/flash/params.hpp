@@ -2,9 +2,11 @@
 #pragma once
 
 #include "kernels/device/tiles.hpp"
-#include "kernels/softmax/statistics.hpp"
+#include "kernels/softmax/sequence.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET::flash {
+
+using namespace training;
 
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * kWarpSize;
@@ -21,6 +23,7 @@ inline constexpr int64_t kFixedOrderSplits = 4;
 
 struct Params {
   Problem problem;
+  Options options;
   View q, k, v, d_o;  // packed, in the compute type
   RowStatistics* statistics;
   int64_t splits;  // the blocks that share out one head's key tiles
@@ -29,14 +32,15 @@ struct Params {
 };
 
 template <class T>
-Params plan(const Problem& problem, DqOrder order, Arena& arena) {
-  const int64_t key_tiles = ceil_div(problem.mask.tk, kBlockRows);
+Params plan(const Problem& problem, const Options& options, DqOrder order, Arena& arena) {
+  const int64_t key_tiles = ceil_div(options.keys.most, kBlockRows);
   const bool fixed = order == DqOrder::kFixed;
   const int64_t splits = fixed ? smaller(key_tiles, kFixedOrderSplits) : key_tiles;
   const int64_t dq_copies = fixed ? splits : 1;
   View all_copies = problem.dq;
   all_copies.shape[0] *= dq_copies;
   return {.problem = problem,
+          .options = options,
           .q = packed_view<T>(problem.q, arena),
           .k = packed_view<T>(problem.k, arena),
           .v = packed_view<T>(problem.v, arena),
