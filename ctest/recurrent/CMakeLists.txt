@@ -1,0 +1,2 @@
+attncheck_test(recurrent_test recurrent_test.cpp)
+target_link_libraries(recurrent_test PRIVATE attncheck_kernels)

@@ -1,0 +1,1 @@
+bundle(recurrent recurrent/recurrent.cu)
