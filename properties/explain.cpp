@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numbers>
 
+#include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 #include "properties/hints.hpp"
 #include "properties/shrink.hpp"
@@ -97,9 +98,13 @@ class Inquiry {
       const std::string asked = cases_[0].text(name);
       const std::string got = instead.text(name);
       if (asked == got) continue;
+      if (option.opt_in && got == choices[0]) {
+        return fmt::format(": if it is not meant to take that, declare fixed=\"{}={}\"", name, got);
+      }
       if (!contains(kernel_.parameters, name)) {
         return fmt::format(": if it is always so, declare fixed=\"{}={}\"", name, got);
       }
+      if (option.opt_in) continue;
       if (numeric && asked == choices[0]) {
         return fmt::format(": if that is its default, declare default_{}={}", name, got);
       }
@@ -186,10 +191,50 @@ class Inquiry {
     return "";
   }
 
+  // What the inputs hold: poison in unused slots, -inf in a bias, empty sequences, strong gates.
+  std::vector<std::string> input_limits() {
+    const Case& c = cases_[0];
+    for (const Option& option : c.signature->options) {
+      const std::string value = c.text(option.name);
+      if (!option.of_inputs || value == option.choices[0]) continue;
+      if (option.list) {
+        const auto ragged = std::ranges::find(c.signature->ragged, option.name,
+                                              [](const Ragged& x) { return "lengths" + x.suffix; });
+        if (ragged == c.signature->ragged.end()) continue;
+        auto lengths = sequence_lengths(c, ragged->dimension);
+        if (std::ranges::count(lengths, 0) == 0) continue;
+        std::ranges::replace(lengths, 0, 1);
+        if (passes(with_lengths(c, ragged->dimension, lengths))) return {option.name + "!=drawn"};
+      } else if (passes(c.without(option.name))) {
+        const bool two = option.choices.size() == 2;
+        return {option.name + (two ? "=" + option.choices[0] : "!=" + value)};
+      }
+    }
+    return {};
+  }
+
+  // An option that it does not take, takes only in the forward pass, or always needs.
+  std::vector<std::string> opt_in_limits() {
+    const Case& c = cases_[0];
+    const bool raised = failure_.result.findings.front().symptom == Symptom::error;
+    for (const Option& option : c.signature->options) {
+      if (!contains(kernel_.options, option.name)) continue;
+      const std::string& off = option.choices[0];
+      if (c.text(option.name) == off) {
+        const Case on = c.with(option.name, option.choices[1]);
+        if (raised && passes(on)) return {option.name + "!=" + off};
+      } else if (passes(pruned(c.without(option.name)))) {
+        const bool forward = c.has_backward() && passes(c.with("grad", "none"));
+        return {option.name + (forward ? "!=" + off + "->grad=none" : "=" + off)};
+      }
+    }
+    return {};
+  }
+
   // Shrinking kept a feature that many kernels leave out, so the failure needs it.
   std::string limit() {
     const Case& c = cases_[0];
-    std::vector<std::string> clauses;
+    std::vector<std::string> clauses = input_limits();
     for (const auto& dimension : c.signature->dimensions) {
       const std::string& other = dimension.fallback;
       if (other.empty() || parse_integer(other) || c.text(dimension.name) == c.text(other))
@@ -207,6 +252,7 @@ class Inquiry {
       }
       if (passes(without)) clauses.emplace_back(clause);
     }
+    if (clauses.empty()) clauses = opt_in_limits();
     if (clauses.empty()) return "";
     return fmt::format(
         "if it is not meant for such a case, it should refuse it; or add {} to its declared domain",

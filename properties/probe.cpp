@@ -58,6 +58,53 @@ Words size_clauses(const std::string& name, const Sizes& taken, Sizes refused) {
   return {name + "=" + join(values, ",")};
 }
 
+bool brings(const Signature& signature, const Option& option, bool inputs) {
+  return std::ranges::any_of(signature.operands, [&](const Operand& x) {
+    const auto names_it = [&](const auto& need) { return split(need, "=")[0] == option.name; };
+    return (inputs ? x.role <= Role::index : x.role == Role::output) &&
+           std::ranges::any_of(x.needs, names_it);
+  });
+}
+
+Words cache_dtypes(const Kernel& kernel) {
+  Words dtypes = names_of(kCacheDTypes);
+  std::erase_if(dtypes, [&](const auto& name) { return !contains(kernel.options, name); });
+  return dtypes;
+}
+
+Case with_cache(Case c, const std::string& dtype) {
+  for (const Operand& operand : c.signature->operands) {
+    if (operand.cache) c = c.with(operand.name + ".dtype", dtype);
+  }
+  return c;
+}
+
+// What a function may always need: another choice, one optional tensor, or all of them.
+std::vector<Case> variants(const Kernel& kernel, const Case& c) {
+  std::vector<Case> cases{c};
+  Case all = c;
+  for (const Option& option : c.signature->options) {
+    if (option.of_inputs) continue;
+    if (option.opt_in ? !brings(*c.signature, option, true) : option.numeric) continue;
+    // Of pages, the largest is the one that most kernels take.
+    Words choices = option.numeric ? Words{option.choices.back()} : option.choices;
+    std::erase_if(choices, [&](const auto& x) {
+      return x == c.text(option.name) || (option.opt_in && !contains(kernel.options, option.name));
+    });
+    for (const auto& choice : choices) {
+      cases.push_back(c.with(option.name, choice));
+      if (!option.opt_in) continue;
+      if (all.text(option.name) != c.text(option.name)) continue;
+      if (kernel.takes(all.with(option.name, choice))) all = all.with(option.name, choice);
+    }
+  }
+  if (std::ranges::count(cases, all) == 0) cases.push_back(all);
+  for (const auto& dtype : cache_dtypes(kernel)) {
+    cases.insert(cases.end(), {with_cache(c, dtype), with_cache(all, dtype)});
+  }
+  return cases;
+}
+
 // In each, the axes differ in size, so that a function which confuses two of them shows it.
 std::vector<Case> plain_cases(const Kernel& kernel) {
   const Signature& signature = kernel.op->signature;
@@ -71,16 +118,11 @@ std::vector<Case> plain_cases(const Kernel& kernel) {
     }
     for (const Clause& clause : kernel.domain) {
       const bool is_option = std::ranges::count(signature.options, clause.key, &Option::name) > 0;
-      if (is_option && !clause.holds(c)) c = c.with(clause.key, clause.values[0]);
+      if (is_option && clause.relation == "=" && !clause.holds(c))
+        c = c.with(clause.key, clause.values[0]);
     }
     for (const char* dtype : {"bf16", "fp16", "fp32"}) {
-      cases.push_back(c.with("dtype", dtype));
-      for (const Option& option : signature.options) {
-        for (const auto& choice : option.numeric ? Words{} : option.choices) {
-          if (choice == c.text(option.name)) continue;
-          cases.push_back(c.with("dtype", dtype).with(option.name, choice));
-        }
-      }
+      std::ranges::copy(variants(kernel, c.with("dtype", dtype)), std::back_inserter(cases));
     }
   }
   std::erase_if(cases,
@@ -105,6 +147,7 @@ class Probe {
     if (reply.status != "ok") return;
     const std::string lse = json::parse(reply.json).value("lse", "");
     if (kernel_.has_backward) find_backward();
+    find_outputs();
     if (!kernel_.declares_limits) find_limits();
     if (!lse.empty()) {
       kernel_.has_lse = true;
@@ -180,6 +223,7 @@ class Probe {
 
   // A backward pass that exists and raises is left for the run to count.
   void find_backward() {
+    if (!is_open(plain_.without("grad"))) return;
     const Reply reply = call(plain_.without("grad"));
     if (!kernel_.may_lack_backward || reply.json.empty()) return;
     const json said = json::parse(reply.json);
@@ -191,17 +235,63 @@ class Probe {
     found_.emplace_back("backward=False");
   }
 
+  // Whether it returns an optional output for which it has no parameter.
+  void find_outputs() {
+    for (const Option& option : signature_.options) {
+      if (!brings(signature_, option, false) || contains(kernel_.parameters, option.name)) continue;
+      const Case c = plain_.with(option.name, option.choices[1]);
+      if (!is_open(c) || !is_refusal(call(c))) continue;
+      const std::string clause = option.name + "=" + option.choices[0];
+      kernel_.domain.push_back(parse_where(signature_, clause).at(0));
+    }
+  }
+
   void find_limits() {
     Words dtypes;
     for (const auto& dtype : kDTypes) dtypes.emplace_back(dtype.name);
     vary_word("dtype", dtypes);
-    for (const Option& option : signature_.options) vary_word(option.name, option.choices);
+    for (const Option& option : signature_.options) {
+      if (!option.of_inputs && !takes_extremes(option)) vary_word(option.name, option.choices);
+    }
+    vary_cache();
     Words independent;
     for (const auto& dimension : signature_.dimensions) {
       if (!copies(dimension) || vary_apart(dimension)) independent.push_back(dimension.name);
     }
     for (const auto& dimension : signature_.dimensions) {
       if (contains(independent, dimension.name)) vary_size(dimension, independent);
+    }
+  }
+
+  // Where an opt-in number may be off, least and greatest, those between are not tried.
+  bool takes_extremes(const Option& option) {
+    const Words& all = option.choices;
+    return option.opt_in && option.numeric &&
+           std::ranges::all_of(Words{all[0], all[1], all.back()}, [&](const std::string& value) {
+             const Case c = plain_.with(option.name, value);
+             return value == plain_.text(option.name) || (is_open(c) && !refuses(c));
+           });
+  }
+
+  void vary_cache() {
+    Words taken;
+    bool refused = false;
+    Words dtypes = cache_dtypes(kernel_);
+    if (dtypes.empty()) return;
+    for (const auto& dtype : dtypes) {
+      const Case c = with_cache(plain_, dtype);
+      if (is_open(c) && refuses(c)) {
+        refused = true;
+      } else {
+        taken.push_back(dtype);
+      }
+    }
+    if (!refuses(with_cache(plain_, plain_.text("dtype")))) {
+      if (!refused) return;
+      std::ranges::copy(names_of(kDTypes), std::back_inserter(taken));
+    }
+    for (const Operand& operand : signature_.operands) {
+      if (operand.cache && !taken.empty()) narrow(operand.name + ".dtype=" + join(taken, ","));
     }
   }
 
@@ -228,7 +318,9 @@ class Probe {
     };
     const bool below = takes(plain_.integer(name) / 2);
     if (axis == Axis::head) {
-      if (!below) narrow(name + (takes(1) ? "=1," : "=") + other);
+      // There are fewer KV heads than query heads, or more value heads than key heads.
+      if (!below && !takes(plain_.integer(name) * 2))
+        narrow(name + (takes(1) ? "=1," : "=") + other);
       return false;
     }
     const bool above = takes(plain_.integer(name) * 2);

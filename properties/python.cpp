@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "fixtures/errors.hpp"
+#include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -14,14 +15,17 @@ namespace {
 
 using nlohmann::json;
 
-constexpr std::array<Adapter, 7> kAdapters{{
+constexpr std::array<Adapter, 10> kAdapters{{
     {"torch:flash", "PyTorch's scaled_dot_product_attention, held to its flash back end"},
     {"torch:efficient", "the same, held to its memory-efficient back end (GPU)"},
     {"torch:cudnn", "the same, held to its cuDNN back end (GPU)"},
     {"torch:math", "the same, held to its math back end"},
     {"torch:flex", "PyTorch's flex_attention, compiled"},
+    {"torch:varlen", "PyTorch's varlen_attn: packed sequences and windows (GPU)"},
     {"jax:xla", "jax.nn.dot_product_attention, by XLA"},
     {"jax:cudnn", "the same, by cuDNN (GPU)"},
+    {"ggml:cpu", "ggml_flash_attn_ext of your own ggml build, on its CPU back end"},
+    {"ggml:cuda", "the same, on its CUDA back end"},
 }};
 
 // The package's folder is searched for the package alone, so that it hides no module of the user's.
@@ -38,20 +42,51 @@ std::string package_parent(const std::filesystem::path& executable) {
   return "";
 }
 
+const char* role_name(const Operand& operand) {
+  switch (operand.role) {
+    case Role::index:
+      return "index";
+    case Role::observed:
+      return "observed";
+    case Role::output:
+      return "output";
+    case Role::statistic:
+      return "statistic";
+    default:
+      return "input";
+  }
+}
+
 json describe(const Signature& signature) {
-  json entry{{"name", signature.name}, {"options", json::array()}};
+  json entry{{"name", signature.name}, {"options", json::array()}, {"ragged", json::array()}};
   for (const Option& option : signature.options) {
-    if (option.opt_in || option.of_inputs) continue;
-    entry["options"].push_back(
-        {{"name", option.name}, {"choices", option.choices}, {"numeric", option.numeric}});
+    entry["options"].push_back({{"name", option.name},
+                                {"choices", option.choices},
+                                {"numeric", option.numeric},
+                                {"whole", option.whole},
+                                {"opt_in", option.opt_in},
+                                {"needs", option.needs},
+                                {"of_inputs", option.of_inputs}});
   }
   for (const Operand& operand : signature.operands) {
-    if (operand.is_backward() || !operand.needs.empty()) continue;
-    if (operand.is_input()) entry["inputs"].push_back(operand.name);
-    if (operand.role == Role::output) entry["output"] = operand.name;
-    if (operand.role == Role::statistic) entry["statistic"] = operand.name;
+    if (operand.is_backward()) continue;
+    entry["tensors"].push_back({{"name", operand.name},
+                                {"role", role_name(operand)},
+                                {"needs", operand.needs},
+                                {"cache", operand.cache},
+                                {"ragged", ragged_of(signature, operand) != nullptr}});
+  }
+  for (const auto& [dimension, suffix] : signature.ragged) {
+    entry["ragged"].push_back(json::array({suffix, dimension}));
   }
   return entry;
+}
+
+// The part of an adapter's name up to its colon.
+bool names_library(const std::string& name) {
+  return std::ranges::any_of(kAdapters, [&](const Adapter& adapter) {
+    return name.starts_with(adapter.name.substr(0, adapter.name.find(':') + 1));
+  });
 }
 
 }  // namespace
@@ -59,6 +94,7 @@ json describe(const Signature& signature) {
 std::span<const Adapter> adapters() { return kAdapters; }
 
 bool is_python(const std::string& name) {
+  if (name.starts_with("ggml:")) return false;
   if (name.ends_with(".so") || name.find(".so:") != std::string::npos) return false;
   return name.ends_with(".py") || name.ends_with(".pickle") ||
          (name.find(':') != std::string::npos && !contains(bundled_kernel_names(), name));
@@ -70,7 +106,7 @@ std::string python_interpreter() {
 }
 
 std::vector<std::string> python_command(const KernelRequest& request) {
-  const bool adapter = request.name.starts_with("torch:") || request.name.starts_with("jax:");
+  const bool adapter = names_library(request.name);
   if (adapter) find_named(kAdapters, "adapter", request.name);
   json setup{
       {"name", request.name}, {"adapter", adapter}, {"device", request.device}, {"op", request.op}};

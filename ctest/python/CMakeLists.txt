@@ -14,6 +14,7 @@ function(attncheck_pytest name path)
 endfunction()
 
 attncheck_pytest(Functions ctest/python/test_functions.py)
+attncheck_pytest(Options ctest/python/test_options.py)
 attncheck_pytest(Shipping ctest/python/test_shipping.py)
 attncheck_pytest(Frameworks ctest/python/test_frameworks.py)
 attncheck_pytest(Tensors ctest/python/test_tensors.py)

@@ -136,5 +136,5 @@ def counts_on_recycling(q, k, v):
     return np.empty_like(o)
 
 
-def needs_more(q, k, v, block_table, causal=False):
+def needs_more(q, k, v, rotary, causal=False):
     return right(q, k, v, causal)

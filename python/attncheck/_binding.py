@@ -1,20 +1,52 @@
-"""Matches a function's parameters with an operator's tensors and options."""
+"""Matches a function's parameters with an operator's tensors and options, by their names."""
 
 from __future__ import annotations
 
 import inspect
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from attncheck._declare import Unsupported, UsageError, unknown_name
+from attncheck._declare import UsageError
+from attncheck._operator import Operator
 
+# In lower case, and the likeliest first. A parameter that two names list serves both.
 _ALIASES = {
     "q": ("query", "queries", "query_states", "xq"),
     "k": ("key", "keys", "key_states", "xk"),
     "v": ("value", "values", "value_states", "xv"),
     "causal": ("is_causal",),
     "scale": ("softmax_scale", "sm_scale", "scaling"),
+    "window_left": ("window_size_left",),
+    "window_right": ("window_size_right",),
+    "softcap": ("soft_cap", "logits_soft_cap", "logit_softcap"),
+    "sinks": ("learnable_sink", "sink"),
+    "mask": ("attn_mask",),
+    "bias": ("attn_bias", "attn_mask"),
+    "dropout": ("dropout_p", "dropout_rate"),
+    "cu_seqlens_q": ("cu_seq_q", "cu_seqlens"),
+    "cu_seqlens_k": ("cu_seq_k", "cu_seqlens_kv", "cu_seqlens"),
+    "max_seqlen_q": ("max_q", "max_seqlen"),
+    "max_seqlen_k": ("max_k", "max_seqlen_kv", "max_seqlen"),
+    "seqused_q": ("query_seq_lengths",),
+    "seqused_k": ("cache_seqlens", "key_value_seq_lengths"),
+    "block_table": ("page_table", "block_tables"),
+    "page": ("page_size",),
+    "splits": ("num_splits",),
+    "seed": ("dropout_seed", "philox_seed"),
+    "rng": ("dropout_rng", "dropout_key", "rng_key", "prng_key", "generator"),
+    "g": ("gk",),
+    "initial_state": ("initial_states", "h0"),
+    "final_state": ("output_final_state", "return_final_states", "return_last_state"),
+    "transposed_state": ("state_v_first", "transpose_state_layout"),
+    "l2norm": ("use_qk_l2norm_in_kernel",),
+    "beta_sigmoid": ("use_beta_sigmoid_in_kernel",),
+    "gate_in_kernel": ("use_gate_in_kernel",),
+}
+# Parameters that take several values at once.
+TUPLES = {
+    "window_size": ("window_left", "window_right"),
+    "local_window_size": ("window_left", "window_right"),
+    "initial_state": ("initial_state_k", "initial_state_v"),
 }
 # What True means for a parameter of this name. For any other, it is the option's second choice.
 _TRUE_MEANS = {"is_causal": "top_left"}
@@ -44,57 +76,62 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
     return [p if p.kind in _VARIADIC else p.replace(kind=p.POSITIONAL_ONLY) for p in parameters]
 
 
-def _is_same(text: str, other: str) -> bool:
-    try:
-        return float(text) == float(other)
-    except ValueError:
-        return text == other
+def _offered(operator: Operator) -> list[str]:
+    """All that a function can be given."""
+    names = list(operator.inputs)
+    for name, option in operator.options.items():
+        # An option that brings a tensor shows in that tensor.
+        shown = operator.brought_by(name, "input", "index") and name not in _ALIASES
+        if not option["of_inputs"] and not shown and name not in names:
+            names.append(name)
+    names += [f"max_seqlen{suffix}" for suffix in operator.ragged]
+    return names + (["seed", "rng"] if operator.random else [])
 
 
 class Binding:
-    """Calls a function with a case's tensors and options. Raises UsageError where it cannot."""
+    """Which of a function's parameters gets what, and the call."""
 
-    def __init__(
-        self, function: Callable[..., Any], operator: Mapping[str, Any], declared: Mapping[str, str]
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], operator: Operator) -> None:
+        self.operator = operator
         self._function = function
-        self._inputs: list[str] = operator["inputs"]
-        self._options = {option["name"]: option for option in operator["options"]}
-        self._declared = declared
         self._parameters = _parameters(function)
-        self._bound: dict[str, inspect.Parameter] = {}
-        for name in [*self._inputs, *self._options]:
-            for parameter in self._parameters:
-                if parameter.name.lower() in (name, *_ALIASES.get(name, ())):
-                    self._bound.setdefault(name, parameter)
-        self._require_all_bound()
-        self.options = [name for name in self._options if name in self._bound]
-        # For each option that is not free, the values that it can have.
-        self.allowed = self._allowed_values()
-
-    def _require_all_bound(self) -> None:
-        unbound = [
-            p.name
-            for p in self._parameters
-            if p not in self._bound.values() and p.default is p.empty and p.kind not in _VARIADIC
+        named = {p.name.lower(): p for p in self._parameters if p.kind not in _VARIADIC}
+        # A number as the default of a tuple's parameter shows that it means something else.
+        tuples = [x for x in TUPLES if x in named and not isinstance(named[x].default, int)]
+        self.bound: dict[str, inspect.Parameter] = {}
+        for name in _offered(operator):
+            spellings = [name.lower(), *_ALIASES.get(name, ())]
+            spellings += [x for x in tuples if name in TUPLES[x]]
+            if found := [named[x] for x in spellings if x in named]:
+                self.bound[name] = found[0]
+        self.used = {parameter.name for parameter in self.bound.values()}
+        self._missing = [name for name in operator.required if name not in self.bound]
+        self._unknown = [
+            p.name for p in named.values() if p.name not in self.used and p.default is p.empty
         ]
-        missing = [name for name in self._inputs if name not in self._bound]
-        if not unbound and not missing:
+        self.fits = not self._missing and not self._unknown
+
+    def require_fit(self) -> None:
+        if self.fits:
             return
         cause = (
-            f"nothing is known to pass for {', '.join(unbound)}"
-            if unbound
-            else f"it names no parameter for {', '.join(missing)}"
+            f"nothing is known to pass for {', '.join(self._unknown)}"
+            if self._unknown
+            else f"it names no parameter for {', '.join(self._missing)}"
         )
-        raise UsageError(f"{cause}. Check a wrapper such as this one:\n\n{self._wrapper(missing)}")
+        raise UsageError(
+            f"as {self.operator.name}, {cause}. Declare another op, or check a wrapper such as "
+            f"this one:\n\n{self._wrapper()}"
+        )
 
-    def _wrapper(self, missing: list[str]) -> str:
+    def _wrapper(self) -> str:
         name = getattr(self._function, "__name__", "kernel")
         owner = getattr(self._function, "__self__", None)
         if isinstance(owner, type):
             name = f"{owner.__name__}.{name}"
-        known = {parameter.name: role for role, parameter in self._bound.items()}
-        spare = list(missing)
+        required = self.operator.required
+        known = {p.name: x if x in required else p.name for x, p in self.bound.items()}
+        spare = list(self._missing)
         arguments = []
         for p in self._parameters:
             needed = p.default is p.empty or p.kind is p.POSITIONAL_ONLY
@@ -102,66 +139,41 @@ class Binding:
                 continue
             value = known.get(p.name) or (spare.pop(0) if spare else "...")
             arguments.append(value if p.kind is p.POSITIONAL_ONLY else f"{p.name}={value}")
-        taken = self._inputs + [option for option in self._options if option in self._bound]
+        taken = dict.fromkeys([*required, *known.values()])
         call = f"{name}({', '.join(spare + arguments)})"
         return f"def wrapper({', '.join(taken)}):\n    return {call}\n"
 
-    def _true_value(self, name: str) -> str:
-        """What True means for an option that is no number."""
-        choices: list[str] = self._options[name]["choices"]
-        spelling = self._bound[name].name.lower() if name in self._bound else name
-        meaning = self._declared.get(name, _TRUE_MEANS.get(spelling, choices[1]))
-        if meaning not in [*choices[1:], "by_name"]:
-            raise unknown_name(f"value of {name}", meaning, [*choices[1:], "by_name"])
-        return meaning
+    def true_means(self, option: str) -> str:
+        """What True means for an option that is no number, to judge by its parameter's name."""
+        choices: list[str] = self.operator.options[option]["choices"]
+        meaning = _TRUE_MEANS.get(self.bound[option].name.lower()) if option in self.bound else None
+        return meaning if meaning and meaning in choices else choices[1]
 
-    def _allowed_values(self) -> dict[str, list[str]]:
-        allowed = {}
-        for name, option in self._options.items():
-            if name not in self._bound:
-                allowed[name] = [self._unsaid(name)]
-            elif not option["numeric"] and self._true_value(name) != "by_name":
-                allowed[name] = [option["choices"][0], self._true_value(name)]
-        for word in re.findall(r"[^\s,]+", self._declared.get("fixed", "")):
-            name, _, value = word.partition("=")
-            if name not in self._options:
-                raise unknown_name("option in fixed", name, self._options)
-            option = self._options[name]
-            if not option["numeric"] and value in ("True", "False"):
-                value = self._true_value(name) if value == "True" else option["choices"][0]
-            allowed[name] = [value]
-        return allowed
-
-    def _unsaid(self, name: str) -> str:
-        """The value of an option for which the function is given nothing, or None."""
-        return self._declared.get(f"default_{name}", self._options[name]["choices"][0])
-
-    def _argument(self, name: str, text: str, number: float) -> object:
-        if self._options[name]["numeric"]:
-            # Only None reaches the code that works out the function's own default.
-            unsaid = self._bound[name].default is None and _is_same(text, self._unsaid(name))
-            return None if unsaid else float(number)
-        if self._true_value(name) == "by_name":
-            return text
-        return bool(text != self._options[name]["choices"][0])
-
-    def arguments(self, options: Mapping[str, Mapping[str, Any]]) -> dict[str, object]:
-        """A case's options as the function takes them. Raises Unsupported."""
-        for name, values in self.allowed.items():
-            text = options[name]["text"]
-            if not any(_is_same(text, value) for value in values):
-                raise Unsupported(f"it takes {name}={','.join(values)} only, not {text}")
-        return {name: self._argument(name, **options[name]) for name in self.options}
-
-    def call(self, values: Mapping[str, object]) -> Any:
-        """Calls the function with its inputs and the result of `arguments`."""
-        given = {parameter.name: values[name] for name, parameter in self._bound.items()}
+    def call(self, arguments: Mapping[str, object]) -> Any:
+        """Calls the function with a value for each parameter in `used`."""
+        given = dict(arguments)
         positional: list[object] = []
         for p in self._parameters:
             # Decorators such as jax.custom_vjp expect tensors by position.
-            leading = p.name in given and len(positional) < len(self._inputs)
+            leading = p.name in given and len(positional) < len(self.operator.required)
             if p.kind is p.POSITIONAL_ONLY or (p.kind is p.POSITIONAL_OR_KEYWORD and leading):
                 positional.append(given.pop(p.name, p.default))
             else:
                 break
         return self._function(*positional, **given)
+
+
+def infer_binding(function: Callable[..., Any], operators: Iterable[Operator]) -> Binding:
+    """For the first operator, unless the parameters name another's tensors and single that out."""
+    usual, *others = (Binding(function, operator) for operator in operators)
+
+    def names_more(binding: Binding) -> bool:
+        tensors = {binding.bound[x].name for x in binding.operator.inputs if x in binding.bound}
+        return not usual.fits or (binding.used > usual.used and not tensors <= usual.used)
+
+    fitting = [x for x in others if x.fits and names_more(x)]
+    best = [x for x in fitting if not any(other.used > x.used for other in fitting)]
+    if len(best) > 1:
+        names = ", ".join(x.operator.name for x in best)
+        raise UsageError(f"its parameters fit several operators: give op, one of {names}")
+    return best[0] if best else usual

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
+import importlib.metadata
 import mmap
 import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from attncheck import _autotune
+from attncheck._arguments import Arguments
 from attncheck._binding import Binding
 from attncheck._declare import Unsupported
-from attncheck._frameworks import Framework, NoBackward, Tensor
+from attncheck._frameworks import Backward, Framework, NoBackward
+from attncheck._results import BadResult, Results
+from attncheck._support import Support
 
 Message = dict[str, Any]
 
@@ -27,15 +31,8 @@ _DEVICE_ERROR = re.compile(
     r"|device-side assert|unspecified launch failure|too many resources requested for launch",
     re.I,
 )
-# Nobody refuses a case by raising one of these.
-_SLIPS = (NameError, AttributeError, SyntaxError)
-_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp32"}
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _FRAMES_SHOWN = 12
-
-
-class BadResult(Exception):
-    """The function returned, but not what the operator gives."""
 
 
 def user_traceback(error: BaseException) -> str:
@@ -57,28 +54,35 @@ def _reason(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}"[:2000]
 
 
+def _is_slip(error: Exception) -> bool:
+    """Nobody refuses a case like this, but a function may need a tensor that was None."""
+    if isinstance(error, AttributeError):
+        return "'NoneType' object" not in str(error)
+    return isinstance(error, (NameError, SyntaxError, BadResult))
+
+
 class Server:
     """A function, bound to an operator and a framework."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        operator: Mapping[str, Any],
-        declared: Mapping[str, str],
-        arrays: Framework,
-        is_adapter: bool,
+        self, binding: Binding, declared: Mapping[str, str], arrays: Framework, is_adapter: bool
     ) -> None:
-        self._binding = Binding(function, operator, declared)
-        self._operator = operator
+        binding.require_fit()
+        self._binding = binding
+        self._support = Support(binding, declared)
         self._declared = declared
         self._arrays = arrays
         self._is_adapter = is_adapter
         self._autocast = declared.get("autocast") == "True"
+        # Only what the function itself raises can be a refusal.
+        self._in_function = False
         arrays.prepare(self._autocast)
+        if declared.get("autotune") == "False":
+            _autotune.hold()
 
     def declaration(self) -> Message:
         declared, arrays = self._declared, self._arrays
-        domain = [f"{name}={','.join(values)}" for name, values in self._binding.allowed.items()]
+        domain = list(self._support.domain)
         if "dtypes" in declared:
             domain.append("dtype=" + declared["dtypes"])
         conventions = [
@@ -88,20 +92,25 @@ class Server:
             conventions.append("lse=none")
         compiles = not {"jax", "triton", "torch._dynamo"}.isdisjoint(sys.modules)
         has_domain = "domain" in declared
+        packages = filter(None, declared.get("packages", "").split(","))
+        versions = arrays.versions() | {name: importlib.metadata.version(name) for name in packages}
+        if declared.get("autotune") == "False":
+            versions["autotune"] = "first configuration"
         notes = [*arrays.notes, "writes around the outputs and buffers that it allocates itself"]
         if arrays.device == "cuda":
             notes.append("reruns beside another stream's work")
         return {
             "status": "ok",
-            "op": self._operator["name"],
+            "op": self._binding.operator.name,
             "device": arrays.device,
             "device_name": arrays.device_name,
-            "versions": arrays.versions(),
+            "versions": versions,
             "domain": " ".join([*domain, *arrays.domain, declared.get("domain", "")]),
+            "options": " ".join(self._support.options),
             "conventions": " ".join(conventions),
             **{
                 key: declared.get(key, "")
-                for key in ("profile", "layout", "deterministic", "batch_invariant")
+                for key in ("profile", "layout", "deterministic", "batch_invariant", "bit_equal")
             },
             "backward": arrays.has_autograd and declared.get("backward") != "False",
             "may_lack_backward": "backward" not in declared,
@@ -111,25 +120,24 @@ class Server:
             "compiles": declared.get("compiles", str(compiles)) == "True",
             "max_workers": int(declared.get("workers", 4 if arrays.device == "cuda" else 8)),
             "is_function": not self._is_adapter,
-            "parameters": self._binding.options,
+            "parameters": self._support.told,
             "notes": notes,
         }
 
     def answer(self, request: Message, file: int) -> Message:
         # The holes of a sparse file must stay untouched, or they would take memory.
         flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if len(request["extents"]) == 1 else 0)
-        call = _Call(request)
+        self._in_function = False
         try:
-            self._arrays.upload(request, mmap.mmap(file, request["bytes"], flags))
-            reply = self._run(call)
+            reply = self._run(request, mmap.mmap(file, request["bytes"], flags))
         except Exception as error:
-            reply = self._failure(error, call.in_function)
+            reply = self._failure(error)
         # The frames of an exception hold tensors, so these go only now.
         if reply["status"] != "fault":
             self._arrays.release()
         return reply
 
-    def _failure(self, error: Exception, in_function: bool) -> Message:
+    def _failure(self, error: Exception) -> Message:
         message = _reason(error)
         fault = self._arrays.pending_error()
         if fault and self._arrays.pending_error():
@@ -140,128 +148,68 @@ class Server:
             status, message = "error", f"{fault}\n{message}"
         elif isinstance(error, Unsupported):
             status = "unsupported"
-        elif _DEVICE_ERROR.search(message):
+        elif _DEVICE_ERROR.search(message) or not self._in_function or _is_slip(error):
             status = "error"
+        elif (refusals := self._declared.get("refusals")) and re.search(refusals, message):
+            status = "unsupported"
         else:
-            status = "exception" if in_function and not isinstance(error, _SLIPS) else "error"
+            status = "exception"
         reply = {"status": status, "message": message}
         if not isinstance(error, (BadResult, Unsupported)) and not fault:
             reply["traceback"] = user_traceback(error)
         return reply
 
-    def _run(self, call: _Call) -> Message:
-        arrays, tensors = self._arrays, call.tensors
-        options = self._binding.arguments(call.request["options"])
-        inputs = {name: arrays.tensor(tensors[name]) for name in self._operator["inputs"]}
-        gradients = [t for t in tensors.values() if t["of"] and not t["input"]]
-        upstream = [t for t in tensors.values() if t["of"] and t["input"]]
-        output = tensors[self._operator["output"]]
-        reply: Message = {"status": "ok", "dtypes": {}}
+    def _run(self, request: Message, memory: mmap.mmap) -> Message:
+        arrays, operator = self._arrays, self._binding.operator
+        self._support.require(request["options"])
+        arrays.upload(request, memory)
+        arguments = Arguments(self._binding, self._support, self._declared, request)
+        values = arguments.values(arrays, memory)
+        results = Results(self._binding, arguments.tensors, self._declared.get("lse"), arrays)
+        dtype = request["case"].partition(" dtype=")[2].split()[0]
+        reply: Message = {"status": "ok"}
 
-        def function(values: Mapping[str, Any]) -> tuple[Any, Any]:
-            result = self._binding.call({**values, **options})
-            first, second = (
-                [*result, None, None][:2] if isinstance(result, (tuple, list)) else (result, None)
-            )
-            call.in_function = False
-            self._require_fit(first, output)
-            call.in_function = True
-            return first, second if arrays.is_tensor(second) else None
+        def function(leaves: Mapping[str, Any]) -> tuple[list[Any], Any]:
+            return results.split(self._binding.call(arguments.by_parameter({**values, **leaves})))
 
-        def store(spec: Tensor, value: Any) -> None:
-            self._require_fit(value, spec)
-            reply["dtypes"][spec["name"]] = _DTYPES[arrays.dtype(value)]
-            arrays.store(spec, value)
-
+        if arguments.is_random:
+            arrays.seed(arguments.seed)
         with arrays.poisoned():
-            call.in_function = True
-            result, second, backward = arrays.forward(
+            self._in_function = True
+            outputs, second, backward = arrays.forward(
                 function,
-                inputs,
-                [t["of"] for t in gradients],
-                call.dtype if self._autocast else None,
+                {spec["of"]: values[spec["of"]] for spec in results.gradients},
+                dtype if self._autocast else None,
             )
-            call.in_function = False
-            store(output, result)
-            self._store_statistic(call, second, reply)
-            if gradients:
-                arriving = self._upstream(upstream[0], reply["dtypes"][output["name"]])
-                for spec, value in zip(
-                    gradients, self._backward(backward, arriving, call, reply), strict=False
-                ):
-                    store(spec, value)
+            self._in_function = False
+            results.store(results.outputs, outputs)
+            if operator.with_role("statistic"):
+                reply |= results.store_statistic(second)
+            if results.gradients:
+                results.require_upstream_dtype(results.outputs[0])
+                reply |= self._backward(backward, results)
         arrays.download()
-        return reply
+        return reply | {"dtypes": results.dtypes}
 
-    def _upstream(self, spec: Tensor, output_dtype: str) -> Any:
-        if output_dtype not in (spec["dtype"], "fp32"):
-            raise Unsupported("autograd gives a kernel the gradient in the dtype of its output")
-        return self._arrays.tensor(spec)
-
-    def _backward(
-        self, backward: Callable[[Any], list[Any]], arriving: Any, call: _Call, reply: Message
-    ) -> list[Any]:
-        """The gradients. A refusal leaves none, and the verdict on the forward pass stands."""
-        call.in_function = True
+    def _backward(self, backward: Backward, results: Results) -> Message:
+        """Stores the gradients. A refusal leaves none, and the forward verdict stands."""
+        self._in_function = True
         try:
-            values = backward(arriving)
+            gradients = backward(results.upstream())
         except Exception as error:
             absent = isinstance(error, (NoBackward, NotImplementedError))
             promised = self._declared.get("backward") == "True" or (
                 not absent and "domain" in self._declared
             )
-            failure = self._failure(error, in_function=True)
-            if failure["status"] == "unsupported" or (
-                failure["status"] == "exception" and not promised
-            ):
-                reply.update(backward_refusal=failure["message"], forward_only=absent)
-            else:
-                reply.update(failure)
-                if absent:
-                    reply["status"] = "error"
-            values = []
-        call.in_function = False
-        return values
-
-    def _store_statistic(self, call: _Call, value: Any, reply: Message) -> None:
-        """Stores the second result where it is the declared LSE, else reports if it may be one."""
-        spec = call.tensors.get(self._operator.get("statistic", ""))
-        output = call.tensors[self._operator["output"]]
-        sizes = dict(zip(output["axes"], output["shape"], strict=True))
-        axes = self._declared.get("lse")
-        if value is not None and len(value.shape) == 4 and value.shape[3] == 1:
-            value = value[..., 0]  # as keepdim=True leaves it
-        if spec and axes:
-            self._require_fit(value, {**spec, "axes": axes, "shape": [sizes[x] for x in axes]})
-            reply["dtypes"][spec["name"]] = _DTYPES[self._arrays.dtype(value)]
-            self._arrays.store(
-                spec, self._arrays.permute(value, [axes.index(x) for x in spec["axes"]])
-            )
-        elif value is not None and axes is None:
-            for order in itertools.permutations("bht"):
-                if list(value.shape) == [sizes[x] for x in order]:
-                    reply.setdefault("lse", "".join(order))
-
-    def _require_fit(self, value: Any, spec: Tensor) -> None:
-        name = spec["name"]
-        if not self._arrays.is_tensor(value):
-            kind = "None" if value is None else f"a {type(value).__name__}"
-            raise BadResult(
-                f"it returned {kind} for {name}, where a tensor of {self._arrays.name} belongs"
-            )
-        if list(value.shape) != spec["shape"]:
-            raise BadResult(
-                f"{name} has the shape {list(value.shape)}, "
-                f"and should have [{', '.join(spec['axes'])}] = {spec['shape']}"
-            )
-        if self._arrays.dtype(value) not in _DTYPES:
-            raise BadResult(f"{name} has the dtype {self._arrays.dtype(value)}")
-
-
-class _Call:
-    def __init__(self, request: Message) -> None:
-        self.request = request
-        self.tensors: dict[str, Tensor] = {t["name"]: t for t in request["tensors"]}
-        self.dtype: str = request["case"].partition(" dtype=")[2].split()[0]
-        # Only what the function itself raises can be a refusal.
-        self.in_function = False
+            failure = self._failure(error)
+            raised = failure["status"] == "exception"
+            if failure["status"] == "unsupported" or (raised and not promised):
+                return {
+                    "backward_refusal": failure["message"],
+                    "backward_raised": raised and not absent,
+                    "forward_only": absent,
+                }
+            return failure | ({"status": "error"} if absent else {})
+        self._in_function = False
+        results.store(results.gradients, gradients)
+        return {}

@@ -25,6 +25,7 @@ _COMPILERS = (
     "/jax/_src/compiler.py",
     "/jax/_src/interpreters/mlir.py",
     "/numba/core/compiler.py",
+    "/cutlass/base_dsl/compiler.py",
     "/cupy/cuda/compiler.py",
     "<frozen importlib",
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, cast
 
@@ -39,15 +40,22 @@ class Declarations(TypedDict, total=False):
     lse_base: Literal["e", 2]
     lse_empty: float
     dtypes: str | Sequence[object]
+    cache_dtypes: str | Sequence[str]
+    packed_batch: bool
+    index_dtype: Literal["int32", "int64"]
     domain: str
+    refusals: str
     guards_domain: bool
     backward: bool
     profile: str
     deterministic: str | Sequence[str]
     batch_invariant: str | Sequence[str]
+    bit_equal: str | Sequence[str]
     autocast: bool
+    autotune: bool
     compiles: bool
     workers: int
+    packages: str | Sequence[str]
 
 
 _FLAG = ("True", "False")
@@ -60,6 +68,9 @@ _CHOICES = {
     "guards_domain": _FLAG,
     "backward": _FLAG,
     "autocast": _FLAG,
+    "autotune": _FLAG,
+    "packed_batch": _FLAG,
+    "index_dtype": ("int32", "int64"),
     "compiles": _FLAG,
 }
 
@@ -94,6 +105,11 @@ def as_text(declarations: Mapping[str, object]) -> dict[str, str]:
                 raise unknown_name(f"value of {key}", text, _CHOICES[key])
         if key == "workers" and not (text.isdecimal() and 1 <= int(text) <= 1024):
             raise UsageError(f"workers={text}: give a whole number from 1 to 1024")
+        if key == "refusals":
+            try:
+                re.compile(text)
+            except re.error as error:
+                raise UsageError(f"refusals={text} is no regular expression: {error}") from None
         texts[key] = text
     return texts
 

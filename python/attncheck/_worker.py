@@ -13,9 +13,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from attncheck import _declare, _load
+from attncheck._binding import Binding, infer_binding
 from attncheck._call import Server, user_traceback
 from attncheck._channel import Channel
 from attncheck._declare import Unavailable, UsageError
+from attncheck._operator import Operator
 
 # Names a socket to the process that called verify(in_process=True).
 RELAY = "ATTNCHECK_RELAY"
@@ -44,7 +46,7 @@ def make_server(setup: Mapping[str, Any], function: Callable[..., Any] | None = 
     told = _declare.parse(setup["declarations"])
     if setup["adapter"]:
         library, _, backend = setup["name"].partition(":")
-        arrays = _open_device(library, setup["device"], told)
+        arrays = _open_device("jax" if library == "jax" else "torch", setup["device"], told)
         function = _framework_module("_adapters", library).adapter(backend, arrays.device)
         assert function is not None
         declared = _declare.declared_by(function) | told
@@ -55,11 +57,14 @@ def make_server(setup: Mapping[str, Any], function: Callable[..., Any] | None = 
         declared = _declare.declared_by(function) | told
         name = declared.get("framework") or _load.framework_of(function)
         arrays = _open_device(name, setup["device"], declared)
-    operators = {operator["name"]: operator for operator in setup["operators"]}
-    op = declared.get("op") or setup["op"] or next(iter(operators))
-    if op not in operators:
+    operators = {described["name"]: Operator(described) for described in setup["operators"]}
+    op = declared.get("op") or setup["op"]
+    if op and op not in operators:
         raise _declare.unknown_name("operator", op, operators)
-    return Server(function, operators[op], declared, arrays, is_adapter=setup["adapter"])
+    binding = (
+        Binding(function, operators[op]) if op else infer_binding(function, operators.values())
+    )
+    return Server(binding, declared, arrays, is_adapter=setup["adapter"])
 
 
 def greet(
@@ -68,6 +73,7 @@ def greet(
     """Sends the declaration, or why there is none."""
     try:
         server = make_server(setup, function)
+        declaration = server.declaration()
     except (UsageError, Unavailable) as error:
         status = "usage" if isinstance(error, UsageError) else "environment"
         channel.send({"status": status, "message": f"{setup['name']}: {error}"})
@@ -77,7 +83,7 @@ def greet(
         channel.send({"status": "usage", "message": message})
         return None
     # One process answers one call at a time.
-    channel.send(server.declaration() | ({"max_workers": 1} if function else {}))
+    channel.send(declaration | ({"max_workers": 1} if function else {}))
     return server
 
 

@@ -1,8 +1,9 @@
-"""PyTorch's scaled_dot_product_attention, one back end at a time, and its flex_attention."""
+"""PyTorch's scaled_dot_product_attention, one back end at a time, and its varlen_attn."""
 
 from __future__ import annotations
 
 import importlib
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from attncheck._adapters import flex
 from attncheck._declare import Declarations, Unavailable, Unsupported, declare
 
 _BACKENDS = {
@@ -18,22 +20,29 @@ _BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "math": SDPBackend.MATH,
 }
+# PyTorch's manual forbids attn_mask beside is_causal.
+_MASKED = "mask!=none->causal=none bias!=none->causal=none"
 _FUSED = "tq>=1 tk>=1 unit_stride=1"
 # The math back end works in fp32 whatever it is given.
-_MATH: Declarations = {"domain": "", "profile": "fp32+cast_operands"}
+_MATH: Declarations = {"domain": _MASKED, "profile": "fp32+cast_operands"}
 _DECLARED: dict[tuple[str, str], Declarations] = {
     ("math", "host"): _MATH,
     ("math", "cuda"): _MATH,
-    ("flash", "host"): {"domain": f"{_FUSED} dv=d"},
+    ("flash", "host"): {"domain": f"{_FUSED} {_MASKED} dv=d bias.grad=0", "fixed": "dropout=0"},
     ("flash", "cuda"): {
         "domain": f"{_FUSED} dtype=fp16,bf16 d<=256 dv=d",
+        "fixed": "mask=none bias=none",
         "causal": "bottom_right",
         "workers": 6,
     },
-    ("efficient", "cuda"): {"domain": f"{_FUSED} hkv=hq d%8=0 dv%8=0 aligned=1", "workers": 6},
+    ("efficient", "cuda"): {
+        "domain": f"{_FUSED} {_MASKED} hkv=hq d%8=0 dv%8=0 aligned=1 dropout!=0->b<=65535",
+        "workers": 6,
+    },
     # It builds a plan on the host for each new shape.
     ("cudnn", "cuda"): {
-        "domain": f"{_FUSED} dtype=fp16,bf16 tk>=2 d%8=0 dv%8=0 d<=128 dv<=128",
+        "domain": f"{_FUSED} {_MASKED} dtype=fp16,bf16 tk>=2 d%8=0 dv%8=0 d<=128 dv<=128 "
+        "bias.grad=0",
         "workers": 12,
     },
 }
@@ -46,6 +55,16 @@ def _refusal(error: RuntimeError, said: list[warnings.WarningMessage]) -> str:
     return " ".join(reasons) or str(error)
 
 
+def _autocast_if_needed(q: Any, k: Any, v: Any, mask: Any) -> Any:
+    """Autocast would hide what a back end does with an fp32 mask beside 16-bit inputs."""
+    place = q.device.type
+    half = torch.get_autocast_dtype(place)
+    mixed = {q.dtype, k.dtype, v.dtype} != {half} or (
+        mask is not None and mask.dtype not in (torch.bool, torch.float32, half)
+    )
+    return torch.autocast(place, half, enabled=mixed and torch.is_autocast_enabled(place))
+
+
 def _sdpa(backend: str, device: str) -> Callable[..., Any]:
     if (backend, device) not in _DECLARED:
         raise Unavailable("this back end needs a GPU")
@@ -55,22 +74,35 @@ def _sdpa(backend: str, device: str) -> Callable[..., Any]:
     bias = importlib.import_module("torch.nn.attention.bias") if lower_right else None
 
     @declare(layout="bhtd", autocast=True, backward=True, guards_domain=True, compiles=False)
-    def attention(q: Any, k: Any, v: Any, is_causal: bool, scale: float | None = None) -> Any:
-        mask = None
+    def attention(
+        q: Any,
+        k: Any,
+        v: Any,
+        attn_mask: Any,
+        dropout_p: float,
+        is_causal: bool,
+        scale: float | None = None,
+    ) -> Any:
+        autocast = _autocast_if_needed(q, k, v, attn_mask)
         if bias and is_causal and q.shape[2] != k.shape[2]:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                mask, is_causal = bias.causal_lower_right(q.shape[2], k.shape[2]), False
+                attn_mask, is_causal = bias.causal_lower_right(q.shape[2], k.shape[2]), False
             if torch.is_autocast_enabled(q.device.type):  # which that mask's dispatch goes around
                 q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-        with sdpa_kernel(_BACKENDS[backend]), warnings.catch_warnings(record=True) as said:
+        with (
+            autocast,
+            sdpa_kernel(_BACKENDS[backend]),
+            warnings.catch_warnings(record=True) as said,
+        ):
             warnings.simplefilter("always")
             try:
                 return torch.nn.functional.scaled_dot_product_attention(
                     q,
                     k,
                     v,
-                    attn_mask=mask,
+                    attn_mask=attn_mask,
+                    dropout_p=dropout_p,
                     is_causal=is_causal,
                     scale=scale,
                     enable_gqa=q.shape[1] != k.shape[1],
@@ -83,40 +115,48 @@ def _sdpa(backend: str, device: str) -> Callable[..., Any]:
     return declare(**declared)(attention)
 
 
-def _flex(device: str) -> Callable[..., Any]:
-    flex = importlib.import_module("torch.nn.attention.flex_attention")
-    # With fullgraph, whatever cannot be compiled is an error and never runs eagerly.
-    compiled = torch.compile(flex.flex_attention, fullgraph=True, dynamic=True)
-    on_gpu = device == "cuda"
+def _varlen(device: str) -> Callable[..., Any]:
+    if device != "cuda":
+        raise Unavailable("varlen_attn needs a GPU")
+    varlen = importlib.import_module("torch.nn.attention.varlen")
+    takes = inspect.signature(varlen.varlen_attn).parameters
+    if "window_size" not in takes:
+        raise Unavailable(f"the varlen_attn of PyTorch {torch.__version__} has no window_size")
 
-    # Each scale and each mix of dtypes would be one more compilation.
     @declare(
-        layout="bhtd",
-        causal="by_name",
-        domain=f"{_FUSED} b>=1 d>=16 dv>=16 d<=256 dv<=256 scale=default,0.3 mixed=0",
-        backward=on_gpu,
-        lse="bht" if on_gpu else False,
-        autocast=True,
-        compiles=True,
-        workers=8,
+        domain=f"{_FUSED} b>=1 dtype=fp16,bf16 mixed=0 d%8=0 d<=256 dv=d",
+        fixed="varlen=packed",
+        lse="bht",
+        backward=True,
+        compiles=False,
+        workers=6,
     )
-    def attention(q: Any, k: Any, v: Any, causal: str, scale: float | None = None) -> Any:
-        tq, tk = q.shape[2], k.shape[2]
-        mask = None
-        if causal != "none":
-            # As a tensor, so that every diagonal runs the same compiled code.
-            shift = torch.tensor(tk - tq if causal == "bottom_right" else 0, device=q.device)
-            mask = flex.create_block_mask(
-                lambda b, h, query, key: key <= query + shift, None, None, tq, tk, device=q.device
+    def attention(
+        q: Any,
+        k: Any,
+        v: Any,
+        cu_seqlens_q: Any,
+        cu_seqlens_k: Any,
+        max_seqlen_q: int,
+        max_seqlen_k: int,
+        causal: bool,
+        window_size: tuple[int, int],
+        scale: float | None = None,
+    ) -> Any:
+        gqa = {"enable_gqa": q.shape[1] != k.shape[1]} if "enable_gqa" in takes else {}
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return varlen.varlen_attn(
+                *(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),
+                return_aux=varlen.AuxRequest(lse=True),
+                scale=scale,
+                window_size=(window_size[0], 0) if causal else window_size,
+                **gqa,
             )
-        options = {"block_mask": mask, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
-        if not on_gpu:
-            return compiled(q, k, v, **options)
-        o, extra = compiled(q, k, v, **options, return_aux=flex.AuxRequest(lse=True))
-        return o, extra.lse
 
     return attention
 
 
 def adapter(backend: str, device: str) -> Callable[..., Any]:
-    return _flex(device) if backend == "flex" else _sdpa(backend, device)
+    if backend == "flex":
+        return flex.adapter(device)
+    return _varlen(device) if backend == "varlen" else _sdpa(backend, device)

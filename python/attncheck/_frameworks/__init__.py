@@ -7,18 +7,21 @@ import ctypes
 import mmap
 import os
 import platform
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from attncheck._declare import Unavailable, UsageError
 
 # One entry of a call's `tensors`.
 Tensor = Mapping[str, Any]
-# From the inputs by name to the output and a second result, or None.
-Forward = Callable[[Mapping[str, Any]], tuple[Any, Any]]
-# From the upstream gradient to the wanted ones.
-Backward = Callable[[Any], list[Any]]
+# From the inputs that want a gradient, by name, to the outputs and one more result, or None.
+Forward = Callable[[Mapping[str, Any]], tuple[list[Any], Any]]
+# From the upstream gradient of each output to the gradients of those inputs.
+Backward = Callable[[list[Any]], list[Any]]
 
 _M_PERTURB = -6
 
@@ -87,6 +90,19 @@ class Framework(ABC):
         """Waits for the device. An error that a second call gives again has ended its use."""
         return ""
 
+    def seed(self, seed: int) -> None:
+        """Seeds the generators that a function may draw from without being given one."""
+        random.seed(seed)
+        np.random.seed(seed)
+
+    @abstractmethod
+    def generator(self, seed: int) -> Any:
+        """What this framework's random functions take."""
+
+    @abstractmethod
+    def widened(self, index: Any) -> Any:
+        """An int32 tensor in int64."""
+
     @abstractmethod
     def tensor(self, spec: Tensor) -> Any: ...
 
@@ -104,6 +120,6 @@ class Framework(ABC):
 
     @abstractmethod
     def forward(
-        self, function: Forward, inputs: dict[str, Any], wanted: list[str], autocast: str | None
-    ) -> tuple[Any, Any, Backward]:
-        """Both results, and the way to the gradients of the inputs that are wanted."""
+        self, function: Forward, wanted: dict[str, Any], autocast: str | None
+    ) -> tuple[list[Any], Any, Backward]:
+        """The function's results, and the way to the gradients of the inputs that are wanted."""

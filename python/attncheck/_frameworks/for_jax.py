@@ -42,6 +42,12 @@ class Arrays(for_numpy.Arrays):
             raise Unsupported("a JAX array has no strides or offset")
         return jax.device_put(np.array(view), self._place)
 
+    def generator(self, seed: int) -> Any:
+        return jax.random.key(np.uint32(seed))
+
+    def widened(self, index: Any) -> Any:
+        return index.astype(int)  # int64 only where jax_enable_x64 is set
+
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, jax.Array)
 
@@ -63,20 +69,21 @@ class Arrays(for_numpy.Arrays):
         return ""
 
     def forward(
-        self, function: Forward, inputs: dict[str, Any], wanted: list[str], autocast: str | None
-    ) -> tuple[Any, Any, Backward]:
-        def of_wanted(*values: Any) -> tuple[Any, Any]:
-            return function(inputs | dict(zip(wanted, values, strict=True)))
+        self, function: Forward, wanted: dict[str, Any], autocast: str | None
+    ) -> tuple[list[Any], Any, Backward]:
+        def of_wanted(*values: Any) -> tuple[list[Any], Any]:
+            return function(dict(zip(wanted, values, strict=True)))
 
-        def absent(upstream: Any) -> list[Any]:
+        def absent(upstream: list[Any]) -> list[Any]:
             raise NoBackward("no gradient was asked for")
 
-        def backward(upstream: Any) -> list[Any]:
+        def backward(upstream: list[Any]) -> list[Any]:
+            arriving = [x.astype(o.dtype) for x, o in zip(upstream, outputs, strict=True)]
             with jax.default_device(self._place):
-                return list(jax.block_until_ready(pull_back(upstream.astype(output.dtype))))
+                return list(jax.block_until_ready(pull_back(arriving)))
 
         with jax.default_device(self._place):
             if not wanted:
-                return *function(inputs), absent
-            output, pull_back, second = jax.vjp(of_wanted, *map(inputs.get, wanted), has_aux=True)
-        return output, second, backward
+                return *function(wanted), absent
+            outputs, pull_back, second = jax.vjp(of_wanted, *wanted.values(), has_aux=True)
+        return outputs, second, backward

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,22 @@ import numpy as np
 from attncheck._declare import Unsupported
 from attncheck._frameworks import Backward, Forward, Framework, Tensor, choose_device
 
-_DTYPES = {"fp32": "float32", "fp16": "float16"}
-if importlib.util.find_spec("ml_dtypes"):
-    _DTYPES["bf16"] = "bfloat16"
+_DTYPES = {
+    "fp32": "float32",
+    "fp16": "float16",
+    "bool": "bool_",
+    "int32": "int32",
+    "q8_0": "uint8",
+    "q4_0": "uint8",
+}
+_ML_DTYPES = {"bf16": "bfloat16", "fp8": "float8_e4m3fn"}
+_HAS_ML_DTYPES = importlib.util.find_spec("ml_dtypes") is not None
 
 
 class Arrays(Framework):
     name = "numpy"
     has_autograd = False
-    domain = ("dtype=" + ",".join(_DTYPES),)
+    domain: Sequence[str] = () if _HAS_ML_DTYPES else ("dtype=fp32,fp16",)
     notes = (*Framework.notes, "gradients: NumPy has no autograd")
 
     def __init__(self, device: str) -> None:
@@ -28,11 +36,12 @@ class Arrays(Framework):
         return super().versions() | {"numpy": np.__version__}
 
     def view(self, spec: Tensor) -> Any:
-        if spec["dtype"] not in _DTYPES:
-            raise Unsupported("NumPy has bf16 only where ml_dtypes is installed")
-        # ml_dtypes is slow to import, so that waits for the first bf16 tensor.
-        module = importlib.import_module("ml_dtypes" if spec["dtype"] == "bf16" else "numpy")
-        dtype = np.dtype(getattr(module, _DTYPES[spec["dtype"]]))
+        name = spec["dtype"]
+        if name in _ML_DTYPES and not _HAS_ML_DTYPES:
+            raise Unsupported(f"NumPy has {name} only where ml_dtypes is installed")
+        # ml_dtypes is slow to import, so that waits for the first tensor that needs it.
+        module = importlib.import_module("ml_dtypes" if name in _ML_DTYPES else "numpy")
+        dtype = np.dtype(getattr(module, (_DTYPES | _ML_DTYPES)[name]))
         offset = spec["start"] + spec["offset"] * dtype.itemsize
         strides = [stride * dtype.itemsize for stride in spec["strides"]]
         # np.ndarray(buffer=) would not keep the memory mapped.
@@ -43,6 +52,12 @@ class Arrays(Framework):
     def tensor(self, spec: Tensor) -> Any:
         return self.view(spec)
 
+    def generator(self, seed: int) -> Any:
+        return np.random.default_rng(seed)
+
+    def widened(self, index: Any) -> Any:
+        return index.astype(np.int64)
+
     def store(self, spec: Tensor, value: Any) -> None:
         self.view(spec)[...] = np.asarray(value)
 
@@ -50,7 +65,7 @@ class Arrays(Framework):
         return isinstance(value, np.ndarray)
 
     def forward(
-        self, function: Forward, inputs: dict[str, Any], wanted: list[str], autocast: str | None
-    ) -> tuple[Any, Any, Backward]:
+        self, function: Forward, wanted: dict[str, Any], autocast: str | None
+    ) -> tuple[list[Any], Any, Backward]:
         with np.errstate(all="ignore"):
-            return *function(inputs), lambda upstream: []
+            return *function(wanted), lambda upstream: []

@@ -15,7 +15,16 @@ from torch.utils import dlpack
 
 from attncheck._frameworks import Backward, Forward, Framework, NoBackward, Tensor, choose_device
 
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8": torch.float8_e4m3fn,
+    "q8_0": torch.uint8,
+    "q4_0": torch.uint8,
+    "bool": torch.bool,
+    "int32": torch.int32,
+}
 _MIB = 1 << 20
 _MOST_CACHED = 768 * _MIB  # beyond it, memory goes back to the GPU for the other workers
 
@@ -126,6 +135,16 @@ class Arrays(Framework):
                 return str(error).partition("\n")[0]
         return ""
 
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        torch.manual_seed(seed)
+
+    def generator(self, seed: int) -> Any:
+        return torch.Generator(self._place).manual_seed(seed)
+
+    def widened(self, index: Any) -> Any:
+        return index.long()
+
     def tensor(self, spec: Tensor) -> Any:
         dtype = _DTYPES[spec["dtype"]]
         piece = self._arena[spec["start"] : spec["start"] + max(spec["span"], 1) * dtype.itemsize]
@@ -144,24 +163,27 @@ class Arrays(Framework):
         return value.permute(order)
 
     def forward(
-        self, function: Forward, inputs: dict[str, Any], wanted: list[str], autocast: str | None
-    ) -> tuple[Any, Any, Backward]:
-        leaves = [inputs[name].requires_grad_() for name in wanted]
+        self, function: Forward, wanted: dict[str, Any], autocast: str | None
+    ) -> tuple[list[Any], Any, Backward]:
+        leaves = [tensor.requires_grad_() for tensor in wanted.values()]
         with contextlib.ExitStack() as modes:
             modes.enter_context(torch.enable_grad())
             if autocast in ("fp16", "bf16"):
                 modes.enter_context(torch.autocast(self._place, _DTYPES[autocast]))
-            output, second = function(inputs)
+            outputs, second = function(wanted)
 
-        def backward(upstream: Any) -> list[Any]:
-            if not output.requires_grad:
+        def backward(upstream: list[Any]) -> list[Any]:
+            # A final state need not depend on the inputs that want a gradient.
+            pairs = [(o, x) for o, x in zip(outputs, upstream, strict=True) if o.requires_grad]
+            if not pairs:
                 raise NoBackward("its output is not connected to autograd")
+            roots, arriving = zip(*pairs, strict=True)
             # On this thread, so that compiling is seen and a debugger stops.
             with torch.autograd.set_multithreading_enabled(False):
-                found = torch.autograd.grad(output, leaves, upstream, allow_unused=True)
+                found = torch.autograd.grad(roots, leaves, arriving, allow_unused=True)
             return [
                 torch.zeros_like(leaf) if gradient is None else gradient
                 for leaf, gradient in zip(leaves, found, strict=True)
             ]
 
-        return output, second, backward
+        return outputs, second, backward

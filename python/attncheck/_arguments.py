@@ -1,0 +1,122 @@
+"""Turns one call of the runner into the arguments of a function."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from attncheck._binding import TUPLES, Binding
+from attncheck._frameworks import Framework, Tensor
+from attncheck._support import Support, is_same
+
+# At its default such an option is the kernel's choice, so its parameter keeps its own default.
+_KERNELS_CHOICE = ("splits",)
+
+
+def _without_batch(spec: Tensor) -> Tensor:
+    kept = [i for i, axis in enumerate(spec["axes"]) if axis != "b"]
+    cut = {key: [spec[key][i] for i in kept] for key in ("shape", "strides")}
+    return {**spec, **cut, "axes": spec["axes"].replace("b", "")}
+
+
+class Arguments:
+    """`tensors` describes those of the call as the function sees them."""
+
+    def __init__(
+        self,
+        binding: Binding,
+        support: Support,
+        declared: Mapping[str, str],
+        request: Mapping[str, Any],
+    ) -> None:
+        self._binding = binding
+        self._operator = binding.operator
+        self._support = support
+        self._options = request["options"]
+        # FLA has one cu_seqlens, in int64, and keeps a batch of 1. FlashAttention has two.
+        like_fla = len(self._operator.ragged) == 1
+        self._keeps_batch = declared.get("packed_batch", str(like_fla)) == "True"
+        self._wide = declared.get("index_dtype", "int64" if like_fla else "int32") == "int64"
+        self.tensors = {spec["name"]: self._shown(spec) for spec in request["tensors"]}
+        self.seed = int(self._options["seed"]["number"])
+        self.is_random = any(map(self._is_set, self._operator.random))
+
+    def _is_set(self, option: str) -> bool:
+        options = self._options
+        return option in options and options[option]["text"] != self._operator.default(option)
+
+    def _shown(self, spec: Tensor) -> Tensor:
+        tensor = self._operator.tensors[spec["of"] or spec["name"]]
+        paged = tensor["cache"] and self._is_set("page")
+        packed = tensor["ragged"] and self._options["varlen"]["text"] == "packed" and not paged
+        return _without_batch(spec) if packed and not self._keeps_batch else spec
+
+    def values(self, arrays: Framework, memory: mmap.mmap) -> dict[str, Any]:
+        """For each name that is bound, what the function gets."""
+        values = {}
+        for name in self._binding.bound:
+            if name in self._operator.inputs:
+                values[name] = self._tensor(name, arrays)
+            elif name in self._operator.options:
+                values[name] = self._option(name)
+            elif name.startswith("max_seqlen"):
+                values[name] = self._longest(name.removeprefix("max_seqlen"), memory)
+            else:
+                values[name] = self.seed if name == "seed" else arrays.generator(self.seed)
+        return values
+
+    def _tensor(self, name: str, arrays: Framework) -> Any:
+        if name not in self.tensors:
+            return None
+        bound = self._binding.bound
+        # A paged cache is not packed, and its lengths say all that its offsets would.
+        used = name.replace("cu_seqlens", "seqused")
+        if used != name and used in self.tensors and used in bound:
+            return None
+        tensor = arrays.tensor(self.tensors[name])
+        is_index = self._operator.tensors[name]["role"] == "index"
+        return arrays.widened(tensor) if is_index and self._wide else tensor
+
+    def _option(self, name: str) -> object:
+        option, text = self._operator.options[name], self._options[name]["text"]
+        if not option["numeric"]:
+            return text if self._support.true_value(name) == "by_name" else self._is_set(name)
+        parameter = self._binding.bound[name]
+        if is_same(text, self._support.unsaid(name)):
+            # Only None reaches the code that works out the function's own default.
+            if parameter.default is None or parameter.default == (None, None):
+                return None
+            if name in _KERNELS_CHOICE and parameter.default is not parameter.empty:
+                return parameter.default
+        return (int if option["whole"] else float)(self._options[name]["number"])
+
+    def _longest(self, suffix: str, memory: mmap.mmap) -> int:
+        spec = self.tensors.get(f"cu_seqlens{suffix}")
+        if spec is None:
+            return int(self._options[self._operator.ragged[suffix]]["number"])
+        offsets = np.frombuffer(memory, np.int32, spec["shape"][0], spec["start"])
+        return int(np.diff(offsets).max(initial=0))
+
+    def by_parameter(self, values: Mapping[str, Any]) -> dict[str, object]:
+        """Joins the values that share a parameter: in a tuple, or as the one that is present."""
+        shared: dict[str, list[str]] = {}
+        for name, parameter in self._binding.bound.items():
+            shared.setdefault(parameter.name, []).append(name)
+        arguments: dict[str, object] = {}
+        for spelling, names in shared.items():
+            parts = [values[name] for name in names]
+            present = [part for part in parts if part is not None]
+            if tuple(names) != TUPLES.get(spelling.lower()):
+                arguments[spelling] = present[0] if present else None
+            elif not present:
+                has_pair = self._binding.bound[names[0]].default == (None, None)
+                arguments[spelling] = tuple(parts) if has_pair else None
+            elif self._binding.bound[names[0]].default is None:
+                # Beside a side that is set, an unbounded one is -1.
+                arguments[spelling] = tuple(-1 if part is None else part for part in parts)
+            else:
+                arguments[spelling] = tuple(parts)
+        return arguments

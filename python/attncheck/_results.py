@@ -1,0 +1,102 @@
+"""Takes a function's results apart, checks their shapes, and stores them for the runner."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from attncheck._binding import Binding
+from attncheck._declare import Unsupported
+from attncheck._frameworks import Framework, Tensor
+
+_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp32"}
+
+
+class BadResult(Exception):
+    """The function returned, but not what the operator gives."""
+
+
+def _flattened(result: object) -> Iterator[object]:
+    if isinstance(result, (tuple, list)):
+        for item in result:
+            yield from _flattened(item)
+    else:
+        yield result
+
+
+class Results:
+    """Of one call. `lse` is the declaration of that name."""
+
+    def __init__(
+        self, binding: Binding, tensors: Mapping[str, Tensor], lse: str | None, arrays: Framework
+    ) -> None:
+        self._binding = binding
+        self._tensors = tensors
+        self._lse = lse
+        self._arrays = arrays
+        self.outputs = [tensors[name] for name in binding.operator.outputs if name in tensors]
+        self.gradients = [t for t in tensors.values() if t["of"] and not t["input"]]
+        self._upstream = {t["of"]: t for t in tensors.values() if t["of"] and t["input"]}
+        self.dtypes: dict[str, str] = {}  # of what was stored
+
+    def split(self, result: object) -> tuple[list[Any], Any]:
+        """The outputs, and the tensor after them, if there is one."""
+        values = itertools.chain(_flattened(result), itertools.repeat(None))
+        outputs = [next(values) for _ in self.outputs]
+        for spec, value in zip(self.outputs, outputs, strict=True):
+            needs = self._binding.operator.needs(spec["name"])
+            if value is None and needs and self._binding.bound.keys().isdisjoint(needs):
+                raise Unsupported(f"it returns no {spec['name']}")
+            self._require_fit(value, spec)
+        second = next(values)
+        return outputs, second if self._arrays.is_tensor(second) else None
+
+    def store(self, specs: Sequence[Tensor], values: Sequence[Any]) -> None:
+        for spec, value in zip(specs, values, strict=True):
+            self._require_fit(value, spec)
+            self.dtypes[spec["name"]] = _DTYPES[self._arrays.dtype(value)]
+            self._arrays.store(spec, value)
+
+    def store_statistic(self, value: Any) -> dict[str, str]:
+        """Stores the second result where it is the declared LSE, else says if it may be one."""
+        spec = self._tensors.get(self._binding.operator.with_role("statistic")[0])
+        sizes = dict(zip(self.outputs[0]["axes"], self.outputs[0]["shape"], strict=True))
+        if value is not None and len(value.shape) == len(sizes) and value.shape[-1] == 1:
+            value = value[..., 0]  # as keepdim=True leaves it
+        if spec and self._lse:
+            axes = [x for x in self._lse if x in sizes]  # packed tensors have no batch
+            self._require_fit(value, {**spec, "axes": axes, "shape": [sizes[x] for x in axes]})
+            self.store([spec], [self._arrays.permute(value, [axes.index(x) for x in spec["axes"]])])
+        elif value is not None and self._lse is None:
+            for order in itertools.permutations("bht"):
+                if list(value.shape) == [sizes[x] for x in order if x in sizes]:
+                    return {"lse": "".join(order)}
+        return {}
+
+    def require_upstream_dtype(self, output: Tensor) -> None:
+        if self.dtypes[output["name"]] not in (self._upstream[output["name"]]["dtype"], "fp32"):
+            raise Unsupported(
+                f"autograd gives a kernel the gradient of {output['name']} in that tensor's dtype"
+            )
+
+    def upstream(self) -> list[Any]:
+        """The gradient that arrives at each output. Raises Unsupported."""
+        for output in self.outputs:
+            self.require_upstream_dtype(output)
+        return [self._arrays.tensor(self._upstream[output["name"]]) for output in self.outputs]
+
+    def _require_fit(self, value: Any, spec: Tensor) -> None:
+        name = spec["name"]
+        if not self._arrays.is_tensor(value):
+            kind = "None" if value is None else f"a {type(value).__name__}"
+            raise BadResult(
+                f"it returned {kind} for {name}, where a tensor of {self._arrays.name} belongs"
+            )
+        if list(value.shape) != spec["shape"]:
+            raise BadResult(
+                f"{name} has the shape {list(value.shape)}, "
+                f"and should have [{', '.join(spec['axes'])}] = {spec['shape']}"
+            )
+        if self._arrays.dtype(value) not in _DTYPES:
+            raise BadResult(f"{name} has the dtype {self._arrays.dtype(value)}")

@@ -1,0 +1,166 @@
+"""Works out which cases a function can be told about, from its parameters and declarations."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from attncheck._binding import Binding
+from attncheck._declare import Unsupported, unknown_name
+
+# Without causal, these count from the bottom right, which a top-left kernel does not.
+_POSITIONAL = ("window_left", "window_right", "alibi")
+
+
+def is_same(text: str, other: str) -> bool:
+    try:
+        return float(text) == float(other)
+    except ValueError:
+        return text == other
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\s,]+", text)
+
+
+def _holds(clause: str, options: Mapping[str, Mapping[str, Any]]) -> bool:
+    """For the clauses that this module writes: = and !=, joined by ->."""
+
+    def is_met(condition: str) -> bool:
+        key, relation, values = re.split("(!?=)", condition, maxsplit=1)
+        texts = [options[x]["text"] if x in options else x for x in values.split(",")]
+        return any(is_same(options[key]["text"], x) for x in texts) == (relation == "=")
+
+    *premises, conclusion = clause.split("->")
+    return is_met(conclusion) or not all(map(is_met, premises))
+
+
+class Support:
+    """`options` and `domain` are those of a kernel's declaration. Raises UsageError."""
+
+    def __init__(self, binding: Binding, declared: Mapping[str, str]) -> None:
+        self._binding = binding
+        self._bound = binding.bound
+        self._operator = operator = binding.operator
+        self._declared = declared
+        self._fixed = dict(self._read_fixed())
+        opt_ins = [name for name, option in operator.options.items() if option["opt_in"]]
+        self._on = [name for name in opt_ins if self._is_on(name)]
+        # A scale for an fp8 cache shows that the function takes one.
+        implied = [
+            need.partition(".dtype=")[2]
+            for name in self._on
+            for need in operator.options[name]["needs"]
+        ]
+        caches = _words(declared.get("cache_dtypes", " ".join(implied)))
+        self.options = [*self._on, *dict.fromkeys(caches)]
+        # The options that it is told of, by a value or by a tensor.
+        self.told = [
+            name
+            for name in operator.options
+            if not self._bound.keys().isdisjoint([name, *self._inputs_of(name)])
+        ]
+        self.domain = [*self._allowed_values(), *self._sequences(), *self._combinations()]
+
+    def true_value(self, name: str) -> str:
+        """What True means for an option that is no number."""
+        meaning = self._declared.get(name, self._binding.true_means(name))
+        known = [*self._operator.options[name]["choices"][1:], "by_name"]
+        if meaning not in known:
+            raise unknown_name(f"value of {name}", meaning, known)
+        return meaning
+
+    def unsaid(self, name: str) -> str:
+        """The value of an option for which the function is given nothing, or None."""
+        return self._declared.get(f"default_{name}", self._operator.default(name))
+
+    def require(self, options: Mapping[str, Mapping[str, Any]]) -> None:
+        """Raises Unsupported for a case that the parameters cannot express."""
+        for clause in self.domain:
+            if not _holds(clause, options):
+                raise Unsupported(f"it takes {clause} only")
+
+    def _read_fixed(self) -> Iterator[tuple[str, str]]:
+        for word in _words(self._declared.get("fixed", "")):
+            name, _, value = word.partition("=")
+            if name not in self._operator.options:
+                raise unknown_name("option in fixed", name, self._operator.options)
+            if not self._operator.options[name]["numeric"] and value in ("True", "False"):
+                value = self.true_value(name) if value == "True" else self._operator.default(name)
+            yield name, value
+
+    def _inputs_of(self, option: str) -> list[str]:
+        return self._operator.brought_by(option, "input", "index")
+
+    def _is_on(self, name: str) -> bool:
+        operator, bound = self._operator, self._bound
+        if name in self._fixed:
+            return not is_same(self._fixed[name], operator.default(name))
+        if name == "varlen":
+            return bool(self._varlens())
+        if name == "page":
+            return "block_table" in bound and not bound.keys().isdisjoint(self._cache_lengths())
+        if tensors := self._inputs_of(name):
+            return all(tensor in bound for tensor in tensors)
+        # A function may return a final state without being asked: probing finds out.
+        return bool(
+            name in bound
+            or operator.options[name]["of_inputs"]
+            or operator.brought_by(name, "output")
+        )
+
+    def _cache_lengths(self) -> list[str]:
+        """The two tensors that can give the lengths of a paged cache."""
+        used = next(x for x in self._inputs_of("page") if x.startswith("seqused"))
+        return [used, used.replace("seqused", "cu_seqlens")]
+
+    def _varlens(self) -> list[str]:
+        suffixes = list(self._operator.ragged)
+        absent = {f"cu_seqlens{x}" for x in suffixes} - self._bound.keys()
+        if "page" in self._operator.options and self._is_on("page"):
+            absent -= set(self._cache_lengths())
+        padded = any(f"seqused{x}" in self._bound for x in suffixes)
+        return ["packed"] * (not absent) + ["padded"] * padded
+
+    def _allowed_values(self) -> Iterator[str]:
+        for name, option in self._operator.options.items():
+            default = self._operator.default(name)
+            if name in self._fixed:
+                yield f"{name}={self._fixed[name]}"
+            elif name == "varlen" and name in self._on:
+                yield f"{name}={','.join([default, *self._varlens()])}"
+            elif option["opt_in"] or option["of_inputs"]:
+                continue
+            elif name not in self._bound:
+                yield f"{name}={self.unsaid(name)}"
+            elif not option["numeric"] and self.true_value(name) != "by_name":
+                yield f"{name}={default},{self.true_value(name)}"
+
+    def _sequences(self) -> Iterator[str]:
+        """What follows from the index tensors for which it has no parameter."""
+        if "varlen" in self._on:
+            for suffix in self._operator.ragged:
+                if f"seqused{suffix}" not in self._bound:
+                    yield f"varlen=padded->lengths{suffix}=full"
+        if "page" in self._on:
+            used, offsets = self._cache_lengths()
+            if used not in self._bound:
+                yield "page!=0->varlen=packed"
+            if offsets not in self._bound:
+                yield "varlen=packed->page!=0"
+
+    def _combinations(self) -> Iterator[str]:
+        operator, bound = self._operator, self._bound
+        if "mask" in bound and bound["mask"] is bound.get("bias"):
+            yield "mask!=none->bias=none"
+        if len(operator.ragged) < 2:
+            return
+        (first, queries), (second, keys) = operator.ragged.items()
+        alike = [f"{keys}={queries}", f"varlen!=none->lengths{second}=same"]
+        offsets = bound.get(f"cu_seqlens{first}")
+        if offsets and offsets is bound.get(f"cu_seqlens{second}"):
+            yield from (f"varlen=packed->{x}" for x in alike)
+        if "causal" in bound and self.true_value("causal") == "top_left":
+            for name in filter(self._on.__contains__, _POSITIONAL):
+                yield from (f"{name}!={operator.default(name)}->causal=none->{x}" for x in alike)
