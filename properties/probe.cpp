@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
 

@@ -34,7 +34,8 @@ def dense(
         s = s + attn_bias.astype(np.float64)
     visible = ((left < 0) | (ahead >= -left)) & ((right < 0) | (ahead <= right))
     s = np.where(visible if mask is None else visible & mask, s, -np.inf)
-    lse = np.logaddexp.reduce(s, axis=3, initial=-np.inf)
+    top = s.max(axis=3, initial=-1e300)
+    lse = top + np.log(np.exp(s - top[..., None]).sum(axis=3))
     if learnable_sink is not None:
         lse = np.logaddexp(lse, learnable_sink.astype(np.float64)[:, None])
     p = np.exp(s - np.maximum(lse, -1e300)[..., None])
