@@ -15,7 +15,7 @@ namespace {
 
 using nlohmann::json;
 
-constexpr std::array<Adapter, 10> kAdapters{{
+constexpr auto kAdapters = std::to_array<Adapter>({
     {"torch:flash", "PyTorch's scaled_dot_product_attention, held to its flash back end"},
     {"torch:efficient", "the same, held to its memory-efficient back end (GPU)"},
     {"torch:cudnn", "the same, held to its cuDNN back end (GPU)"},
@@ -26,7 +26,32 @@ constexpr std::array<Adapter, 10> kAdapters{{
     {"jax:cudnn", "the same, by cuDNN (GPU)"},
     {"ggml:cpu", "ggml_flash_attn_ext of your own ggml build, on its CPU back end"},
     {"ggml:cuda", "the same, on its CUDA back end"},
-}};
+    {"flash_attn:fa4", "flash-attn-4's flash_attn_func (GPU)"},
+    {"flash_attn:fa4_deterministic", "the same, with deterministic=True"},
+    {"flash_attn:fa4_varlen", "its flash_attn_varlen_func: packed, padded and paged (GPU)"},
+    {"fla:chunk_linear_attn", "FLA's chunked linear_attention (GPU)"},
+    {"fla:fused_recurrent_linear_attn", "the same, token by token"},
+    {"fla:chunk_retention", "FLA's chunked retention (GPU)"},
+    {"fla:fused_recurrent_retention", "the same, token by token"},
+    {"fla:chunk_simple_gla", "FLA's chunked simple_gla (GPU)"},
+    {"fla:fused_recurrent_simple_gla", "the same, token by token"},
+    {"fla:chunk_gla", "FLA's chunked gla (GPU)"},
+    {"fla:fused_recurrent_gla", "the same, token by token"},
+    {"fla:chunk_hgrn", "FLA's chunked hgrn (GPU)"},
+    {"fla:fused_recurrent_hgrn", "the same, token by token"},
+    {"fla:chunk_delta_rule", "FLA's chunked delta_rule (GPU)"},
+    {"fla:fused_recurrent_delta_rule", "the same, token by token"},
+    {"fla:chunk_gated_delta_rule", "FLA's chunked gated_delta_rule (GPU)"},
+    {"fla:fused_recurrent_gated_delta_rule", "the same, token by token"},
+    {"fla:chunk_kda", "FLA's chunked kda (GPU)"},
+    {"fla:fused_recurrent_kda", "the same, token by token"},
+    {"fla:chunk_rwkv6", "FLA's chunked rwkv6 (GPU)"},
+    {"fla:fused_recurrent_rwkv6", "the same, token by token"},
+    {"fla:chunk_rwkv7", "FLA's chunked rwkv7 (GPU)"},
+    {"fla:fused_recurrent_rwkv7", "the same, token by token"},
+    {"fla:chunk_gsa", "FLA's chunked gsa (GPU)"},
+    {"fla:fused_recurrent_gsa", "the same, token by token"},
+});
 
 // The package's folder is searched for the package alone, so that it hides no module of the user's.
 constexpr const char* kStart =
@@ -82,11 +107,10 @@ json describe(const Signature& signature) {
   return entry;
 }
 
-// The part of an adapter's name up to its colon.
-bool names_library(const std::string& name) {
-  return std::ranges::any_of(kAdapters, [&](const Adapter& adapter) {
-    return name.starts_with(adapter.name.substr(0, adapter.name.find(':') + 1));
-  });
+// Any other name, such as flash_attn:flash_attn_func, is a module and a function of it.
+bool is_meant_as_adapter(const std::string& name) {
+  return std::ranges::any_of(std::array{"torch:", "jax:", "fla:", "flash_attn:fa4"},
+                             [&](const char* start) { return name.starts_with(start); });
 }
 
 }  // namespace
@@ -106,7 +130,7 @@ std::string python_interpreter() {
 }
 
 std::vector<std::string> python_command(const KernelRequest& request) {
-  const bool adapter = names_library(request.name);
+  const bool adapter = is_meant_as_adapter(request.name);
   if (adapter) find_named(kAdapters, "adapter", request.name);
   json setup{
       {"name", request.name}, {"adapter", adapter}, {"device", request.device}, {"op", request.op}};

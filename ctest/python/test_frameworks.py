@@ -123,10 +123,84 @@ def test_a_recycled_buffer_holds_poison_and_not_the_last_answer():
 
 def test_the_xla_adapter_passes(command):
     status, text = command(
-        "attncheck verify jax:xla --device host --dtype fp32 --cases 3 --threads 1"
+        "attncheck verify jax:xla --device host --dtype fp32 --cases 3 --threads 1 "
+        "--where 'mask=none bias_inf=no varlen=none window_left=-1 window_right=-1'"
     )
     assert status == 0, text
     assert " dq " in text
+
+
+def test_the_xla_adapter_passes_on_windows_lengths_and_a_bias():
+    keys = "dtype=fp32 window_left=3 bias=per_head varlen=padded lengths_q=9/4 lengths_k=same"
+    assert attncheck.repro("jax:xla", f"{SMALL} {keys}", **HERE).ok
+
+
+def test_an_fp32_bias_reaches_the_back_end_as_it_is(monkeypatch):
+    seen = set()
+    original = F.scaled_dot_product_attention
+
+    def watched(*args, attn_mask, **options):
+        seen.add((attn_mask.dtype, torch.is_autocast_enabled("cpu")))
+        return original(*args, attn_mask=attn_mask, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    assert attncheck.repro("torch:math", f"{SMALL} bias=full bias.dtype=fp32", **HERE).ok
+    assert seen == {(torch.float32, False)}
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "window_left=3 window_right=1 softcap=2 alibi=random bias=per_head",
+        "causal=top_left alibi=standard mask=keys",
+    ],
+)
+def test_the_flex_adapter_writes_each_option_rightly(monkeypatch, keys):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    assert attncheck.repro("torch:flex", f"{SMALL} tk=20 dtype=fp32 {keys}", **HERE).ok
+
+
+def test_the_gla_example_passes_with_the_gradients_of_both_states():
+    name = f"{EXAMPLES}/pytorch_gla.py:gla"
+    result = attncheck.verify(name, op="gla", cases=20, where="t<=40", domain="t>=1", **HERE)
+    assert result.ok, result
+    assert " dinitial_state " in result.report
+
+
+def test_a_final_state_that_is_cut_from_autograd_fails_its_gradients():
+    def scan(x, g, output_final_state):
+        rows = [x[:, 0]]
+        for t in range(1, x.shape[1]):
+            rows.append(g[:, t].exp() * rows[-1] + x[:, t])
+        return torch.stack(rows, dim=1), rows[-1].detach()
+
+    case = "hgrn t=5 d=8 dtype=fp32"
+    assert attncheck.repro(scan, case, **HERE).ok
+    (failure,) = attncheck.repro(scan, f"{case} final_state=yes", **HERE).failures
+    assert failure.tensor == "dx"
+    assert "final_state!=no->grad=none" in failure.hints[0]
+
+
+def test_an_autotuner_is_held_to_its_first_configuration(tmp_path):
+    triton = pytest.importorskip("triton")
+    seen = set()
+
+    def launch(block, **options):
+        seen.add(block)
+
+    launch.run = launch
+    configs = [triton.Config({"block": n}) for n in (16, 32)]
+    tuner = triton.runtime.Autotuner(launch, [], configs, [], None, None, do_bench=pytest.fail)
+
+    def attention(q, k, v):
+        tuner.run()
+        return sdpa(q, k, v)
+
+    keywords = {"cases": 1, "where": "tq<=9 hkv=hq", "domain": "", "out": tmp_path, **HERE}
+    assert attncheck.verify(attention, autotune=False, **keywords).ok
+    assert seen == {16}
+    assert "first configuration" in (tmp_path / "run.json").read_text()
 
 
 def test_a_jax_function_is_recognised_and_differentiated():

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
+import contextlib
+import importlib
+from collections.abc import Iterator
 from typing import Any
 
-from attncheck._declare import UsageError
 
-
-def hold() -> None:
-    """From now on, each autotuned kernel runs the first configuration that its pruning leaves."""
-    if not importlib.util.find_spec("triton"):
-        raise UsageError("autotune is Triton's, and Triton is not installed")
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Within it, each autotuned kernel runs the first configuration that its pruning leaves."""
     autotuner = importlib.import_module("triton.runtime.autotuner").Autotuner
-    run = getattr(autotuner.run, "__wrapped__", autotuner.run)
+    run = autotuner.run
 
-    @functools.wraps(run)
     def run_first(self: Any, *args: Any, **kwargs: Any) -> Any:
         configs = self.configs
         self.nargs = dict(zip(self.arg_names, args, strict=False))
@@ -28,3 +25,7 @@ def hold() -> None:
             self.configs = configs
 
     autotuner.run = run_first
+    try:
+        yield
+    finally:
+        autotuner.run = run

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
+import importlib.util
 import mmap
 import os
 import re
@@ -14,7 +16,7 @@ from typing import Any
 from attncheck import _autotune
 from attncheck._arguments import Arguments
 from attncheck._binding import Binding
-from attncheck._declare import Unsupported
+from attncheck._declare import Unsupported, UsageError
 from attncheck._frameworks import Backward, Framework, NoBackward
 from attncheck._results import BadResult, Results
 from attncheck._support import Support
@@ -77,8 +79,9 @@ class Server:
         # Only what the function itself raises can be a refusal.
         self._in_function = False
         arrays.prepare(self._autocast)
-        if declared.get("autotune") == "False":
-            _autotune.hold()
+        self._holds_autotuner = declared.get("autotune") == "False"
+        if self._holds_autotuner and not importlib.util.find_spec("triton"):
+            raise UsageError("autotune is Triton's, and Triton is not installed")
 
     def declaration(self) -> Message:
         declared, arrays = self._declared, self._arrays
@@ -94,7 +97,7 @@ class Server:
         has_domain = "domain" in declared
         packages = filter(None, declared.get("packages", "").split(","))
         versions = arrays.versions() | {name: importlib.metadata.version(name) for name in packages}
-        if declared.get("autotune") == "False":
+        if self._holds_autotuner:
             versions["autotune"] = "first configuration"
         notes = [*arrays.notes, "writes around the outputs and buffers that it allocates itself"]
         if arrays.device == "cuda":
@@ -174,7 +177,8 @@ class Server:
 
         if arguments.is_random:
             arrays.seed(arguments.seed)
-        with arrays.poisoned():
+        tuning = _autotune.held() if self._holds_autotuner else contextlib.nullcontext()
+        with tuning, arrays.poisoned():
             self._in_function = True
             outputs, second, backward = arrays.forward(
                 function,
