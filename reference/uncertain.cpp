@@ -126,7 +126,9 @@ void add_half_sums(Sums& sums, const Trace& trace, const Matrix& energy, double 
   const Vector roundings = (sums.terms / interval).ceil();
   // Equal terms round alike, by up to u/2 each: past 64 roundings, z σ alone would not cover that.
   const Vector weight = variance_of(work) * roundings * (roundings / 64).max(1);
-  sums.variance += (trace.span.square() + energy + square(work.min_normal)).colwise() * weight;
+  sums.variance += (trace.span.square() + energy).colwise() * weight;
+  // Below the smallest normal number the step is constant, and equal terms all err by the most.
+  sums.bias.colwise() += roundings * work.u() * work.min_normal;
   sums.overflows |= ((trace.span + kReach * energy.sqrt()) > work.max).any();
 }
 
