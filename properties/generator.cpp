@@ -49,6 +49,17 @@ std::vector<const Dimension*> dimensions_along(const Signature& signature,
   return found;
 }
 
+// An option that can be as large as a size counts tokens. Half the time it then reaches from the
+// end of a sequence to the edge of a tile.
+std::string other_value(Draw& draw, const Case& c, const Option& option) {
+  if (option.most == INT32_MAX && draw.one_in(2)) {
+    const int64_t tokens = c.integer(dimensions_along(draw.signature, {Axis::token}).back()->name);
+    const int64_t edge = 64 * draw.between(1, std::max<int64_t>(tokens / 64, 1));
+    if (tokens > edge + 2) return std::to_string(tokens - edge - draw.pick({0, 1, 1, 2}));
+  }
+  return draw.pick(std::span(option.choices).subspan(1));
+}
+
 // None of the kernel's opt-in options, a few, or about half of them.
 void draw_opt_ins(Draw& draw, Case& c) {
   const auto& taken = draw.kernel.options;
@@ -56,7 +67,7 @@ void draw_opt_ins(Draw& draw, Case& c) {
   const int64_t odds = std::max<int64_t>(2, draw.pick<int64_t>({2, count / 3, count / 2, count}));
   for (const Option& option : draw.signature.options) {
     if (option.opt_in && contains(taken, option.name) && draw.one_in(odds)) {
-      c.keys[option.name] = draw.pick(std::span(option.choices).subspan(1));
+      c.keys[option.name] = other_value(draw, c, option);
     } else if (!option.opt_in && !option.needs.empty()) {
       c.keys[option.name] = draw.pick(option.choices);
     }
