@@ -1,0 +1,2 @@
+attncheck_test(cosine_test reference_test.cpp)
+target_link_libraries(cosine_test PRIVATE attncheck_reference)
