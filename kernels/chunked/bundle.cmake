@@ -1,0 +1,1 @@
+bundle(chunked chunked/chunked.cu)
