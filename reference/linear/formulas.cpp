@@ -120,7 +120,7 @@ void gsa(Slice& x) {
                                  .scale = scale_of(x.c),
                                  .across = true});
   x.give("final_state_k", transposed(scores.final));
-  const Var p = rounded(softmax(rounded(scores.o)));
+  const Var p = rounded(softmax(scores.o));
   x.give("o", carry(x, {.q = p, .k = x["s"], .v = x["v"], .g = x["g"]}, "_v"));
 }
 

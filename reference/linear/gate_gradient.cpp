@@ -6,7 +6,11 @@
 namespace attncheck::linear {
 namespace {
 
-// For each token, half the sum over those that can be in its chunk: they lie on both sides.
+// Most of a term's roundings are those of a score or of a written operand. dq and dk share them, so
+// they cancel like the terms themselves. docs/linear-error-model.md counts those that are left.
+constexpr double kUnshared = 1.0 / 3;
+
+// For each token, the larger sum of the chunk that starts there and the one that ends there.
 Matrix chunk_sums(const Matrix& x, int64_t chunk) {
   const int64_t tokens = x.rows();
   Matrix running = Matrix::Zero(tokens + 1, x.cols());
@@ -14,7 +18,9 @@ Matrix chunk_sums(const Matrix& x, int64_t chunk) {
   Matrix sums(tokens, x.cols());
   for (int64_t t = 0; t < tokens; ++t) {
     const int64_t first = std::max<int64_t>(t - chunk + 1, 0);
-    sums.row(t) = (running.row(std::min(t + chunk, tokens)) - running.row(first)) / 2;
+    sums.row(t) = (running.row(std::min(t + chunk, tokens)) - running.row(t))
+                      .abs()
+                      .max((running.row(t + 1) - running.row(first)).abs());
   }
   return sums;
 }
@@ -76,8 +82,8 @@ Estimate GateGradient::finish(const Vector& last, const Pace& pace, const Energi
   const double periodic = 1 + repeats(s_.likeness->backward) / 64;
   const Vector far =
       periodic * (fp32 * far_ + square(kEpsilon) * dg.value.square().colwise().sum().transpose());
-  dg.variance =
-      (near_ + between + precision_.operand * dg.value.square()).rowwise() + far.transpose();
+  dg.variance = (kUnshared * near_ + between + precision_.operand * dg.value.square()).rowwise() +
+                far.transpose();
 
   const double whole = fp32 * double(tokens);
   dg.run =

@@ -22,7 +22,7 @@ double number(const Case& c, const Option& option) {
 }
 
 // One token of one head: passes over the state and over its two sides, and a kernel's barriers.
-double step_work(double d, double dv) { return 2 * d * dv + 40 * (d + dv) + 1000; }
+double step_work(double d, double dv) { return d * dv + 40 * (d + dv) + 1000; }
 
 double scan_work(const Case& c, double step) {
   const std::string heads = head_dimension(*c.signature);

@@ -10,22 +10,17 @@ namespace {
 constexpr int64_t kNeighbours = 4;    // on each side
 constexpr int64_t kLeastWindow = 64;  // of a cumulative gate
 
-// Row t of a matrix with one column or `size`.
-Vector spread(const Matrix& m, int64_t t, int64_t size) {
-  return m.cols() == 1 ? Vector::Constant(size, m(t, 0)) : Vector(m.row(t));
-}
-
 // The share of its variance that an error keeps at each step, beyond the decay. The covariance P of
 // one column's error follows P ← Φ P Φᵀ + I, with Φ = diag(eᵍ) + b aᵀ.
-Vector erasure(const Scan& s, const Matrix& kept, Direction direction) {
-  const int64_t tokens = kept.rows();
+Vector erasure(const Scan& s, const Pace& pace, Direction direction) {
+  const int64_t tokens = pace.kept.rows();
   const int64_t d = s.k->value.cols();
   Vector retained = Vector::Ones(tokens);
   if (!s.a) return retained;
   Matrix covariance = Eigen::MatrixXd::Identity(d, d);
   for (int64_t step = 0; step < tokens; ++step) {
     const int64_t t = token_at(direction, step, tokens);
-    const Vector decay = spread(kept, t, d);
+    const Vector decay = pace.decay(t, d);
     Vector a = s.a->value.row(t);
     Vector b = (s.b ? s.b : s.k)->value.row(t);
     if (s.is_delta()) a *= decay;
@@ -91,6 +86,7 @@ Precision precision_of(const Scan& s) {
     p.underflow += variance_of(n.work) * square(n.work.min_normal);
     p.format = n.work;
   }
+  p.underflow *= std::max(1.0, square(s.scale));  // which may be applied last
   return p;
 }
 
@@ -101,7 +97,7 @@ Pace pace_of(const Scan& s, const Precision& precision, Direction direction) {
   Pace pace{.kept = g.unaryExpr([](double x) { return std::exp(x); }),
             .noise = Matrix(tokens, g.cols()),
             .recent = Vector::Ones(tokens)};
-  const Vector retained = erasure(s, pace.kept, direction);
+  const Vector retained = erasure(s, pace, direction);
   // A chunk erases none of its own errors, so each lives one chunk longer.
   pace.retained = 1 - (1 - retained) / (1 + double(s.chunk) * (1 - retained));
   const Vector slowest = pace.kept.rowwise().maxCoeff() * pace.retained.sqrt();
@@ -151,24 +147,6 @@ Vector overlap(const Matrix& x, const Matrix& y) {
     if (together > apart) ratios[t] = together / apart;
   }
   return ratios;
-}
-
-Matrix unerased_sums(const Scan& s, const Pace& pace, Direction direction, const Matrix& x,
-                     const Matrix& k, const Matrix& v) {
-  // A term that fades at this rate counts for 3/2 chunks where terms add up, and 3/4 in energy.
-  const double fading = 1 - 2 / (3 * double(s.chunk));
-  Matrix state = Matrix::Zero(v.cols(), k.cols());
-  Matrix sums(v.rows(), v.cols());
-  for (int64_t step = 0; step < v.rows(); ++step) {
-    const int64_t t = token_at(direction, step, v.rows());
-    const Vector decay = fading * spread(pace.kept, t, k.cols());
-    for (int64_t j = 0; j < v.cols(); ++j) {
-      state.row(j) += v(t, j) * k.row(t);
-      sums(t, j) = (state.row(j) * x.row(t)).sum();
-      state.row(j) *= decay.transpose();
-    }
-  }
-  return sums;
 }
 
 }  // namespace attncheck::linear

@@ -33,6 +33,10 @@ struct Pace {
   Vector recent;      // the share of an error along the keys that is not yet erased
   double memory = 1;  // the most tokens that the state remembers
   double drift = 0;   // the relative bias of its oldest part
+
+  [[nodiscard]] Vector decay(int64_t t, int64_t channels) const {
+    return kept.cols() == 1 ? Vector::Constant(channels, kept(t, 0)) : Vector(kept.row(t));
+  }
 };
 
 Pace pace_of(const Scan& s, const Precision& precision, Direction direction);
@@ -40,9 +44,5 @@ Pace pace_of(const Scan& s, const Precision& precision, Direction direction);
 // For each token, (x·y)² / Σ x²y² over the y of its neighbours: about 1 for centred rows, and up to
 // their length for rows with a common mean.
 Vector overlap(const Matrix& x, const Matrix& y);
-
-// Σ (x·k) v over about one chunk of decayed tokens, of which none is erased.
-Matrix unerased_sums(const Scan& s, const Pace& pace, Direction direction, const Matrix& x,
-                     const Matrix& k, const Matrix& v);
 
 }  // namespace attncheck::linear

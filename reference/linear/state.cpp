@@ -2,6 +2,7 @@
 #include "reference/linear/state.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 namespace attncheck::linear {
 namespace {
@@ -18,8 +19,13 @@ State::State(const Estimate& initial, const Pace& pace, const Precision& precisi
       energies_{Matrix::Zero(pace.kept.rows(), initial.value.cols()),
                 Matrix::Zero(pace.kept.rows(), initial.value.cols())},
       fresh_(initial.value.rows()),
+      peaks_(Vector::Zero(initial.value.cols())),
       scratch_(3, std::max(initial.value.rows(), initial.value.cols())) {
   now_.variance += precision.operand * now_.value.square();
+}
+
+double State::largest() const {
+  return std::max(std::sqrt(peaks_.maxCoeff()), now_.value.abs().maxCoeff());
 }
 
 void State::decay(int64_t t) {
@@ -36,6 +42,7 @@ void State::decay(int64_t t) {
   }
   double* value2 = &energies_.value2(t, 0);
   double* variance = &energies_.variance(t, 0);
+  double* peaks = peaks_.data();
   const double share = 1 / double(dv);
   for (int64_t j = 0; j < dv; ++j) {
     double* s = &now_.value(j, 0);
@@ -43,6 +50,7 @@ void State::decay(int64_t t) {
 #pragma omp simd
     for (int64_t i = 0; i < d; ++i) {
       const double s2 = square(s[i]);
+      peaks[i] = s2 > peaks[i] ? s2 : peaks[i];
       value2[i] += share * s2;
       variance[i] += share * w[i];
       w[i] = retained[i] * w[i] + noise[i] * s2;
@@ -73,6 +81,14 @@ void State::write(const Estimate& k, const Estimate& v, int64_t t) {
       w[i] += by_value2[i] * value2 + by_variance[i] * variance;
     }
   }
+}
+
+void State::leak(const Estimate& k, const Matrix& variance, int64_t t) {
+  const double slowest = pace_.kept.row(t).maxCoeff();
+  if (pace_.kept.cols() == 1 || slowest == 0) return;
+  auto weights = scratch_.row(0).head(now_.value.cols());
+  weights = k.value.row(t).square() * (1 - (pace_.kept.row(t) / slowest).square());
+  for (int64_t j = 0; j < now_.value.rows(); ++j) now_.variance.row(j) += variance(t, j) * weights;
 }
 
 void State::read(Reading& reading, int64_t t) {

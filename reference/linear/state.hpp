@@ -30,12 +30,18 @@ class State {
   void decay(int64_t t);
   // S += k vᵀ
   void write(const Estimate& k, const Estimate& v, int64_t t);
+  // An error that was read from slow channels is written along k to fast ones too. In channels as
+  // slow as the slowest, that is the erasure which the pace accounts for.
+  void leak(const Estimate& k, const Matrix& variance, int64_t t);
   void read(Reading& reading, int64_t t);
 
   // The part of the last Sᵀx's variance that the state's own error has no share in.
   [[nodiscard]] const Vector& fresh() const { return fresh_; }
+  [[nodiscard]] const Precision& precision() const { return precision_; }
   [[nodiscard]] const Estimate& now() const { return now_; }
   [[nodiscard]] const Energies& energies() const { return energies_; }
+  // Of any element so far.
+  [[nodiscard]] double largest() const;
 
  private:
   const Pace& pace_;
@@ -43,6 +49,7 @@ class State {
   Estimate now_;  // [dv, d]
   Energies energies_;
   Vector fresh_;
+  Vector peaks_;    // the largest square in each key channel
   Matrix scratch_;  // three rows, each as long as the longer side
 };
 

@@ -41,7 +41,7 @@ Var apply(Var x, Function function, double value_unit = 0, double slope_unit = 0
 
 double logistic(double x) { return 1 / (1 + std::exp(-x)); }
 
-// If no score moves by more than its reach R, log pᵢ moves by at most Rᵢ + Σ p R. The largest
+// By Jensen's inequality, errors δ in the scores raise log pᵢ by at most δᵢ − Σ p δ. The largest
 // weight changes by no more than the others do together.
 void softmax_row(const Estimate& x, int64_t row, Estimate& p) {
   Eigen::Index top = 0;
@@ -51,7 +51,9 @@ void softmax_row(const Estimate& x, int64_t row, Estimate& p) {
   const Vector value = log_p.exp();
   const Vector reach =
       kReach * (x.variance.row(row) + square(2 * kEpsilon) * x.value.row(row).square()).sqrt();
-  const Vector highest = (log_p + reach + (value * reach).sum()).min(std::log(kReach / 2)).exp();
+  const Vector highest = (log_p + (reach.square() + (value * reach).square().sum()).sqrt())
+                             .min(std::log(kReach / 2))
+                             .exp();
   Vector sigma = (highest - value) / kReach;
   sigma[top] =
       std::min(sigma[top], sigma.head(top).sum() + sigma.tail(sigma.size() - top - 1).sum());
