@@ -126,13 +126,13 @@ ATTNCHECK_KERNEL void keys_kernel(const Params p) {
   store_tile(problem.dv, own, 0, dv);
 }
 
-ATTNCHECK_KERNEL void clear_dbias_kernel(const View sums) {
+static ATTNCHECK_KERNEL void clear_dbias_kernel(const View sums) {
   if (assigned_row() >= sums.rows()) return;
   const Row row = sums.row(assigned_row());
   for (int c = assigned_column(); c < sums.columns(); c += kRowLanes) sums.store(row, c, 0);
 }
 
-ATTNCHECK_KERNEL void round_dbias_kernel(const PackParams p) {
+static ATTNCHECK_KERNEL void round_dbias_kernel(const PackParams p) {
   if (assigned_row() >= p.to.rows()) return;
   const Row row = p.to.row(assigned_row());
   for (int c = assigned_column(); c < p.to.columns(); c += kRowLanes) {

@@ -80,7 +80,7 @@ struct UnitGradientParams {
 
 // dx = (dy - y (y . dy)) / |x|. A vector below the least norm has no direction to turn and gets 0:
 // 1e12 dy would be infinite in fp16.
-ATTNCHECK_KERNEL void unit_gradient_kernel(const UnitGradientParams p) {
+static ATTNCHECK_KERNEL void unit_gradient_kernel(const UnitGradientParams p) {
   const Group group = assigned_group(p.x, p.groups);
   const float* dy = p.dy.address<float>(group.row);
   float along = 0;
