@@ -140,6 +140,20 @@ def gated_delta(
     return o, states if output_final_state else None
 
 
+def slots(q, k, v, s, g, initial_state=None, output_final_state=False):
+    """GSA, whose states come and go as a pair."""
+    q, k, v, s, g = (x.astype(np.float64) for x in (q, k, v, s, g))
+    keys, values = initial_state or (0, 0)
+    o = np.empty_like(v)
+    for t in range(q.shape[1]):
+        decay = np.exp(g[:, t])
+        keys = keys * decay[:, :, None] + k[:, t, ..., None] * s[:, t, :, None]
+        values = values * decay[..., None] + s[:, t, ..., None] * v[:, t, :, None]
+        p = np.exp(np.einsum("bhk,bhkm->bhm", q[:, t], keys) * q.shape[3] ** -0.5)
+        o[:, t] = np.einsum("bhm,bhmv->bhv", p / p.sum(2, keepdims=True), values)
+    return o, [keys, values]
+
+
 def scan(x, g):
     """It returns its last state without being asked."""
     o = np.zeros((len(x), x.shape[1] + 1, x.shape[2]))

@@ -69,6 +69,12 @@ def test_a_gpu_back_end_is_not_run_on_the_host():
         attncheck.verify("torch:cudnn", **HERE)
 
 
+@pytest.mark.parametrize("name", ["fla:chunk_gla", "flash_attn:fa4_varlen", "torch:varlen"])
+def test_an_adapter_that_cannot_run_here_says_what_it_needs(name):
+    with pytest.raises(attncheck.Unavailable, match="needs"):
+        attncheck.verify(name, **HERE)
+
+
 def test_apply_is_called_by_position_and_its_gradients_are_judged():
     (failure,) = attncheck.repro(WrongGradient.apply, SMALL, **HERE).failures
     assert failure.tensor == "dk"
@@ -83,6 +89,24 @@ def test_a_forward_only_function_passes_and_says_so_unless_it_declares_a_backwar
     assert result.ok, result
     assert "gradients: its output is not connected to autograd" in result.report
     assert attncheck.repro(attention, SMALL, backward=True, **HERE).verdict == "fail"
+
+
+def test_a_declared_refusal_of_the_backward_pass_leaves_the_forward_verdict():
+    def stop(gradient):
+        raise RuntimeError("not on this GPU")
+
+    def attention(q, k, v):
+        o = sdpa(q, k, v)
+        if o.requires_grad:
+            o.register_hook(stop)
+        return o
+
+    keywords = {"cases": 3, "where": "tq<=9 hkv=hq", "domain": "", "backward": True, **HERE}
+    result = attncheck.verify(attention, refusals="this GPU", **keywords)
+    assert result.ok, result
+    assert "backward refused" in result.report
+    assert "not on this GPU" in result.report
+    assert attncheck.repro(attention, SMALL, domain="", **HERE).verdict == "fail"
 
 
 def test_autocast_is_real():

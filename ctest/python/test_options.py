@@ -104,6 +104,11 @@ def test_a_function_with_the_parameters_of_fla(tmp_path):
     assert not re.search("beta_sigmoid|gate_in_kernel|transposed_state|padded", cases)
 
 
+def test_two_states_are_a_pair():
+    case = "gsa b=2 h=3 t=5 d=8 dv=4 m=16 dtype=fp32 initial_state=given final_state=yes"
+    assert attncheck.repro(kernels.slots, case).ok
+
+
 def test_a_state_that_is_returned_unasked_is_judged(tmp_path):
     keywords = QUICK | {"where": "t<=40 t>=2 dtype=fp32", "cases": 12, "domain": ""}
     assert "final_state" not in passed_cases(kernels.scan_without_state, tmp_path, **keywords)[1]

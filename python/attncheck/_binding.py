@@ -48,6 +48,8 @@ TUPLES = {
     "local_window_size": ("window_left", "window_right"),
     "initial_state": ("initial_state_k", "initial_state_v"),
 }
+# Options that bring tensors, and that a function may want to be told all the same.
+_BESIDE_TENSORS = ("page", "gate_in_kernel")
 # What True means for a parameter of this name. For any other, it is the option's second choice.
 _TRUE_MEANS = {"is_causal": "top_left"}
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -81,7 +83,7 @@ def _offered(operator: Operator) -> list[str]:
     names = list(operator.inputs)
     for name, option in operator.options.items():
         # An option that brings a tensor shows in that tensor.
-        shown = operator.brought_by(name, "input", "index") and name not in _ALIASES
+        shown = operator.brought_by(name, "input", "index") and name not in _BESIDE_TENSORS
         if not option["of_inputs"] and not shown and name not in names:
             names.append(name)
     names += [f"max_seqlen{suffix}" for suffix in operator.ragged]

@@ -154,7 +154,7 @@ class Server:
         elif _DEVICE_ERROR.search(message) or not self._in_function or _is_slip(error):
             status = "error"
         elif (refusals := self._declared.get("refusals")) and re.search(refusals, message):
-            status = "unsupported"
+            status, message = "unsupported", message.partition(": ")[2]
         else:
             status = "exception"
         reply = {"status": status, "message": message}

@@ -53,6 +53,8 @@ def adapter(name: str, device: str) -> Callable[..., Any]:
         raise Unavailable(f"it needs fla-core, and there is no module {error.name}") from None
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("dt_bias") is not None:  # KDA's has no axis of heads
+            kwargs["dt_bias"] = kwargs["dt_bias"].flatten()
         return function(*args, **kwargs)
 
     vars(kernel)["__signature__"] = _signature(function, name)
@@ -60,6 +62,8 @@ def adapter(name: str, device: str) -> Callable[..., Any]:
         op=_OPERATORS.get(family, family),
         domain="b>=1 t>=1 " + _LIMITS.get(name, ""),
         refusals=_REFUSALS,
+        # Triton multiplies fp32 tiles in tf32.
+        profile="tf32" if name.startswith("chunk_") and family != "hgrn" else "default",
         backward=name not in _FORWARD_ONLY,
         compiles=True,
         workers=8,
