@@ -8,6 +8,8 @@
 namespace attncheck::linear {
 namespace {
 
+constexpr int64_t kNeighbours = 4;  // on each side
+
 struct Number {
   double value;
   double variance;
@@ -62,11 +64,15 @@ Estimate filled(int64_t rows, int64_t columns, double value) {
   return exact(Matrix::Constant(rows, columns, value));
 }
 
+// Errors along one factor's mean add up over the channels only as far as the other has a mean too.
 Estimate product(const Estimate& a, const Estimate& b) {
-  return combine(a, b, [](Number x, Number y) {
+  Estimate out = combine(a, b, [](Number x, Number y) {
     return Number{x.value * y.value,
                   square(x.value) * y.variance + x.variance * (square(y.value) + y.variance)};
   });
+  if (a.value.cols() == b.value.cols())
+    out.aligned = 1 + std::sqrt((a.aligned - 1) * (b.aligned - 1));
+  return out;
 }
 
 Estimate scaled(Estimate x, double factor) {
@@ -92,6 +98,27 @@ Estimate reshaped(Estimate x, int64_t rows, int64_t columns) {
   }
   if (x.value.rows() == rows && x.value.cols() == columns) return x;
   return sum(filled(rows, columns, 0), x);
+}
+
+Vector overlap(const Matrix& x, const Matrix& y) {
+  const int64_t tokens = x.rows();
+  Vector ratios = Vector::Ones(tokens);
+  for (int64_t t = 0; t < tokens && x.cols() > 1; ++t) {
+    double together = 0;
+    double apart = 0;
+    for (int64_t s = std::max<int64_t>(t - kNeighbours, 0); s < tokens && s <= t + kNeighbours;
+         ++s) {
+      if (s == t) continue;
+      together += square((x.row(t) * y.row(s)).sum());
+      apart += (x.row(t) * y.row(s)).square().sum();
+    }
+    if (together > apart) ratios[t] = together / apart;
+  }
+  return ratios;
+}
+
+double mean_overlap(const Matrix& x, const Matrix& y) {
+  return x.rows() > 0 ? overlap(x, y).mean() : 1;
 }
 
 void add_rounding(Estimate& x, const Format& format) {

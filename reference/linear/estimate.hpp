@@ -15,7 +15,7 @@ struct Estimate {
   Matrix value;
   Matrix variance;
   double run = 1;      // how many successive tokens may share an error
-  double aligned = 1;  // how many channels of a token may
+  double aligned = 1;  // how many channels of a token may, or share a mean: see `overlap`
 };
 
 Estimate exact(Matrix value);
@@ -33,6 +33,11 @@ Estimate reshaped(Estimate x, int64_t rows, int64_t columns);
 inline double summed_variance(double variances, double alike, double total, double energy) {
   return variances * std::max(alike, energy > 0 ? square(total) / energy / 3 : 0);
 }
+
+// For each token, (x·y)² / Σ x²y² over the y of its neighbours: about 1 for centred rows, and up to
+// their length for rows with a common mean.
+Vector overlap(const Matrix& x, const Matrix& y);
+double mean_overlap(const Matrix& x, const Matrix& y);
 
 void add_rounding(Estimate& x, const Format& format);
 // Whether a kernel's value of any element can exceed that size.

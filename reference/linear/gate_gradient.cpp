@@ -38,9 +38,12 @@ GateGradient::GateGradient(const Scan& s, const Precision& precision)
       near_(steps_),
       far_(Vector::Zero(steps_.cols())) {}
 
-void GateGradient::add(const Matrix& x, const Estimate& dx, double sign, bool before) {
+void GateGradient::add(const Estimate& x, const Estimate& dx, double sign, bool before) {
   const int64_t tokens = steps_.rows();
-  const Estimate terms = reshaped(product(exact(x), dx), tokens, steps_.cols());
+  // An error of x itself is in every term alike, and cancels with them.
+  Estimate factor = exact(x.value);
+  factor.aligned = x.aligned;
+  const Estimate terms = reshaped(product(factor, dx), tokens, steps_.cols());
   s_.g->tape->check_range(terms, kFp32);
   const int64_t count = std::max<int64_t>(tokens - int(before), 0);
   steps_.topRows(count) += sign * terms.value.bottomRows(count);

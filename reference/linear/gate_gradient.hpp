@@ -11,7 +11,7 @@ class GateGradient {
 
   // A vector on the state's key side, times its own gradient: `sign` is 1 for one that reads the
   // state and −1 for one that is written. `before`: it does so before its token's decay.
-  void add(const Matrix& x, const Estimate& dx, double sign, bool before);
+  void add(const Estimate& x, const Estimate& dx, double sign, bool before);
 
   // `last` is Σ S dS over each key channel's row of the final state. `alike` is how many elements
   // of the two states may share an error.

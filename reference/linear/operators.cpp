@@ -48,7 +48,7 @@ std::vector<Mistake> mistakes(const Case& c) {
   if (has_option(c, "gates") || c.signature->name == "retention") {
     all.push_back({"a gate that also decays its own token", c.with(kDecaysOwnToken, 1)});
   }
-  if (has_option(c, "scale")) {
+  if (has_option(c, "scale") && !c.meets({"normalize"})) {
     if (c.text("scale") != "default") all.push_back({"scale=default", c.without("scale")});
     if (scale_of(c) != 1) all.push_back({"scale=1", c.with("scale", 1)});
   }

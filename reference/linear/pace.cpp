@@ -7,7 +7,6 @@
 namespace attncheck::linear {
 namespace {
 
-constexpr int64_t kNeighbours = 4;    // on each side
 constexpr int64_t kLeastWindow = 64;  // of a cumulative gate
 
 // The share of its variance that an error keeps at each step, beyond the decay. The covariance P of
@@ -130,23 +129,6 @@ Pace pace_of(const Scan& s, const Precision& precision, Direction direction) {
     if (s.a) pace.recent[t] = std::min(1.0, 2 * double(s.chunk) / age);
   }
   return pace;
-}
-
-Vector overlap(const Matrix& x, const Matrix& y) {
-  const int64_t tokens = x.rows();
-  Vector ratios = Vector::Ones(tokens);
-  for (int64_t t = 0; t < tokens && x.cols() > 1; ++t) {
-    double together = 0;
-    double apart = 0;
-    for (int64_t s = std::max<int64_t>(t - kNeighbours, 0); s < tokens && s <= t + kNeighbours;
-         ++s) {
-      if (s == t) continue;
-      together += square((x.row(t) * y.row(s)).sum());
-      apart += (x.row(t) * y.row(s)).square().sum();
-    }
-    if (together > apart) ratios[t] = together / apart;
-  }
-  return ratios;
 }
 
 }  // namespace attncheck::linear

@@ -1,5 +1,5 @@
 // What a scan's error depends on beside its state: the precision, how long errors are remembered,
-// and how alike the tokens are.
+// and which tokens repeat.
 #pragma once
 
 #include "reference/linear/scan.hpp"
@@ -40,9 +40,5 @@ struct Pace {
 };
 
 Pace pace_of(const Scan& s, const Precision& precision, Direction direction);
-
-// For each token, (x·y)² / Σ x²y² over the y of its neighbours: about 1 for centred rows, and up to
-// their length for rows with a common mean.
-Vector overlap(const Matrix& x, const Matrix& y);
 
 }  // namespace attncheck::linear

@@ -59,8 +59,7 @@ class Recurrence {
         sweep, [&](int64_t t) { sweep.read(dq, t); }, [&](int64_t t) { sweep.read(da, t); });
     if (s_.a) pass_on(s_.a, sweep.finish(std::move(da)), dg, 1, !s_.is_delta());
     Estimate d_query = sweep.finish(std::move(dq), true);
-    dg.add(s_.across ? d_o.value : s_.q->value, s_.across ? *result_.o : d_query, 1,
-           s_.reads_before);
+    dg.add(s_.across ? d_o : *s_.q, s_.across ? *result_.o : d_query, 1, s_.reads_before);
     s_.q->add_gradient(std::move(d_query));
 
     const Pair arriving = output_pair(d_o);
@@ -190,7 +189,7 @@ class Recurrence {
   }
 
   static void pass_on(Var x, Estimate dx, GateGradient& dg, double sign, bool before) {
-    dg.add(x->value, dx, sign, before);
+    dg.add(*x, dx, sign, before);
     x->add_gradient(std::move(dx));
   }
 

@@ -81,6 +81,7 @@ Var load(const Window& w, const Array& array, int64_t batch, Slice& x) {
     }
   }
   e.variance = e.value.square().min(kFlushVariance);
+  e.aligned = w.by_token ? mean_overlap(e.value, e.value) : double(w.columns);
   if (w.cast) {
     x.tape.check_range(e, x.tape.numerics.work);
     add_rounding(e, x.tape.numerics.work);

@@ -27,10 +27,6 @@ double largest_norm(const Matrix& rows) {
   return rows.size() > 0 ? std::sqrt(rows.square().rowwise().sum().maxCoeff()) : 0;
 }
 
-double mean_overlap(const Matrix& x, const Matrix& y) {
-  return x.rows() > 0 ? overlap(x, y).mean() : 1;
-}
-
 Sweep::Sweep(const Scan& s, const Estimate& initial, const Pace& pace, const Precision& precision,
              std::vector<Pair> pairs)
     : State(initial, pace, precision), s_(s), pairs_(std::move(pairs)) {}

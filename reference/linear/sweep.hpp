@@ -8,7 +8,6 @@ namespace attncheck::linear {
 inline Side opposite(Side side) { return side == Side::key ? Side::value : Side::key; }
 
 double largest_norm(const Matrix& rows);
-double mean_overlap(const Matrix& x, const Matrix& y);
 
 // What a sweep writes: S += k vᵀ.
 struct Pair {

@@ -160,6 +160,7 @@ Var power(Var x, double exponent) {
 
 Var softmax(Var x) {
   Estimate weights = *x;
+  weights.aligned = double(x->value.cols());
   for (int64_t row = 0; row < x->value.rows(); ++row) softmax_row(*x, row, weights);
   const Var p = x->tape->leaf(std::move(weights));
   x->tape->backward_steps.emplace_back([x, p] {

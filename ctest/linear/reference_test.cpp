@@ -1,0 +1,204 @@
+// Proves the linear family's values: against FLA's and Mamba's own functions, by finite
+// differences, and by running each equivalent on the reference itself.
+#include <gtest/gtest.h>
+#include <sys/resource.h>
+
+#include <cmath>
+
+#include "ctest/support/command.hpp"
+#include "fixtures/inputs.hpp"
+#include "fixtures/text.hpp"
+#include "reference/linear/operators.hpp"
+
+namespace attncheck {
+namespace {
+
+Expectations evaluate(const Case& c, const Arrays& inputs, int threads = 1) {
+  return operator_of(c).evaluate(c, inputs, numerics_for(c, "default"), threads);
+}
+
+Arrays values(const Case& c, const Arrays& inputs) {
+  Arrays all;
+  for (auto& [name, expected] : evaluate(c, inputs)) all[name] = std::move(expected.value);
+  return all;
+}
+
+double distance(const Array& got, const Array& want) {
+  double most = got.shape == want.shape ? 0 : INFINITY;
+  for (int64_t i = 0; i < want.size() && std::isfinite(most); ++i) {
+    const double apart = std::abs(got.values[i] - want.values[i]) / (1 + std::abs(want.values[i]));
+    if (!(apart <= most)) most = apart;
+  }
+  return most;
+}
+
+// Each operator twice, small: plain, and with grouped heads and every option that is yes or no.
+std::vector<Case> small_cases() {
+  const std::map<std::string, int64_t> sizes{{"b", 2},  {"h", 2}, {"t", 5}, {"d", 3},
+                                             {"dv", 2}, {"m", 4}, {"n", 2}};
+  std::vector<Case> cases;
+  for (const Operator* op : linear_operators()) {
+    Case c{.signature = &op->signature};
+    for (const auto& dimension : op->signature.dimensions) {
+      if (sizes.contains(dimension.name)) c = c.with(dimension.name, sizes.at(dimension.name));
+    }
+    cases.push_back(c);
+    for (const Option& option : op->signature.options) {
+      if (option.choices[0] == "no") c = c.with(option.name, "yes");
+      if (option.name == "gates") c = c.with("gates", "usual");
+    }
+    if (op->signature.dimensions[2].name == "hv") c = c.with("hv", 4);
+    cases.push_back(c.with("initial_state", "given"));
+  }
+  return cases;
+}
+
+Case ragged(const Case& c) {
+  return c.with("b", 3).with("varlen", "packed").with("lengths", "3/0/5");
+}
+
+TEST(LinearReference, MatchesFlaAndMamba) {
+  std::vector<std::pair<Case, Arrays>> goldens;
+  for (const auto& line : read_lines(test::source_dir() / "fixtures/golden/linear.txt")) {
+    const auto words = split(line);
+    if (words[0] == "case") goldens.emplace_back(parse_case(line.substr(5)), Arrays{});
+    if (words[0] == "case" || words[0] == "#") continue;
+    auto& [c, tensors] = goldens.back();
+    auto& numbers = (tensors[words[0]] = Array(c.shape(c.operand(words[0])))).values;
+    ASSERT_EQ(numbers.size() + 1, words.size()) << c.line() << ": " << words[0];
+    std::transform(words.begin() + 1, words.end(), numbers.begin(),
+                   [](const auto& x) { return std::stod(x); });
+  }
+  ASSERT_EQ(goldens.size(), linear_operators().size() + 1);
+  for (const auto& [c, tensors] : goldens) {
+    ASSERT_EQ(tensors.size(), c.operands().size()) << c.line();
+    for (const auto& [name, got] : values(c, tensors)) {
+      EXPECT_LT(distance(got, tensors.at(name)), 1e-6) << c.line() << ": " << name;
+    }
+  }
+}
+
+// Σ output · its arriving gradient
+double loss(const Case& c, const Arrays& inputs) {
+  double sum = 0;
+  for (const auto& [name, output] : values(c.with("grad", "none"), inputs)) {
+    for (int64_t i = 0; i < output.size(); ++i)
+      sum += output.values[i] * inputs.at("d" + name).values[i];
+  }
+  return sum;
+}
+
+TEST(LinearReference, GradientsMatchFiniteDifferences) {
+  constexpr double kStep = 1e-5;
+  for (const Case& dense : small_cases()) {
+    const Case c = dense.meets({"initial_state"}) ? ragged(dense) : dense;
+    Arrays inputs = make_inputs(c);
+    const Arrays got = values(c, inputs);
+    for (auto& [name, input] : inputs) {
+      if (c.operand(name).is_backward()) continue;
+      Array want(input.shape);
+      for (int64_t i = 0; i < input.size(); ++i) {
+        const double x = input.values[i];
+        for (const double step : {kStep, -kStep}) {
+          input.values[i] = x + step;
+          want.values[i] += loss(c, inputs) / (2 * step);
+        }
+        input.values[i] = x;
+      }
+      EXPECT_LT(distance(got.at("d" + name), want), 1e-7) << c.line() << ": " << name;
+    }
+  }
+}
+
+TEST(LinearReference, GivesTheSameBitsOnAnyNumberOfThreads) {
+  for (const Case& small : small_cases()) {
+    const Case c = small.with("t", 130).with("b", 3);
+    const Arrays inputs = make_inputs(c);
+    const Expectations one = evaluate(c, inputs);
+    for (const auto& [name, many] : evaluate(c, inputs, 3)) {
+      const Expected& same = one.at(name);
+      EXPECT_TRUE(many.value.values == same.value.values &&
+                  many.sigma.values == same.sigma.values && many.bias.values == same.bias.values)
+          << c.line() << ": " << name;
+    }
+  }
+}
+
+// A bound that is NaN would let anything pass.
+TEST(LinearReference, BoundsAreFiniteAtEveryEdge) {
+  for (const Case& small : small_cases()) {
+    std::vector<Case> cases{small.with("t", 0), small.with("t", 1), small.with("b", 0),
+                            ragged(small)};
+    for (const char* pattern : {"huge", "negative", "largest", "subnormal", "zeros"}) {
+      cases.push_back(small.with("inputs", pattern).with("gates", "mixed").with("t", 70));
+    }
+    cases.push_back(small.with("gain", 0));
+    for (const Case& c : cases) {
+      for (const auto& [name, x] : evaluate(c, make_inputs(c))) {
+        for (int64_t i = 0; i < x.value.size(); ++i) {
+          ASSERT_TRUE(std::isfinite(x.value.values[i] + x.sigma.values[i] + x.bias.values[i]))
+              << c.line() << ": " << name;
+        }
+      }
+    }
+  }
+}
+
+TEST(LinearReference, ACutSequenceEqualsTheWholeUnlessItsStateIsLost) {
+  const RunKernel forgetful = [](const Case& c, Arrays inputs) {
+    for (auto& [name, array] : inputs) {
+      if (name.find("state") != std::string::npos) array = Array(array.shape);
+    }
+    return values(c, inputs);
+  };
+  for (const Case& small : small_cases()) {
+    const Case c = small.without("normalize");
+    const Arrays inputs = make_inputs(c);
+    const Arrays whole = values(c, inputs);
+    const Equivalent cut = operator_of(c).equivalents(c).back();
+    ASSERT_EQ(cut.name, "cut");
+    Arrays right = whole;
+    Arrays wrong = whole;
+    cut.redo(values, inputs, right);
+    cut.redo(forgetful, inputs, wrong);
+    for (const auto& [name, array] : whole) {
+      EXPECT_LT(distance(right.at(name), array), 1e-12) << c.line() << ": " << name;
+      if (!c.axes(c.operand(name)).starts_with("b")) continue;
+      EXPECT_TRUE(!c.meets({"initial_state"}) || distance(wrong.at(name), array) > 1e-4)
+          << c.line() << ": " << name;
+    }
+  }
+}
+
+TEST(LinearReference, EachMistakeChangesTheOutput) {
+  for (const Case& c : small_cases()) {
+    const Arrays inputs = make_inputs(c);
+    for (const Mistake& mistake : operator_of(c).mistakes(c)) {
+      EXPECT_GT(distance(values(mistake.instead, inputs).at("o"), values(c, inputs).at("o")), 1e-4)
+          << c.line() << ": " << mistake.description;
+    }
+  }
+}
+
+TEST(LinearReference, StaysStableUnderGainsAndBroadcasts) {
+  for (const std::string change :
+       {"delta_rule gain=300", "delta_rule k.stride_d=0", "rwkv7 gates=zero",
+        "rwkv7 gates=zero a.stride_t=0", "rwkv7 gates=zero b.stride_d=0",
+        "rwkv7 gates=zero inputs=repeats"}) {
+    const Case c = parse_case(change + " t=3000 d=4 grad=none final_state=yes");
+    const Array state = values(c, make_inputs(c)).at("final_state");
+    for (const double x : state.values) EXPECT_LT(std::abs(x), 1e4) << change;
+  }
+}
+
+// A state for every token would take 1 GiB.
+TEST(LinearReference, KeepsNoStatesForItsBackwardPass) {
+  const Case c = parse_case("simple_gla t=32768 d=64");
+  EXPECT_EQ(evaluate(c, make_inputs(c)).size(), 5);
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  EXPECT_LT(usage.ru_maxrss, 900 << 10);
+}
+
+}  // namespace
+}  // namespace attncheck
