@@ -20,15 +20,21 @@ TEST(Recurrent, SumsOverTilesWithEveryOption) {
   const std::string states =
       " b=3 t=7 varlen=packed lengths=7/0/4 initial_state=given final_state=yes";
   for (const std::string line : {
-           "kda hv=2 d=255 dv=97 l2norm=yes beta_sigmoid=yes gate_in_kernel=yes "
-           "transposed_state=yes",
-           "rwkv6 d=576 dv=33",
+           "kda hv=2 d=255 dv=97 l2norm=yes beta_sigmoid=yes gate_in_kernel=yes",
+           "rwkv6 d=576 dv=33 transposed_state=yes",
            "linear_attention d=5 dv=256 normalize=yes",
            "gsa d=5 dv=99 m=257",
            "hgrn d=600",
            "selective_scan d=300 n=5 D=yes z=yes delta_bias=yes delta_softplus=yes",
        }) {
     const auto ran = repro(line + states + " dtype=fp32");
+    EXPECT_EQ(ran.status, 0) << ran;
+  }
+}
+
+TEST(Recurrent, NormalisesRowsWhoseSquaresOverflow) {
+  for (const std::string gain : {"q.gain=1e20", "k.gain=1e20"}) {
+    const auto ran = repro("kda t=9 d=128 dv=8 dtype=fp32 l2norm=yes " + gain);
     EXPECT_EQ(ran.status, 0) << ran;
   }
 }

@@ -136,7 +136,7 @@ ATTNCHECK_DEVICE void reverse_stretch(const Scan& s, const Column& column, int64
   }
 }
 
-ATTNCHECK_KERNEL void adjoint_kernel(const Scan s) {
+static ATTNCHECK_KERNEL void adjoint_kernel(const Scan s) {
   Strip* gradient = &shared_memory<Strip>();
   for (int64_t tile = 0; tile < s.tiles; ++tile) {
     const Column column = Column::of(s, block_index().x, tile);

@@ -7,19 +7,39 @@
 namespace attncheck::inline ATTNCHECK_TARGET {
 namespace linear::recurrent {
 
-ATTNCHECK_DEVICE float row_l2norm_factor(const View& x, Row row) {
-  return l2norm_factor(sum_of(x.columns(), [&](int i) {
-    const float element = x.load(row, i);
-    return element * element;
-  }));
+// Multiplies by a row's l2norm factor. That comes in two parts, since the squares of a long row
+// overflow and its factor is subnormal.
+struct L2norm {
+  float shrink;
+  float factor;
+
+  ATTNCHECK_DEVICE static L2norm of(const View& x, Row row) {
+    const auto squares = [&](float shrink) {
+      return sum_of(x.columns(), [&](int i) {
+        const float element = x.load(row, i) * shrink;
+        return element * element;
+      });
+    };
+    const float plain = squares(1);
+    if (plain < kInfinity) return {1, l2norm_factor(plain)};
+    return {0x1p-70F, 1 / __builtin_sqrtf(squares(0x1p-70F))};
+  }
+
+  ATTNCHECK_DEVICE float operator()(float x) const { return x * shrink * factor; }
+};
+
+// to = scale l2norm(row)
+ATTNCHECK_DEVICE void load_l2norm(const View& x, Row row, float scale, const Vector& to) {
+  const L2norm norm = L2norm::of(x, row);
+  to.set([&](int i) { return scale * norm(x.load(row, i)); });
 }
 
 // Turns the gradient of a normalised row into that of the row.
 ATTNCHECK_DEVICE void undo_l2norm(const View& x, Row row, const Vector& dy) {
-  const float factor = row_l2norm_factor(x, row);
-  const auto y = [&](int i) { return x.load(row, i) * factor; };
+  const L2norm norm = L2norm::of(x, row);
+  const auto y = [&](int i) { return norm(x.load(row, i)); };
   const float along = sum_of(dy.size, [&](int i) { return y(i) * dy[i]; });
-  dy.set([&](int i) { return l2norm_gradient(y(i), dy[i], along, factor); });
+  dy.set([&](int i) { return l2norm_gradient(y(i), dy[i], along, norm.factor) * norm.shrink; });
 }
 
 struct Delta : Gated {
@@ -56,8 +76,8 @@ struct Delta : Gated {
     const Vector key = scan.k[t.n], decay = scan.decay[t.n];
     feed_operands(t);
     if (l2norm) {
-      scan.q[t.n].scale(row_l2norm_factor(q, key_row(t)));
-      key.scale(row_l2norm_factor(k, key_row(t)));
+      load_l2norm(q, key_row(t), scale, scan.q[t.n]);
+      load_l2norm(k, key_row(t), 1, key);
     }
     decay.set([&](int i) {
       if (i > 0 && g.columns() <= 1) return decay[0];

@@ -179,7 +179,7 @@ ATTNCHECK_DEVICE void advance(const Scan& s, int64_t token, int column, const St
   }
 }
 
-ATTNCHECK_KERNEL void scan_kernel(const Scan s) {
+static ATTNCHECK_KERNEL void scan_kernel(const Scan s) {
   const Column column = Column::of(s, block_index().x / s.tiles, block_index().x % s.tiles);
   if (column.index >= s.values) return;
   Strip* state = &shared_memory<Strip>() + thread_index();

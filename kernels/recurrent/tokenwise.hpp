@@ -78,7 +78,7 @@ struct SumParams {
 };
 
 // A thread for each row of `to`, whose heads each serve a group of the terms' heads.
-ATTNCHECK_KERNEL void sum_groups_kernel(const SumParams p) {
+static ATTNCHECK_KERNEL void sum_groups_kernel(const SumParams p) {
   if (assigned_item() >= p.to.rows()) return;
   const Row row = p.to.row(assigned_item());
   if (row.token >= p.sequences.used(row.batch)) return;
@@ -91,7 +91,7 @@ ATTNCHECK_KERNEL void sum_groups_kernel(const SumParams p) {
 }
 
 // A thread for each element of `to`, a [1, 1, h, d] parameter's gradient.
-ATTNCHECK_KERNEL void sum_tokens_kernel(const SumParams p) {
+static ATTNCHECK_KERNEL void sum_tokens_kernel(const SumParams p) {
   const int64_t head = assigned_item() / p.to.columns();
   const auto column = static_cast<int>(assigned_item() % p.to.columns());
   if (head >= p.heads) return;
