@@ -22,3 +22,7 @@ add_test(NAME chunked.refuses_wide_heads
   COMMAND attncheck repro "delta_rule t=1 d=257" --kernel chunk_delta_rule --device host)
 set_tests_properties(chunked.refuses_wide_heads PROPERTIES
   LABELS host PASS_REGULAR_EXPRESSION "head dims end at 256")
+
+# The reference allows a NaN where squares overflow, so this case is weak. A finite 0 fails it.
+chunked_case(squares_overflow "delta_rule t=9 d=16 dtype=fp32 l2norm=yes q.gain=1e20 k.gain=1e30")
+set_tests_properties(chunked.squares_overflow PROPERTIES PASS_REGULAR_EXPRESSION "nothing was wrong")

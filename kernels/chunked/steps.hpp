@@ -47,13 +47,22 @@ ATTNCHECK_DEVICE LogGate log_gate(const Given& given, int64_t head, float raw) {
   return {gate, -exponential(rate) * linear::sigmoid(x), gate};
 }
 
-ATTNCHECK_DEVICE float length_factor(const Matrix& x) {
-  const int t = own_token();
-  return linear::l2norm_factor(token_sum(x.columns, [&](int c) { return x(t, c) * x(t, c); }));
+// The factor of l2norm. A row whose squares overflow is measured 2^70 times smaller, and its factor
+// may lie below fp32's normal range. Every lane takes part in both sums.
+ATTNCHECK_DEVICE double length_factor(const Matrix& x) {
+  const auto squares = [&](float shrink) {
+    return token_sum(x.columns, [&](int c) {
+      const float element = x(own_token(), c) * shrink;
+      return element * element;
+    });
+  };
+  const float plain = squares(1);
+  const float shrunk = squares(0x1p-70F);
+  return plain < kInfinity ? linear::l2norm_factor(plain) : 0x1p-70 / __builtin_sqrtf(shrunk);
 }
 
 ATTNCHECK_DEVICE void store_unit_rows(const Matrix& to, const Matrix& x) {
-  const float factor = length_factor(x);
+  const double factor = length_factor(x);
   fill_token(to, [&](int c) { return x(own_token(), c) * factor; });
 }
 
@@ -120,10 +129,10 @@ ATTNCHECK_DEVICE void finish_key(const Problem& problem, const Chunk& chunk, con
   };
   if (!problem.given.l2norm) return fill_token(chunk.tokens(given.gradient), dy);
   const Matrix y = chunk.tokens(core);
-  const float factor = length_factor(chunk.tokens(given));
+  const double factor = length_factor(chunk.tokens(given));
   const float along = token_sum(y.columns, [&](int c) { return y(t, c) * dy(c); });
   fill_token(chunk.tokens(given.gradient),
-             [&](int c) { return linear::l2norm_gradient(y(t, c), dy(c), along, factor); });
+             [&](int c) { return linear::l2norm_gradient(y(t, c), dy(c), along, 1) * factor; });
 }
 
 static ATTNCHECK_KERNEL void finish_kernel(const Problem problem) {
