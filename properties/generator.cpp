@@ -140,6 +140,20 @@ std::vector<const Operand*> Draw::placed_operands(const Case& c) const {
   return operands;
 }
 
+const Operand* Draw::optional_input(Case& c) {
+  std::vector<const Operand*> inputs;
+  for (const Operand& x : signature.operands) {
+    if (x.role == Role::parameter && !x.needs.empty() && contains(kernel.options, x.needs[0])) {
+      inputs.push_back(&x);
+    }
+  }
+  if (inputs.empty() || attempt >= 10 || one_in(2)) return nullptr;
+  const Operand* input = pick(inputs);
+  c.keys[input->needs[0]] =
+      other_value(*this, c, find_named(signature.options, "", input->needs[0]));
+  return input;
+}
+
 Case Draw::any_case() {
   Case c{.signature = &signature};
   for (const auto& dimension : signature.dimensions) {

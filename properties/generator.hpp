@@ -45,6 +45,8 @@ class Draw {
   // The tensors whose place in memory the caller of this kernel decides.
   [[nodiscard]] std::vector<const Operand*> placed_operands(const Case& c) const;
   const Operand& placed_operand(const Case& c) { return *pick(placed_operands(c)); }
+  // Now and then switches on an optional input that the kernel takes, and returns it; else null.
+  const Operand* optional_input(Case& c);
   // Dimensions, dtype, options, gradients, inputs and seed. It may hold keys that `settled` prunes.
   Case any_case();
   // One head of one sequence, with default options, normal inputs and every gradient.

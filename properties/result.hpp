@@ -74,6 +74,7 @@ struct Result {
   bool weak = false;
   std::string reason;             // for an outcome other than pass and fail
   std::string backward_refusal;   // the forward verdict stands, and no gradient was checked
+  bool backward_raised = false;   // by an exception that may be a bug and no refusal
   std::vector<Finding> findings;  // the gravest first
   std::vector<TensorError> tensors;
   std::vector<std::string> varied;  // tensors whose bits differed between reruns

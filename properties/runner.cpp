@@ -185,6 +185,7 @@ class Run {
     observer_.amend(*finished.result);
     const Result& result = *finished.result;
     summary_.add(result);
+    backward_raised_ |= result.backward_raised;
     observer_.on_result(result, std::min(progress, 1.0));
     if (result.outcome != Outcome::fail) return;
     // Each further hang would cost a whole timeout.
@@ -217,13 +218,8 @@ class Run {
     const bool saw_gradient = std::ranges::any_of(signature.operands, [&](const Operand& x) {
       return x.is_backward() && summary_.evidence.contains(x.name);
     });
-    // Unlike attncheck.Unsupported, an exception of another kind may be a bug.
-    const bool raised = std::ranges::any_of(summary_.backward_refusals, [](const auto& refusal) {
-      return refusal.first.find("Error: ") != std::string::npos &&
-             !refusal.first.starts_with("NotImplementedError");
-    });
     if (saw_gradient) return;
-    if (raised) {
+    if (backward_raised_) {
       summary_.omissions.emplace_back(
           "every backward pass raised an exception; if there is none, declare backward=False");
     } else if (!allowed("grad", "none")) {
@@ -262,6 +258,7 @@ class Run {
   std::mutex mutex_;  // guards the rest
   std::map<int64_t, Finished> waiting_;
   int64_t delivered_ = 0;
+  bool backward_raised_ = false;
   std::vector<Group> groups_;
   Summary summary_;
 };

@@ -160,6 +160,7 @@ void Trial::adopt_dtypes(const Reply& reply, Outputs& outputs) {
   }
   if (said.contains("backward_refusal")) {
     result.backward_refusal = said.at("backward_refusal");
+    result.backward_raised = said.value("backward_raised", false);
     std::erase_if(outputs.values, [&](const auto& x) { return c.operand(x.first).is_backward(); });
   }
   for (const auto& [name, text] : said.value("dtypes", std::map<std::string, std::string>())) {

@@ -19,6 +19,7 @@ attncheck_pytest(Shipping ctest/python/test_shipping.py)
 attncheck_pytest(Frameworks ctest/python/test_frameworks.py)
 attncheck_pytest(Tensors ctest/python/test_tensors.py)
 attncheck_pytest(Compare ctest/python/test_compare.py)
+attncheck_pytest(CompareOptions ctest/python/test_compare_options.py)
 # It builds the executable anew, so it starts first.
 attncheck_pytest(Installed ctest/python/test_installed.py)
 set_tests_properties(Python.Installed PROPERTIES COST 1000 TIMEOUT 1800)

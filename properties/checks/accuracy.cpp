@@ -27,7 +27,17 @@ Case many_rows(Draw& draw, int64_t turn) {
   return c;
 }
 
+// A tensor with one value for each token gives the tests over many elements one draw for each head.
+Case many_heads(Draw& draw) {
+  Case c = draw.plain_case(1, 16).with("dtype", "bf16").with("inputs", "positive");
+  for (const auto& [name, axis, fallback] : draw.signature.dimensions) {
+    if (axis == Axis::batch || axis == Axis::head) c = c.with(name, 8);
+  }
+  return c;
+}
+
 Case draw_case(Draw& draw) {
+  if (draw.index % 64 == 4 && draw.attempt < 10) return many_heads(draw);
   if (draw.index % 32 == 20 && draw.attempt < 10) return many_rows(draw, draw.index / 32);
   const bool long_turn = draw.index % 32 == 12 && draw.attempt < 10;
   return long_turn ? long_sum(draw, draw.index / 32) : draw.any_case();

@@ -103,9 +103,12 @@ Case far_offsets(Draw& draw) {
   if (draw.attempt < 10) {
     draw.require(draw.dimension(Axis::batch).name + (draw.index / 4 % 2 == 0 ? ">=2" : "=1"));
   }
-  Case c = draw.settled(draw.any_case());
+  Case c = draw.any_case();
+  const Operand* optional = draw.optional_input(c);
+  c = draw.settled(c);
   const int64_t reach = int64_t{1} << draw.pick({31, 32});
-  const Operand& operand = draw.placed_operand(c);
+  const bool its_turn = optional != nullptr && optional->dimensions.size() > 1 && c.has(*optional);
+  const Operand& operand = its_turn ? *optional : draw.placed_operand(c);
   const std::string axes = c.axes(operand);
   const Index shape = stored_shape(c, operand);
   for (const char axis : shown_order(c, operand, draw.kernel.layout).substr(0, 3)) {
@@ -124,7 +127,9 @@ Case draw_case(Draw& draw) {
   const int64_t seldom = draw.attempt < 20 ? draw.index % 256 : -1;
   if (seldom == 6) return past_16_bits(draw, Axis::token, 0);
   if (seldom == 10) return past_16_bits(draw, Axis::batch, 0);
-  if (seldom == 14) return past_16_bits(draw, Axis::head, draw.index / 256);
+  const bool has_heads =
+      std::ranges::count(draw.signature.dimensions, Axis::head, &Dimension::axis) > 0;
+  if (seldom == 14 && has_heads) return past_16_bits(draw, Axis::head, draw.index / 256);
   if (seldom == 18) return past_16_bits(draw, Axis::token, 1);
   if (seldom == 22 && draw.kernel.device != "host") return long_both_ways(draw);
   switch (turn % 4) {

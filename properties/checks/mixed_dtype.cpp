@@ -8,7 +8,9 @@ namespace {
 
 Case draw_case(Draw& draw) {
   draw.require("dtype!=fp32");
-  Case c = draw.settled(draw.any_case());
+  Case c = draw.any_case();
+  const Operand* optional = draw.optional_input(c);
+  c = draw.settled(c);
   auto inputs = c.operands();
   std::erase_if(inputs, [&](const Operand* x) { return !x->is_input() || !is_real(c.dtype(*x)); });
   const auto upstream = std::ranges::find(inputs, Role::upstream, &Operand::role);
@@ -22,7 +24,8 @@ Case draw_case(Draw& draw) {
   const std::string other_half = c.text("dtype") == "fp16" ? "bf16" : "fp16";
   const std::string odd = draw.one_in(4) ? other_half : "fp32";
   for (int64_t count = draw.pick({1, 1, 2}); count > 0; --count) {
-    const Operand& input = *draw.pick(inputs);
+    const bool its_turn = count == 1 && std::ranges::count(inputs, optional) > 0;
+    const Operand& input = its_turn ? *optional : *draw.pick(inputs);
     // What is fp32 by default, such as a state, may come in 16 bits instead.
     c.keys[input.name + ".dtype"] =
         c.dtype(input) == DType::fp32 && input.dtype == "fp32" ? c.text("dtype") : odd;
