@@ -76,8 +76,14 @@ Estimate GateGradient::finish(const Vector& last, const Pace& pace, const Energi
       ((2 * precision_.operand + saved) * forward.value2 + alike * forward.variance + underflow) *
           backward.value2 +
       (forward.value2 + forward.variance) * (alike * backward.variance + underflow);
-  if (by_head) between = between.rowwise().sum().eval();
-  between *= double(s_.v->value.cols()) * pace.kept.square();
+  Matrix energy = forward.value2 * backward.value2;
+  if (by_head) {
+    between = between.rowwise().sum().eval();
+    energy = energy.rowwise().sum().eval();
+  }
+  between =
+      double(s_.v->value.cols()) *
+      (pace.kept.square() * (between + alike * pace.noise * energy) + kFlushVariance * energy);
 
   // A recurrent kernel sums over the whole sequence, but only fp32's share of the terms' errors.
   const double fp32 =

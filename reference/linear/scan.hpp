@@ -38,6 +38,6 @@ struct Scanned {
   Var final;
 };
 
-Scanned scan(const Scan& s);
+Scanned scan(const Scan& given);
 
 }  // namespace attncheck::linear

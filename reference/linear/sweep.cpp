@@ -91,7 +91,9 @@ Estimate Sweep::last_state() const {
       if (x == s_.q.node) size *= unscaled(s_);
     }
   }
-  state.variance += shared * state.value.square() + p.underflow * underflow;
+  // eᵍ itself may be flushed to 0.
+  state.variance +=
+      shared * state.value.square() + p.underflow * underflow + kFlushVariance * square(largest());
   tape.overflows |= size * (1 + kReach * std::sqrt(p.operand)) > p.format.max;
   return state;
 }

@@ -65,8 +65,9 @@ void softmax_row(const Estimate& x, int64_t row, Estimate& p) {
 
 void Node::add_gradient(Estimate part) {
   part = reshaped(std::move(part), value.rows(), value.cols());
-  gradient = gradient ? sum(*gradient, part) : std::move(part);
-  tape->check_range(*gradient, kFp32);
+  if (gradient) part = sum(*gradient, part);
+  tape->check_range(part, kFp32);
+  gradient = std::move(part);
 }
 
 Estimate Node::take_gradient() {
@@ -165,7 +166,12 @@ Var softmax(Var x) {
   const Var p = x->tape->leaf(std::move(weights));
   x->tape->backward_steps.emplace_back([x, p] {
     const Estimate dp = p->take_gradient();
-    const Estimate mean = reshaped(product(*p, dp), dp.value.rows(), 1);
+    const Estimate terms = product(*p, dp);
+    Estimate mean = reshaped(terms, dp.value.rows(), 1);
+    // The n additions of the mean and of the denominator err alike in all n results, whose values
+    // sum to 0. Such errors weigh up to n times as much in a sum over them.
+    mean.variance += square(kEpsilon * double(dp.value.cols())) / 3 *
+                     (mean.value.square() + terms.value.square().rowwise().sum());
     x->add_gradient(product(*p, sum(dp, scaled(mean, -1))));
   });
   return p;
