@@ -60,7 +60,7 @@ uint64_t fingerprint(const double* row, int64_t width) {
 }
 
 void test_group(const Moments& m, double z, char axis, int64_t index, Drift& largest) {
-  if (m.count == 0) return;
+  if (m.count == 0 || m.units == 0) return;
   const auto offer = [&](double seen, double limit, auto describe) {
     if (!(seen / limit > largest.share)) return;
     largest.share = seen / limit;
@@ -102,18 +102,20 @@ Drift largest_drift(const Comparison& x) {
     if (!(coherence < kMaxCoherence)) continue;
     if (!seen.insert(fingerprint(&x.expected.value.values[row * width], width)).second) continue;
     const Index at = unflatten(shape, row * width);
-    const int64_t earlier = slice_rows[at[0] * shape[2] + at[2]]++;
+    int64_t& earlier = slice_rows[at[0] * shape[2] + at[2]];
     Moments sum;
     for (int64_t channel = 0; channel < width; ++channel) {
       // A rounding errs by at most √3 of its σ.
       const Moments m = moments_of(x, row * width + channel, std::sqrt(3 * coherence));
       sum += m;
-      (along[3][channel] += m).units += earlier == 0;
+      (along[3][channel] += m).units += earlier == 0 ? m.count : 0;
     }
+    if (sum.count == 0) continue;  // what overflowed is no draw
     (along[1][at[1]] += sum).units += 1;
     for (Moments* group : {&whole, &along[0][at[0]], &along[2][at[2]]}) {
       (*group += sum).units += earlier < width;
     }
+    ++earlier;
   }
 
   const double z = threshold(3 * (1 + shape[0] + shape[1] + shape[2] + shape[3]));

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attncheck import _executable
-from attncheck._binding import _ALIASES, _TRUE_MEANS
+from attncheck._binding import _ALIASES, _TRUE_MEANS, TUPLES
 from attncheck._declare import UsageError
 from attncheck._pt import write_safetensors
 
@@ -38,6 +38,10 @@ def _word(name: str, value: Any) -> str:
         value = value.item()
     if name == "causal" and isinstance(value, int):
         value = true_means if value else "none"
+    elif isinstance(value, bool):
+        value = "yes" if value else "no"
+    elif isinstance(value, (list, tuple)):
+        value = "/".join(map(str, value))
     word = f"{name}={value}"
     if len(word.split()) != 1:
         raise UsageError(f"{word}: an option's value is one word")
@@ -53,6 +57,11 @@ def _run(
         path, {name: x if _is_torch(x) else np.asarray(x) for name, x in given.items()}
     )
     flags = [f"--{name}={value}" for name in ("layout", "profile") if (value := options.pop(name))]
+    for name in TUPLES.keys() & options.keys():
+        widths = options.pop(name) or (None, None)
+        if not isinstance(widths, (list, tuple)) or len(widths) != len(TUPLES[name]):
+            raise UsageError(f"{name} is a pair: {', '.join(TUPLES[name])}")
+        options.update(zip(TUPLES[name], widths, strict=True))
     case = " ".join(_word(name, value) for name, value in options.items() if value is not None)
     ran = subprocess.run(
         [_executable.find(), *command, str(path), "--strict", "--quiet", "--case", case, *flags],
