@@ -32,11 +32,22 @@ TEST(Recurrent, SumsOverTilesWithEveryOption) {
   }
 }
 
+// The pass rule lets these overflow, and fails only a finite, wrong value. The demand closes that
+// gap.
 TEST(Recurrent, NormalisesRowsWhoseSquaresOverflow) {
-  for (const std::string gain : {"q.gain=1e20", "k.gain=1e20"}) {
-    const auto ran = repro("kda t=9 d=128 dv=8 dtype=fp32 l2norm=yes " + gain);
-    EXPECT_EQ(ran.status, 0) << ran;
-  }
+  const test::Scratch scratch;
+  const std::string file = scratch.write("squares.toml", R"(format = 1
+cases = [
+  "kda t=9 d=128 dv=8 dtype=fp32 l2norm=yes q.gain=1e20",
+  "kda t=9 d=128 dv=8 dtype=fp32 l2norm=yes k.gain=1e20",
+  "kda t=9 d=128 dv=8 dtype=fp32 l2norm=yes q.gain=1e38 k.gain=1e38",
+]
+[demands]
+finite = ["o", "dq", "dk"]
+)");
+  const auto ran =
+      test::attncheck({"regress", file, "--kernel", "recurrent_kda", "--device", "host"});
+  EXPECT_EQ(ran.status, 0) << ran;
 }
 
 TEST(Recurrent, RefusesAStateWithTooManyRows) {
