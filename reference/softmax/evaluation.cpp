@@ -72,10 +72,6 @@ class Evaluation {
       accumulate(results_.at("dsinks"), row % heads, sink_terms_[row], double(batch * queries_),
                  kFp32.u());
     }
-    // Δ carries whatever overflowed in O into the gradients.
-    for (const char* name : {"dk", "dbias", "dsinks"}) {
-      if (results_.contains(name)) results_.at(name).may_overflow |= results_.at("o").may_overflow;
-    }
     return std::move(results_);
   }
 
@@ -139,6 +135,7 @@ class Evaluation {
 
   void scatter_parameters(const QueryTile& tile, const Place& place, Range rows) {
     const Array& o = results_.at("o").value;
+    note_overflow("dk", tile.delta_overflows);
     note_overflow("dbias", tile.dbias.overflows);
     note_overflow("dsinks", tile.dq.overflows);
     for (int64_t i = 0; i < rows.size(); ++i) {

@@ -87,7 +87,8 @@ void normalise(Slice& slice, Range rows, const Lines& s, const Lines& p,
 }
 
 // Δ is either Σ P dP, or Σ dO O with the stored O, into which the errors of P enter as Σ δP dP.
-void find_deltas(Slice& slice, Range rows, const Lines& p, const Lines& dp, const Sums& o) {
+// Returns whether the stored O can overflow, as dropout's factor can make it.
+bool find_deltas(Slice& slice, Range rows, const Lines& p, const Lines& dp, const Sums& o) {
   const Numerics& numerics = slice.numerics();
   Lines stored = Lines::zeros(rows.size(), o.value.cols());
   stored.value = o.value;
@@ -106,6 +107,7 @@ void find_deltas(Slice& slice, Range rows, const Lines& p, const Lines& dp, cons
                        (stored.bias.row(i) * d_o.abs()).sum() +
                        (query.terms + d_o.size()) * numerics.step * std::abs(query.delta.value);
   }
+  return ((o.value.abs() + o.bias + kReach * o.variance.sqrt()) > slice.stored.max).any();
 }
 
 // A tile of pairs, with queries down and keys across, or the other way round.
@@ -146,15 +148,21 @@ Lines finish_scores(const Tile& tile, Lines& s) {
   return slope;
 }
 
-// Multiplies P or dP by keep / (1 − rate).
+// Multiplies P or dP by keep / (1 − rate). Like a weight, that factor may be rounded, and so may
+// the product once more.
 void drop(const Tile& tile, Lines& x) {
   if (tile.slice.dropout == 0) return;
   // 1 − rate has the absolute error of a rate in fp32.
   const double boost = 1 / (1 - tile.slice.dropout);
-  const Scalar kept{.value = boost, .bias = (3 + boost) * kU * boost};
+  const Format format = weight_format(tile.slice.numerics());
+  const Scalar kept{.value = boost,
+                    .bias = (3 + boost) * kU * boost + std::abs(format.round(boost) - boost)};
   tile.each([&](int64_t i, int64_t j, int64_t row, int64_t key) {
     const bool keeps = tile.slice.queries[row].keep[key] == 1;
-    assign(x, i, j, keeps ? product(element(x, i, j), kept) : Scalar{});
+    Scalar y = keeps ? product(element(x, i, j), kept) : Scalar{};
+    if (y.value != 0)
+      y.variance += square(std::min(format.ulp(y.value) / 2, std::abs(y.value))) / 3;
+    assign(x, i, j, y);
   });
 }
 
@@ -287,10 +295,10 @@ QueryTile query_tile(Slice& slice, Range rows) {
 
   Lines dp = dot_products(slice.d_o, rows, slice.v, {keys}, 1, numerics);
   drop(pairs, dp);
-  find_deltas(slice, rows, p, dp, tile.o);
+  tile.delta_overflows = find_deltas(slice, rows, p, dp, tile.o) || tile.o.overflows;
   const Backward backward = backward_lines(pairs, s, slope, dp);
   tile.dq = weighted_sums(backward.ds, slice.k, {keys}, numerics, Partials::none);
-  tile.dq.overflows |= tile.o.overflows || sum_overflows(backward.ds, slice.k, slice.scale);
+  tile.dq.overflows |= tile.delta_overflows || sum_overflows(backward.ds, slice.k, slice.scale);
   if (slice.scoring.softcap > 0) p.value *= slope.value;
   Matrix shift =  // of dQ, by one σ of Δ
       p.value.matrix() * slice.k.value.middleRows(keys.begin, keys.size()).matrix();

@@ -31,6 +31,7 @@ struct QueryTile {
   Sums o;
   Sums lse;
   Sums dq;
+  bool delta_overflows = false;
   Lines dbias;                 // over `keys`
   std::vector<Scalar> dsinks;  // each row's term
 };
