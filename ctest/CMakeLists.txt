@@ -14,11 +14,7 @@ function(attncheck_test name)
   gtest_discover_tests(${name} NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES LABELS host)
 endfunction()
 
-foreach(folder fixtures reference kernels properties cli faults regress report gate python install)
+foreach(folder fixtures reference kernels properties cli faults regress report gate python install
+               decode ggml cosine linear recurrent chunked)
   add_subdirectory(${folder})
-endforeach()
-foreach(folder decode ggml cosine linear recurrent chunked)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
 endforeach()

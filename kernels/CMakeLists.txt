@@ -43,8 +43,8 @@ macro(bundle family)
 endmacro()
 
 foreach(folder softmax decode cosine recurrent chunked)
-  include(${folder}/bundle.cmake OPTIONAL)
+  include(${folder}/bundle.cmake)
 endforeach()
 file(CONFIGURE OUTPUT families.inc CONTENT "${families}")
 
-include(ggml/adapter.cmake OPTIONAL)
+include(ggml/adapter.cmake)

@@ -6,4 +6,4 @@ target_compile_options(attncheck_reference PRIVATE -O3 -fno-math-errno ${ATTNCHE
 # Signatures make input values, whose bytes contraction into fused multiply-adds would change.
 set_source_files_properties(softmax/signature.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(attncheck_reference PUBLIC attncheck_fixtures PRIVATE Eigen3::Eigen)
-include(linear/sources.cmake OPTIONAL)
+include(linear/sources.cmake)

@@ -2,9 +2,8 @@
 #pragma once
 
 #include <cstring>
-#include <utility>
 
-#include "kernels/device/view.hpp"
+#include "kernels/device/pairwise.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET::cosine {
 
@@ -46,17 +45,6 @@ struct Problem {
   }
 };
 
-// Masks and biases arrive as [b, h, tq, tk].
-inline View find_pair_view(const attncheck_call* call, const char* name) {
-  View view = find_view(call, name);
-  std::swap(view.shape[1], view.shape[2]);
-  std::swap(view.stride[1], view.stride[2]);
-  for (int axis = 0; axis < 3; ++axis) {
-    if (view.shape[axis] == 1) view.stride[axis] = 0;
-  }
-  return view;
-}
-
 inline Problem read_problem(const attncheck_call* call) {
   const View q = find_view(call, "q");
   const View k = find_view(call, "k");
@@ -67,13 +55,13 @@ inline Problem read_problem(const attncheck_call* call) {
           .k = k,
           .v = find_view(call, "v"),
           .o = find_view(call, "o"),
-          .mask = find_pair_view(call, "mask"),
-          .bias = find_pair_view(call, "bias"),
+          .mask = find_pairwise(call, "mask"),
+          .bias = find_pairwise(call, "bias"),
           .d_o = find_view(call, "do"),
           .dq = find_view(call, "dq"),
           .dk = find_view(call, "dk"),
           .dv = find_view(call, "dv"),
-          .dbias = find_pair_view(call, "dbias"),
+          .dbias = find_pairwise(call, "dbias"),
           .batch = q.shape[0],
           .tq = tq,
           .tk = tk,

@@ -73,7 +73,7 @@ endfunction()
 
 # A family's file defines its variants, and includes its faults with `category` set.
 foreach(family flash options decode cosine recurrent chunked)
-  include(seeded/${family}.cmake OPTIONAL)
+  include(seeded/${family}.cmake)
 endforeach()
 
 foreach(name IN LISTS plugins)

@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <utility>
 
+#include "kernels/device/pairwise.hpp"
 #include "kernels/softmax/problem.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET::training {
@@ -54,17 +55,6 @@ inline bool option_is(const attncheck_call* call, const char* name, const char* 
 inline int64_t read_window(const attncheck_call* call, const char* side) {
   const auto width = static_cast<int64_t>(option_number(call, side, -1));
   return width < 0 ? kUnbounded : width;
-}
-
-// The call has these tensors as [b, h, tq, tk].
-inline View find_pairwise(const attncheck_call* call, const char* name) {
-  View view = find_view(call, name);
-  std::swap(view.shape[1], view.shape[2]);
-  std::swap(view.stride[1], view.stride[2]);
-  for (int axis = 0; axis < 3; ++axis) {
-    if (view.shape[axis] == 1) view.stride[axis] = 0;
-  }
-  return view;
 }
 
 inline Dropout read_dropout(const attncheck_call* call) {
