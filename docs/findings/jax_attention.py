@@ -18,8 +18,18 @@ def attempt(name, shapes, dtype, **options):
         print(name, type(error).__name__, str(error).splitlines()[0])
 
 
+def masked_row():
+    """Prints the output for a query that sees no key, where V is 1."""
+    ones = jnp.ones((1, 4, 1, 16))
+    hidden = {"mask": jnp.zeros((1, 1, 4, 4), bool), "bias": jnp.full((1, 1, 4, 4), -jnp.inf)}
+    for name, tensor in hidden.items():
+        o = jax.nn.dot_product_attention(ones, ones, ones, **{name: tensor}, implementation="xla")
+        print("xla-masked-row with a", name, "gives", o[0, 0, 0, 0])
+
+
 if __name__ == "__main__":
     print(jax.__version__, jax.devices())
+    masked_row()
     odd = [(2, 8, 12, 1), (2, 64, 6, 1), (2, 64, 6, 1)]
     attempt("xla-head-dim-1", odd, jnp.float16, implementation="xla")
     attempt("xla-one-token", [(1, 1, 1, 16)] * 3, jnp.bfloat16, implementation="xla")

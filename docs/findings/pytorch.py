@@ -1,14 +1,11 @@
 """Shows each PyTorch fault of docs/findings.md with PyTorch alone, on a GPU.
 
 python docs/findings/pytorch.py          all of them, each in a process of its own
-python docs/findings/pytorch.py NAME     one
+python docs/findings/pytorch.py NAME...  some
 """
 
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
+from isolation import main
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -87,6 +84,82 @@ def misaligned_queries():
     compare(FLASH, strided(q, q.stride(), offset=1), k, v)
 
 
+def masked_row():
+    mask = torch.ones(1, 1, 64, 64, dtype=torch.bool, device="cuda")
+    mask[:, :, 5] = False
+    tensors = qkv(1, 2, 64, 64, 64)
+    for backend in (EFFICIENT, CUDNN):
+        with sdpa_kernel(backend):
+            o = scaled_dot_product_attention(*tensors, attn_mask=mask)
+        print(f"{backend.name} gives {o[:, :, 5].abs().max():.2g}", end="; ")
+    print("a row that sees no key should be 0")
+
+
+def fp32_bias():
+    tensors, bias = qkv(1, 2, 64, 64, 64), randn(1, 2, 64, 64, dtype=torch.float32)
+    with sdpa_kernel(SDPBackend.MATH):
+        want = scaled_dot_product_attention(*tensors, attn_mask=bias)
+    for given in (bias.half(), bias):
+        with sdpa_kernel(CUDNN):
+            o = scaled_dot_product_attention(*tensors, attn_mask=given)
+        print(f"o is off by {(o - want).abs().max():.2g} with a bias in {given.dtype}", end="; ")
+    print()
+
+
+def dropout_rows():
+    """With Q = K = 0 and V = I, the output is the dropout mask."""
+    zeros = torch.zeros(1, 1, 64, 64, dtype=torch.float16, device="cuda")
+    identity = torch.diag_embed(zeros[..., 0] + 1)
+    for backend in (FLASH, CUDNN):
+        with sdpa_kernel(backend):
+            kept = scaled_dot_product_attention(zeros, zeros, identity, dropout_p=0.5)[0, 0] != 0
+        same = (kept[0::4] == kept[2::4]).float().mean()
+        print(
+            f"{backend.name} keeps {kept.float().mean():.2f}, has {len(kept.int().unique(dim=0))}"
+            f" distinct rows of 64, and rows 4n and 4n+2 agree in {same:.2f}",
+            end="; ",
+        )
+    print("chance is 0.5")
+
+
+def only_bias_gradient():
+    bias = randn(2, 3, 32, 32).requires_grad_()
+    with sdpa_kernel(EFFICIENT):
+        o = scaled_dot_product_attention(*qkv(2, 3, 32, 32, 16), attn_mask=bias)
+    o.backward(torch.ones_like(o))
+    print("no error")
+
+
+def varlen(q, k, v, **options):
+    """Of one sequence, in the layout [t, h, d]."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    ends = [torch.tensor([0, len(x)], dtype=torch.int32, device="cuda") for x in (q, k)]
+    return varlen_attn(q, k, v, *ends, len(q), len(k), **options)
+
+
+def varlen_empty(tq, tk):
+    o = varlen(*(randn(t, 2, 64).requires_grad_() for t in (tq, tk, tk)))
+    torch.cuda.synchronize()
+    print("the forward pass ran")
+    o.backward(torch.ones_like(o))
+    torch.cuda.synchronize()
+    print("the backward pass ran")
+
+
+def varlen_window(left, right, tq=100, tk=20):
+    """With Q = K = 0 and V = I, the output shows which keys a query sees."""
+    q, k = (torch.zeros(t, 1, 32, dtype=torch.float16, device="cuda") for t in (tq, tk))
+    v = torch.eye(tk, 32, dtype=torch.float16, device="cuda")[:, None]
+    seen = varlen(q, k, v, window_size=(left, right))[:, 0, :tk].cpu() != 0
+    ahead = torch.arange(tk) - (torch.arange(tq)[:, None] + tk - tq)
+    want = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+    print(
+        f"{(seen != want).any(1).sum()} of {tq} queries see the wrong keys;"
+        f" the first sees {seen[0].sum()} and should see {want[0].sum()}"
+    )
+
+
 FINDINGS = {
     "cudnn-negative-scores": negative_scores,
     "flash-misaligned": misaligned_queries,
@@ -106,21 +179,15 @@ FINDINGS = {
     "cudnn-far-keys": far_cudnn_keys,
     "cudnn-stale-strides": stale_gradient_strides,
     "cudnn-misaligned": misaligned_keys,
+    "cudnn-masked-row": masked_row,
+    "cudnn-fp32-bias": fp32_bias,
+    "cudnn-dropout-rows": dropout_rows,
+    "efficient-only-bias-gradient": only_bias_gradient,
+    "varlen-no-queries": lambda: varlen_empty(0, 16),
+    "varlen-no-keys": lambda: varlen_empty(16, 0),
+    "varlen-open-window": lambda: varlen_window(4, -1),
+    "varlen-wide-window": lambda: varlen_window(-1, 30),
 }
 
-
-def isolated(name):
-    done = subprocess.run([sys.executable, __file__, name], capture_output=True, text=True)
-    errors = [line for line in done.stderr.splitlines() if "Error:" in line]
-    ending = f"exit status {done.returncode} {' '.join(errors[-1:])}" if done.returncode else ""
-    return f"{name}: {' then '.join(done.stdout.splitlines())}{ending}"
-
-
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    if len(sys.argv) > 1:
-        FINDINGS[sys.argv[1]]()
-    else:
-        print(torch.__version__, torch.backends.cudnn.version(), torch.cuda.get_device_name())
-        with ThreadPoolExecutor(8) as pool:
-            print(*pool.map(isolated, FINDINGS), sep="\n")
+    main(FINDINGS)
