@@ -40,21 +40,29 @@ Matrix solve_sizes(const Matrix& own, const Matrix& passed, const Pace& pace, Di
 }
 
 // A chunk reads the state as it found it, however much of that its tokens erase. Only the first
-// state can be far larger than those that follow.
+// state can be far larger than those that follow. Where it shares a mean with x, what is read
+// exceeds its terms, and is a right-hand side like any other.
 Feedback make_feedback(const Scan& s, const State& state, Reading reading, Matrix sizes,
                        const Pace& pace, Direction direction) {
   const Matrix& x = reading.x->value;
   const Matrix zero = Matrix::Zero(sizes.rows(), sizes.cols());
   Matrix opening = zero;
-  const Matrix first2 = state.now().value.square();
+  Matrix excess = zero;
+  const Matrix& first = state.now().value;
   Vector left = Vector::Ones(x.cols());
   for (int64_t step = 0; step < std::min(s.chunk, x.rows()); ++step) {
     const int64_t t = token_at(direction, step, x.rows());
     if (direction == Direction::forward && s.is_delta()) left *= pace.decay(t, x.cols());
-    const Vector weights = (left * x.row(t).transpose()).square();
-    opening.row(t) = (first2.rowwise() * weights.transpose()).rowwise().sum().transpose();
+    const Matrix terms = first.rowwise() * (left.transpose() * x.row(t));
+    opening.row(t) = terms.square().rowwise().sum().transpose();
+    const double together = terms.rowwise().sum().square().sum();
+    const double apart = opening.row(t).sum();
+    if (together > apart) excess.row(t) = opening.row(t) * (together / apart - 1);
     if (direction == Direction::backward || !s.is_delta()) left *= pace.decay(t, x.cols());
   }
+  // The delta rule's forward pass has it only in the product with the inverse, whose diagonal is 1.
+  const bool own = direction == Direction::backward || !s.is_delta();
+  sizes += solve_sizes(own ? excess : zero, excess, pace, direction);
   return {std::move(reading), std::move(sizes), std::move(opening), exact(zero), zero};
 }
 

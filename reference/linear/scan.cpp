@@ -31,7 +31,11 @@ class Recurrence {
     }
     const auto feed_back = [&](int64_t t) {
       y_.read(sweep, t);
-      if (s_.is_delta()) add_value(y_.written, t);
+      if (!s_.is_delta()) return;
+      // An error that all channels' gates share scales y, and is not erased.
+      y_.written.variance.row(t) +=
+          pace_.noise.row(t).minCoeff() * y_.written.value.row(t).square();
+      add_value(y_.written, t);
     };
     run_forward(sweep, [&](int64_t t) { sweep.read(o, t); }, feed_back);
     if (s_.a) y_.reading.out = sweep.finish(std::move(y_.reading));
@@ -117,7 +121,7 @@ class Recurrence {
       sweep.decay(t);
       if (s_.is_delta()) feed(t);
       for (const Pair& pair : pairs) sweep.write(*pair.k, *pair.v, t);
-      if (s_.a) sweep.leak(*b(), y_.carried, t);
+      if (s_.a) sweep.leak(*b(), y_.carried, t, !s_.is_delta());
       if (!s_.reads_before) output(t);
     }
   }
@@ -170,7 +174,7 @@ class Recurrence {
       if (s_.b) sweep.decay(t);
       if (s_.a) {
         sweep.write(*s_.a, dy.written, t);
-        sweep.leak(*s_.a, dy.carried, t);
+        sweep.leak(*s_.a, dy.carried, t, !s_.is_delta());
       }
       if (!s_.b) sweep.decay(t);
       if (s_.reads_before) sweep.write(*arriving.k, *arriving.v, t);

@@ -83,12 +83,17 @@ void State::write(const Estimate& k, const Estimate& v, int64_t t) {
   }
 }
 
-void State::leak(const Estimate& k, const Matrix& variance, int64_t t) {
-  const double slowest = pace_.kept.row(t).maxCoeff();
-  if (pace_.kept.cols() == 1 || slowest == 0) return;
-  auto weights = scratch_.row(0).head(now_.value.cols());
-  weights = k.value.row(t).square() * (1 - (pace_.kept.row(t) / slowest).square());
-  for (int64_t j = 0; j < now_.value.rows(); ++j) now_.variance.row(j) += variance(t, j) * weights;
+void State::leak(const Estimate& k, const Matrix& variance, int64_t t, bool undecayed) {
+  const double slowest = undecayed ? 1 : pace_.kept.row(t).maxCoeff();
+  auto key2 = scratch_.row(0).head(now_.value.cols());
+  auto faster = scratch_.row(1).head(now_.value.cols());
+  key2 = k.value.row(t).square();
+  faster = 0;
+  if (pace_.kept.cols() > 1 && slowest > 0) faster = 1 - (pace_.kept.row(t) / slowest).square();
+  for (int64_t j = 0; j < now_.value.rows(); ++j) {
+    const auto written = variance(t, j) * key2;
+    now_.variance.row(j) = (now_.variance.row(j) + written * faster).max(written);
+  }
 }
 
 void State::read(Reading& reading, int64_t t) {

@@ -30,9 +30,10 @@ class State {
   void decay(int64_t t);
   // S += k vᵀ
   void write(const Estimate& k, const Estimate& v, int64_t t);
-  // An error that was read from slow channels is written along k to fast ones too. In channels as
-  // slow as the slowest, that is the erasure which the pace accounts for.
-  void leak(const Estimate& k, const Matrix& variance, int64_t t);
+  // An error that was read from the state is written back along k. That erases an element's own
+  // error, as the pace has it, but is new to one that had less or that decays faster than what was
+  // read. `undecayed`: the reading skips the token's decay.
+  void leak(const Estimate& k, const Matrix& variance, int64_t t, bool undecayed);
   void read(Reading& reading, int64_t t);
 
   // The part of the last Sᵀx's variance that the state's own error has no share in.
