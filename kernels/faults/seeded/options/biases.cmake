@@ -11,7 +11,7 @@ edit(softmax/pairs.hpp "*options.mask.address<uint8_t>(row, column)"
 
 fault(batch_not_broadcast inference "a mask or a bias that the sequences share is stepped through by sequence")
 caught(memory "softmax_attention b=5 hq=6 tq=33 tk=1 d=64 dtype=bf16 window_right=7 bias=per_head grad=none seed=4029")
-edit(softmax/options.hpp "int axis = 0;" "int axis = 1;")
+edit(device/pairwise.hpp "int axis = 0;" "int axis = 1;")
 
 fault(bias_read_as_compute_type inference "a bias is taken to have the dtype of Q")
 caught(mixed_dtype "softmax_attention tq=1 tk=4 d=32 dv=16 dtype=bf16 bias=per_batch grad=none bias.dtype=fp16 seed=3310")
