@@ -2,10 +2,12 @@
 #include <gtest/gtest.h>
 
 #include "ctest/linear/emulation.hpp"
+#include "fixtures/errors.hpp"
 #include "fixtures/inputs.hpp"
 #include "fixtures/patterns.hpp"
 #include "fixtures/text.hpp"
 #include "properties/judge.hpp"
+#include "properties/property.hpp"
 #include "reference/linear/operators.hpp"
 
 namespace attncheck {
@@ -81,6 +83,16 @@ TEST(LinearBound, HoldsWhereOneTermDecides) {
   }
 }
 
+// A last state's gradient with the keys' mean, and a rounded inverse beside values with a mean.
+TEST(LinearBound, HoldsWhereTheSolveSeesAMean) {
+  for (const std::string line :
+       {"kda t=8 d=64 gates=mixed seed=44", "delta_rule t=33 d=128 seed=167"}) {
+    const Case c = parse_case(line + " h=2 inputs=offset initial_state=given final_state=yes");
+    expect_within_bounds(c);
+    expect_within_bounds(c.without("initial_state").without("final_state"));
+  }
+}
+
 TEST(LinearBound, TheFp32ProfileRefusesRoundedOperandsInEveryResult) {
   const Case c = parse_case("gated_delta_rule t=150 d=32 dtype=fp16");
   EXPECT_EQ(emulation_findings(c, "fp32").size(), 6);
@@ -100,29 +112,42 @@ TEST(LinearBound, TheFp32ProfileSeesAPercentInBf16AndATenthOfOneInFp32) {
   }
 }
 
-// docs/linear-error-model.md lists the gradients that are left.
-TEST(LinearBound, TheDefaultProfileSeesAPercentInBf16) {
-  const std::map<std::string, std::string> left{
-      {"linear_attention h=8 t=60 d=64", ""},
-      {"linear_attention h=16 t=60 d=128 normalize=yes", "dq dv"},
-      {"gated_delta_rule h=16 t=60 d=64 gate_in_kernel=yes", "dA_log dbeta ddt_bias dg"},
-      {"retention h=8 t=60 d=64", ""},
-      {"simple_gla b=4 h=16 t=60 d=32 inputs=positive", ""},
-      {"gla h=16 t=60 d=64", ""},
-      {"hgrn b=2 t=60 d=256", "dinitial_state final_state"},
-      {"delta_rule h=16 t=60 d=64", "dbeta"},
-      {"gated_delta_rule h=16 t=60 d=64", "dbeta dg"},
-      {"kda h=32 t=60 d=128", "dbeta"},
-      {"rwkv6 h=16 t=60 d=64", ""},
-      {"rwkv7 h=32 t=60 d=128", "da"},
-      {"gsa h=16 t=60 d=64", "dinitial_state_k dk dq"},
-      {"selective_scan b=2 t=60 d=32 D=yes z=yes delta_bias=yes", ""},
-      {"ssd h=16 t=60 d=64 inputs=positive", "dA"}};
-  for (const auto& [line, names] : left) {
-    EXPECT_EQ(unnoticed(parse_case(line + " initial_state=given final_state=yes"), "default", 0.01),
-              names)
-        << line;
+// The results in which 1% passes in all of these cases of `accuracy`, for a kernel that takes every
+// option. Cases with an option that changes the formula count apart.
+std::map<std::string, std::string> never_noticed(const Operator& op,
+                                                 const std::vector<int64_t>& indices) {
+  const Kernel kernel{
+      .op = &op, .device = "host", .options = names_of(op.signature.options), .has_backward = true};
+  std::map<std::string, std::map<std::string, bool>> noticed;
+  for (const int64_t index : indices) {
+    const Case c = generate(kernel, find_property("accuracy"), {}, 0, index).value();
+    std::string variant = op.signature.name;
+    for (const std::string option : {"gate_in_kernel", "normalize"}) {
+      if (c.keys.contains(option)) variant += " " + option;
+    }
+    const auto passed = split(unnoticed(c, "default", 0.01));
+    for (const Operand* x : c.operands()) {
+      if (!x->is_input()) noticed[variant][x->name] |= !contains(passed, x->name);
+    }
   }
+  std::map<std::string, std::string> left;
+  for (const auto& [variant, results] : noticed) {
+    for (const auto& [name, fails] : results) {
+      if (!fails) left[variant] += (left[variant].empty() ? "" : " ") + name;
+    }
+  }
+  return left;
+}
+
+// The cases are the first turns of many_heads, many_rows and few_steps, which every default
+// `verify` reaches. docs/linear-error-model.md lists the gradients that are left.
+TEST(LinearBound, TheDefaultVerifySeesAPercentInBf16) {
+  std::map<std::string, std::string> left;
+  for (const Operator* op : linear_operators()) {
+    left.merge(never_noticed(*op, {4, 20, 52, 9, 25, 41, 57, 73, 89, 105}));
+  }
+  const std::map<std::string, std::string> expected{{"gsa", "dq"}};
+  EXPECT_EQ(left, expected);
 }
 
 }  // namespace

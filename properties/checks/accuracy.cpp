@@ -1,4 +1,7 @@
 // accuracy: every element of every output and gradient lies within its bound.
+#include <algorithm>
+
+#include "fixtures/text.hpp"
 #include "properties/property.hpp"
 
 namespace attncheck {
@@ -36,7 +39,38 @@ Case many_heads(Draw& draw) {
   return c;
 }
 
+bool is_state(const Option& option) {
+  return option.name == "initial_state" || option.name == "final_state";
+}
+
+// A step or three between two states is the best-conditioned case of a recurrence, and a gradient
+// with one value for each head needs hundreds of heads. Each kind comes with two patterns.
+Case few_steps(Draw& draw, int64_t turn) {
+  enum Kind { states, tensors, switches, three_tokens, kinds };
+  const auto kind = Kind(turn / 2 % kinds);
+  draw.budget *= 4;
+  Case c = draw.plain_case(kind == three_tokens ? 3 : 1, 16).with("dtype", "bf16");
+  c = c.with("inputs", turn % 2 == 0 ? "uniform" : "positive");
+  const auto& dimensions = draw.signature.dimensions;
+  const bool has_heads = std::ranges::count(dimensions, Axis::head, &Dimension::axis) > 0;
+  for (const auto& [name, axis, fallback] : dimensions) {
+    if (axis == (has_heads ? Axis::head : Axis::batch)) c = c.with(name, has_heads ? 512 : 128);
+  }
+  for (const Option& option : draw.signature.options) {
+    if (option.choices.size() != 2 || !contains(draw.kernel.options, option.name)) continue;
+    const auto brings = [&](const Operand& x) { return contains(x.needs, option.name); };
+    if (is_state(option) || kind == switches ||
+        (kind == tensors && std::ranges::any_of(draw.signature.operands, brings))) {
+      c = c.with(option.name, option.choices[1]);
+    }
+  }
+  return c;
+}
+
 Case draw_case(Draw& draw) {
+  const bool recurrent = std::ranges::any_of(draw.signature.options, is_state);
+  if (recurrent && draw.index % 16 == 9 && draw.attempt < 10)
+    return few_steps(draw, draw.index / 16);
   if (draw.index % 64 == 4 && draw.attempt < 10) return many_heads(draw);
   if (draw.index % 32 == 20 && draw.attempt < 10) return many_rows(draw, draw.index / 32);
   const bool long_turn = draw.index % 32 == 12 && draw.attempt < 10;

@@ -66,6 +66,12 @@ Feedback make_feedback(const Scan& s, const State& state, Reading reading, Matri
   return {std::move(reading), std::move(sizes), std::move(opening), exact(zero), zero};
 }
 
+// The inverse's is one among the solve's roundings and that of v itself.
+void add_solve_overlap(Reading& reading, const Matrix& v) {
+  reading.overlap +=
+      (overlap(reading.x->value, v) - reading.overlap).max(0) / (kSolveRoundings + 1);
+}
+
 Matrix unerased_sums(const Scan& s, const Pace& pace, Direction direction, const Matrix& x,
                      const Matrix& k, const Matrix& v) {
   // A term that fades at this rate counts for 3/2 chunks where terms add up, and 3/4 in energy.

@@ -23,6 +23,10 @@ Matrix solve_sizes(const Matrix& own, const Matrix& passed, const Pace& pace, Di
 Feedback make_feedback(const Scan& s, const State& state, Reading reading, Matrix sizes,
                        const Pace& pace, Direction direction);
 
+// For a reading along the values. A rounded element of the inverse scales a whole row of v, so that
+// error follows v's mean even where y has lost it.
+void add_solve_overlap(Reading& reading, const Matrix& v);
+
 // Σ (x·k) v over about one chunk of decayed tokens, of which none is erased.
 Matrix unerased_sums(const Scan& s, const Pace& pace, Direction direction, const Matrix& x,
                      const Matrix& k, const Matrix& v);

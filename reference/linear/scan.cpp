@@ -58,6 +58,7 @@ class Recurrence {
     if (s_.a) {
       da = sweep.reading(dy.reading.out, Side::value, &unerased_);
       da.size2 = dy.written.value.square().max(dy.opening) + dy.sizes;
+      for (Reading* r : {&dq, &da}) add_solve_overlap(*r, s_.v->value);
     }
     run_forward(
         sweep, [&](int64_t t) { sweep.read(dq, t); }, [&](int64_t t) { sweep.read(da, t); });
