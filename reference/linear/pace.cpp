@@ -108,7 +108,8 @@ Pace pace_of(const Scan& s, const Precision& precision, Direction direction) {
   for (int64_t t = 0; t < tokens; ++t) {
     cumulative += g.row(t).abs();
     if (t >= window) cumulative -= g.row(t - window).abs();
-    pace.noise.row(t) = (kEpsilon * cumulative).square() + precision.carry * pace.ties[t];
+    // A decay is the difference of two rounded sums, whose errors a whole row of the state shares.
+    pace.noise.row(t) = 2 * (kEpsilon * cumulative).square() + precision.carry * pace.ties[t];
   }
 
   // The error η of eᵍ and of the addition can have one sign at every step. Its worst case, η times
