@@ -79,7 +79,7 @@ std::string as_text(const json& all) {
   for (const auto& [section, entries] : all.items()) {
     text += (text.empty() ? "" : "\n") + section + "\n";
     for (const json& entry : entries) {
-      text += fmt::format("  {:<21}{}\n", entry.at("name").get<std::string>(),
+      text += fmt::format("  {:<20} {}\n", entry.at("name").get<std::string>(),
                           entry.value("summary", ""));
       for (const auto& [key, value] : entry.items()) {
         const std::string shown = value.is_array() ? join(value, " ") : value.get<std::string>();

@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <numbers>
 
+#include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 #include "properties/hints.hpp"
+#include "properties/randomness.hpp"
 #include "properties/shrink.hpp"
 #include "properties/triage.hpp"
 
@@ -67,6 +69,8 @@ class Inquiry {
         std::erase_if(candidates, [&](const auto& x) { return !test(trial, outputs, x); });
       } catch (const Trial::Ended&) {
         return {};
+      } catch (const UsageError&) {
+        return {};  // the case's strides do not fit another layout
       }
     }
     return candidates;
@@ -234,6 +238,8 @@ class Inquiry {
   // Shrinking kept a feature that many kernels leave out, so the failure needs it.
   std::string limit() {
     const Case& c = cases_[0];
+    const Operand* observed = observed_operand(c);
+    if (observed != nullptr && failure_.result.findings.front().tensor == observed->name) return "";
     std::vector<std::string> clauses = input_limits();
     for (const auto& dimension : c.signature->dimensions) {
       const std::string& other = dimension.fallback;
@@ -252,6 +258,10 @@ class Inquiry {
       }
       if (passes(without)) clauses.emplace_back(clause);
     }
+    // Shrinking may have brought in a feature that the first failure did not have.
+    std::erase_if(clauses, [&](const std::string& clause) {
+      return holds(parse_where(*c.signature, clause), failure_.original);
+    });
     if (clauses.empty()) clauses = opt_in_limits();
     if (clauses.empty()) return "";
     return fmt::format(

@@ -320,8 +320,12 @@ class Probe {
     const bool below = takes(plain_.integer(name) / 2);
     if (axis == Axis::head) {
       // There are fewer KV heads than query heads, or more value heads than key heads.
-      if (!below && !takes(plain_.integer(name) * 2))
-        narrow(name + (takes(1) ? "=1," : "=") + other);
+      if (below || takes(plain_.integer(name) * 2)) return false;
+      const bool one = takes(1);
+      const bool tried = is_open(plain_.with(name, plain_.integer(name) / 2)) ||
+                         is_open(plain_.with(name, plain_.integer(name) * 2));
+      if (tried || (!one && is_open(plain_.with(name, 1))))
+        narrow(name + (one ? "=1," : "=") + other);
       return false;
     }
     const bool above = takes(plain_.integer(name) * 2);

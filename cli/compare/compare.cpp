@@ -12,6 +12,7 @@
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "properties/randomness.hpp"
 #include "properties/results_file.hpp"
 
 namespace attncheck {
@@ -76,12 +77,27 @@ Verdict leave_unchecked(const Session& session, const Kernel& saved, const std::
   return Verdict::unchecked;
 }
 
+// A saved dropout mask faces the same tests as a recovered one. Probes of a kernel that drops
+// nothing show which weights count.
+std::optional<Finding> judge_saved_mask(const Dump& dump) {
+  const Case& c = dump.c;
+  const Operand* observed = observed_operand(c);
+  if (observed == nullptr) return std::nullopt;
+  const Operand& output = *std::ranges::find(c.signature->operands, Role::output, &Operand::role);
+  Array mask = operator_of(c).observe(c, dump.inputs, [&](const Case&, const Arrays&) {
+    return Arrays{{output.name, Array(c.shape(output), 1)}};
+  });
+  std::ranges::transform(mask.values, dump.inputs.at(observed->name).values, mask.values.begin(),
+                         std::multiplies());
+  return judge_mask(observed->name, c.axes(*observed), mask, c.real(observed->needs[0]));
+}
+
 Verdict judge_saved(const Session& session, const Kernel& saved) {
   const Dump& dump = session.dump;
   const int threads = session.conditions.threads;
   const Numerics numerics = numerics_for(dump.c, saved.profile);
   const Expectations expected = saved.op->evaluate(dump.c, dump.inputs, numerics, threads);
-  const auto [tensors, findings, weak] = judge(dump.c, dump.outputs, expected, numerics, threads);
+  auto [tensors, findings, weak] = judge(dump.c, dump.outputs, expected, numerics, threads);
   const std::string diagnosis = diagnose_range(dump.c, dump.outputs, expected, findings);
   if (dump.outputs.values.empty()) {
     return leave_unchecked(
@@ -89,6 +105,8 @@ Verdict judge_saved(const Session& session, const Kernel& saved) {
         field("diagnosis", diagnosis) +
             field("because", "there are only inputs: --kernel runs a kernel on them"));
   }
+  const bool wrong_values = !findings.empty();
+  if (auto finding = judge_saved_mask(dump)) findings.push_back(std::move(*finding));
   const Result result{.kernel = saved.name,
                       .device = saved.device,
                       .property = kSavedTensors,
@@ -98,7 +116,7 @@ Verdict judge_saved(const Session& session, const Kernel& saved) {
                       .findings = findings,
                       .tensors = tensors};
   Failure failure{.result = result, .original = dump.c};
-  if (!findings.empty()) {
+  if (wrong_values) {
     failure.hints = reading_hints(session.reading, dump, findings, saved.profile, threads);
     if (failure.hints.empty())
       failure.hints = reference_hints(dump, findings, saved.profile, threads);

@@ -64,6 +64,17 @@ Named name_tensors(const Signature& signature, const std::vector<Stored>& tensor
   Named named;
   for (const Stored& tensor : tensors) {
     const Operand* operand = recognise(signature, tensor.name);
+    // One cu_seqlens or seqused serves queries and keys alike.
+    bool shared = false;
+    for (const Ragged& ragged : signature.ragged) {
+      const Operand* own = recognise(signature, tensor.name + ragged.suffix);
+      if (operand != nullptr || own == nullptr || own->role != Role::index) continue;
+      shared = true;
+      if (!named.operands.emplace(own->name, tensor).second) {
+        throw UsageError(fmt::format("give {} or {}, not both", tensor.name, own->name));
+      }
+    }
+    if (shared) continue;
     if (operand == nullptr) {
       named.unknown.push_back(tensor.name);
     } else if (const auto [first, added] = named.operands.emplace(operand->name, tensor); !added) {

@@ -96,9 +96,7 @@ void adopt_optional(Case& given, Named& named) {
   const Signature& signature = *given.signature;
   rename_additive_mask(signature, named);
   for (const Operand& operand : signature.operands) {
-    if (!named.operands.contains(operand.name) || operand.is_backward() || operand.needs.empty()) {
-      continue;
-    }
+    if (!named.operands.contains(operand.name) || operand.needs.empty()) continue;
     const auto need = split(operand.needs[0], "=");
     if (given.keys.contains(need[0])) continue;
     const Option& option = find_named(signature.options, "option", need[0]);
@@ -135,8 +133,12 @@ Array as_padded(const Case& c, const Named& named, const Operand& operand, Array
   const Index shape = c.shape(operand);
   if (!is_saved_rearranged(c, named, operand)) {
     if (saved.shape != shape && !(operand.is_input() && broadcasts(saved.shape, shape))) {
-      throw UsageError(fmt::format("{} [{}] does not have the shape of this case's {}", tensor.name,
-                                   fmt::join(tensor.shape, ", "), operand.name));
+      throw UsageError(
+          fmt::format("{} [{}] does not have the shape of this case's {}{}", tensor.name,
+                      fmt::join(tensor.shape, ", "), operand.name,
+                      operand.letters == "bths"
+                          ? ", which has every query and key: expand the bias along those first"
+                          : ""));
     }
     // Unused slots may hold anything.
     const bool ragged = ragged_of(*c.signature, operand) != nullptr;

@@ -184,9 +184,11 @@ Reading::Reading(const FileArguments& arguments, const std::string& op) {
     }
   }
   if (arguments.strict && !named.unknown.empty()) {
-    throw UsageError(fmt::format("{} has no use for {}; its tensors are {}", given.signature->name,
-                                 join(named.unknown, ", "),
-                                 join(names_of(given.signature->operands), ", ")));
+    std::vector<std::string> used;
+    for (const Operand* operand : given.operands()) used.push_back(operand->name);
+    throw UsageError(fmt::format(
+        "{} has no use for {}; with these options and grad={}, its tensors are {}",
+        given.signature->name, join(named.unknown, ", "), given.text("grad"), join(used, ", ")));
   }
   layout = choose_layout(
       named, given, arguments.layouts.empty() ? metadata["layout"] : join(arguments.layouts, ","));

@@ -6,6 +6,8 @@ import sys
 import pytest
 from test_compare import BTHD, _in_scratch, attend, call, compare, expect, torch  # noqa: F401
 
+import attncheck
+
 
 def test_a_mask_of_any_shape_that_broadcasts_is_used():
     for shape in [(9, 9), (2, 1, 1, 9), (4, 1, 9), (2, 4, 9, 9)]:
@@ -41,6 +43,31 @@ def test_packed_sequences_take_their_lengths_from_the_file():
     compare(2, tensors | {"cu_seqlens_k": torch.tensor([0, 5, 5, 17])}, says="17 packed tokens")
     compare(2, tensors | {"cu_seqlens_k": torch.tensor([0, 5, 4, 18])}, says="-1 tokens")
     compare(2, tensors | {"cu_seqlens_k": torch.tensor([0, 18])}, says="b=1, which is 3")
+
+
+def test_one_cu_seqlens_serves_queries_and_keys():
+    tensors = packed()
+    tensors["cu_seqlens"] = tensors.pop("cu_seqlens_q")
+    del tensors["cu_seqlens_k"]
+    output = {"o": tensors.pop("o")}
+    attncheck.assert_close("softmax_attention", tensors, output, max_seqlen=13)
+    across = attend(*(tensors[name][None] for name in "qkv"))[0]
+    compare(1, tensors | {"o": across})
+
+
+def test_a_saved_dropout_mask_is_tested_too():
+    tensors = call()
+    keep = torch.ones(2, 4, 9, 9, dtype=torch.bool)
+    tensors |= {"keep": keep, "o": 2 * tensors["o"]}
+    compare(1, tensors, *BTHD, "--case", "dropout=0.5", says="where the rate is 0.5")
+    compare(2, tensors, *BTHD, says="needs its rate")
+
+
+def test_the_gradient_of_a_final_state_counts_where_the_state_was_not_saved():
+    t = {name: x.float() for name, x in call().items() if name != "o"}
+    t |= {"do": torch.zeros_like(t["q"]), "dht": torch.randn(2, 4, 32, 32)}
+    t["dv"] = torch.einsum("bthk,bhkv->bthv", t["k"], t["dht"])
+    compare(0, t, *BTHD, "--op", "linear_attention")
 
 
 def test_a_paged_cache_is_read_through_its_own_table():

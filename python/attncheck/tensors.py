@@ -56,6 +56,10 @@ def _run(
     write_safetensors(
         path, {name: x if _is_torch(x) else np.asarray(x) for name, x in given.items()}
     )
+    packed = any(name.startswith("cu_seqlens") for name in given)
+    if packed and options["layout"] == "bthd" and len(next(iter(given.values())).shape) == 3:
+        options["layout"] = None  # packed tensors of three axes have one order
+    options = {name: x for name, x in options.items() if not name.startswith("max_seqlen")}
     flags = [f"--{name}={value}" for name in ("layout", "profile") if (value := options.pop(name))]
     for name in TUPLES.keys() & options.keys():
         widths = options.pop(name) or (None, None)

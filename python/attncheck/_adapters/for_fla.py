@@ -18,6 +18,9 @@ _LIMITS = {
     "chunk_gated_delta_rule": "d<=256",
     "chunk_kda": "d<=256",
     "chunk_rwkv7": "d<=256",
+    # Its final state has the dtype of x, and so has the gradient that autograd gives it.
+    "fused_recurrent_hgrn": "x.dtype=fp16->dfinal_state.dtype=fp16 "
+    "x.dtype=bf16->dfinal_state.dtype=bf16",
 }
 _FORWARD_ONLY = (
     "fused_recurrent_gated_delta_rule",
