@@ -288,6 +288,8 @@ Lines dot_products(const Factor& a, Range lines, const Factor& b, const std::vec
         2 * rounding * x.value.abs().max(either_scale * numerics.work.min_normal).square();
     const double largest = (x.value.abs() + x.bias + kReach * x.variance.sqrt()).maxCoeff();
     x.overflows |= largest * either_scale / std::abs(scale) > numerics.work.max;
+  } else if (numerics.scores) {  // a product that overflowed, times 0, is NaN
+    x.overflows |= std::sqrt(a_norm2.maxCoeff() * b_norm2.maxCoeff()) > numerics.work.max;
   }
   return x;
 }

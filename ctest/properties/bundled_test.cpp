@@ -21,9 +21,9 @@ class KernelTest : public testing::Test {
     // The linear family's kernels are many, and share two implementations.
     const bool linear = kernel_.starts_with("recurrent_") || kernel_.starts_with("chunk_");
     const int cases = property_.weight == 0 ? 4
-                                            : property_.weight * (on_gpu_  ? 100
-                                                                  : linear ? 3
-                                                                           : 12);
+                                            : std::max(10, property_.weight * (on_gpu_  ? 100
+                                                                               : linear ? 3
+                                                                                        : 12));
     const auto ran = test::attncheck({"verify", kernel_, "--property", std::string(property_.name),
                                       "--device", on_gpu_ ? "cuda" : "host", "--cases",
                                       std::to_string(cases), "--seed", "1"});

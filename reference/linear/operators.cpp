@@ -67,7 +67,12 @@ std::vector<Mistake> mistakes(const Case& c) {
 // The sum of the keys, by which `normalize` divides, is no part of the state.
 std::vector<Equivalent> equivalents(const Case& c) {
   auto all = sequence_equivalents(c);
-  if (c.integer("t") > 1 && !c.meets({"varlen", "normalize"})) all.push_back(cut(c));
+  // A state in 16 bits would be rounded at the cut, which the bound of the whole lacks.
+  const bool exact_states = std::ranges::all_of(c.operands(), [&](const Operand* x) {
+    return x->name.find("_state") == std::string::npos || c.dtype(*x) == DType::fp32;
+  });
+  if (c.integer("t") > 1 && exact_states && !c.meets({"varlen", "normalize"}))
+    all.push_back(cut(c));
   return all;
 }
 
