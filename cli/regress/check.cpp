@@ -107,10 +107,15 @@ bool promises_demands(const Kernel& kernel, const Regression& regression) {
                                [&](const auto& name) { return contains(promised, name); });
   };
   const auto in_domain = [&](const Case& c) { return kernel.takes(c); };
+  // A kernel that works in fp16 whatever it is given makes no promise beyond fp16's range.
+  const auto has_range = [&](const Case& c) {
+    return numerics_for(c, kernel.profile).work.max >= numerics_for(c, "fp32").work.max;
+  };
   const Demands& demands = regression.demands;
   return regression.cases[0].signature == &kernel.op->signature &&
          covers(kernel.deterministic, demands.deterministic) &&
          covers(kernel.batch_invariant, demands.batch_invariant) &&
+         (demands.finite.empty() || std::ranges::all_of(regression.cases, has_range)) &&
          (!demands.support || (std::ranges::all_of(regression.cases, in_domain) &&
                                std::ranges::all_of(regression.gpu_cases, in_domain)));
 }

@@ -116,8 +116,8 @@ def test_numpy_files_are_read_element_for_element(dtype, save):
 def test_pt_files_with_views_and_other_things():
     t = call(tk=11, hkv=2)
     t["q"] = t["q"].transpose(1, 2).contiguous().transpose(1, 2).requires_grad_()
-    torch.save({"attn": t, "step": 7, "mask": torch.ones(3, dtype=torch.bool)}, "t.pt")
-    expect(0, "compare", "t.pt", says=["dtype=bf16", "not used        mask, step"])
+    torch.save({"attn": t, "step": 7, "flags": torch.ones(3, dtype=torch.bool)}, "t.pt")
+    expect(0, "compare", "t.pt", says=["dtype=bf16", "not used        flags, step"])
 
 
 def test_pt_files_run_no_code():
@@ -215,11 +215,11 @@ def test_a_weak_comparison_is_no_pass():
 def test_what_cannot_be_judged():
     t = call()
     compare(2, {**t, "o": t["o"].double()}, says="o holds fp64")
-    compare(2, {**t, "k": t["k"].long()}, says="k is of type I64")
+    compare(2, {**t, "k": t["k"].long()}, says="k is of type int64")
     compare(2, {**t, "query": t["q"]}, says="both 'q' and 'query'")
     compare(2, {"q": t["q"], "kk": t["k"]}, says=["needs the input k", "not recognised: kk"])
     compare(2, t, "--case", "casual=none", says="did you mean 'causal'")
-    compare(2, {**t, "bias": t["q"]}, "--strict", says="no use for bias")
+    compare(2, {**t, "cos": t["q"]}, "--strict", says="no use for cos")
     expect(2, "compare", "absent.npy", says="does not exist")
 
 

@@ -94,7 +94,11 @@ Estimate reshaped(Estimate x, int64_t rows, int64_t columns) {
   }
   if (rows == 1 && x.value.rows() != 1) {
     const Estimate sums = row_sums({x.value.transpose(), x.variance.transpose()}, x.run);
+    // Repeated tokens round a running sum alike, which then errs in proportion to their number.
+    const double drift = kEpsilon * double(x.value.rows()) / 2;
+    const Matrix energy = x.value.square().colwise().sum();
     x = {.value = sums.value.transpose(), .variance = sums.variance.transpose()};
+    x.variance += square(drift) * (x.value.square() + energy);
   }
   if (x.value.rows() == rows && x.value.cols() == columns) return x;
   return sum(filled(rows, columns, 0), x);

@@ -277,6 +277,7 @@ QueryTile query_tile(Slice& slice, Range rows) {
   add_length_errors(s, unit_q, unit_k, slice.scale);
   const Lines slope = finish_scores(pairs, s);
   Lines p = Lines::zeros(rows.size(), keys.size());
+  p.ties = s.ties;  // equal keys are cast alike, also where a bias sets their weights apart
   for (int64_t i = 0; i < rows.size(); ++i) {
     const Scalar sink = sink_score(slice.queries[rows.begin + i], slice.scoring);
     slice.states[rows.begin + i] = softmax_line(s, i, sink, numerics, p);
