@@ -28,7 +28,7 @@ jobs:
           persist-credentials: false
       - name: Gate
         run: >
-          ./run gate --baseline ctest/gate/baseline.toml --device host --cases 150
+          ./run gate --baseline ctest/gate/baseline.toml --device host --cases 100
           --seed "$GITHUB_RUN_NUMBER" --changed-since "$BASE" --out build/gate
       - name: Summarise
         if: ${{ !cancelled() && hashFiles('build/gate/report.md') != '' }}

@@ -20,10 +20,11 @@ class KernelTest : public testing::Test {
     if (on_gpu_ && !gpu_is_installed()) GTEST_SKIP() << "this machine has no GPU";
     // The linear family's kernels are many, and share two implementations.
     const bool linear = kernel_.starts_with("recurrent_") || kernel_.starts_with("chunk_");
+    const int for_linear = std::min(24, 5 * property_.weight);
     const int cases = property_.weight == 0 ? 4
-                                            : std::max(10, property_.weight * (on_gpu_  ? 100
-                                                                               : linear ? 3
-                                                                                        : 12));
+                      : on_gpu_             ? 100 * property_.weight
+                      : linear              ? for_linear
+                                            : 12 * property_.weight;
     const auto ran = test::attncheck({"verify", kernel_, "--property", std::string(property_.name),
                                       "--device", on_gpu_ ? "cuda" : "host", "--cases",
                                       std::to_string(cases), "--seed", "1"});

@@ -67,7 +67,21 @@ Case few_steps(Draw& draw, int64_t turn) {
   return c;
 }
 
+// A few queries, whose windows start on both sides of the edge of a tile.
+Case window_at_edge(Draw& draw) {
+  constexpr int64_t kEdge = 256;
+  const int64_t width = draw.between(2, 30);
+  Case c = draw.plain_case(4, 32).with(draw.in_turn({Axis::token}, 1).name, kEdge + width + 2);
+  for (const Option& option : draw.signature.options) {
+    if (option.most == INT32_MAX && contains(draw.kernel.options, option.name)) {
+      c = c.with(option.name, width);
+    }
+  }
+  return c;
+}
+
 Case draw_case(Draw& draw) {
+  if (draw.index % 128 == 121 && draw.attempt < 10) return window_at_edge(draw);
   const bool recurrent = std::ranges::any_of(draw.signature.options, is_state);
   if (recurrent && draw.index % 16 == 9 && draw.attempt < 10)
     return few_steps(draw, draw.index / 16);

@@ -120,6 +120,25 @@ Case far_offsets(Draw& draw) {
   return c;
 }
 
+// Each optional input that has a batch axis, in turn, with its second sequence past 2^31.
+std::optional<Case> far_optional_input(Draw& draw, int64_t turn) {
+  std::vector<const Operand*> inputs;
+  for (const Operand& x : draw.signature.operands) {
+    if (x.role == Role::parameter && x.dimensions.size() == 4 && !x.needs.empty() &&
+        contains(draw.kernel.options, x.needs[0])) {
+      inputs.push_back(&x);
+    }
+  }
+  if (inputs.empty()) return std::nullopt;
+  const Operand& input = *inputs[turn % std::ssize(inputs)];
+  const Option& option = find_named(draw.signature.options, "option", input.needs[0]);
+  Case c = draw.settled(draw.plain_case(8, 32)
+                            .with(draw.dimension(Axis::batch).name, 2)
+                            .with(option.name, option.choices[1]));
+  pad(c, input, 'b', int64_t{1} << 31, draw.kernel);
+  return c;
+}
+
 Case draw_case(Draw& draw) {
   // After a few attempts, the domain or `where` rules out the kind that this index stands for.
   const int64_t turn = draw.attempt < 20 ? draw.index : draw.between(0, 3);
@@ -132,6 +151,9 @@ Case draw_case(Draw& draw) {
   if (seldom == 14 && has_heads) return past_16_bits(draw, Axis::head, draw.index / 256);
   if (seldom == 18) return past_16_bits(draw, Axis::token, 1);
   if (seldom == 22 && draw.kernel.device != "host") return long_both_ways(draw);
+  if ((seldom == 29 || seldom == 33) && draw.attempt < 10) {
+    if (auto c = far_optional_input(draw, seldom / 4)) return *c;
+  }
   switch (turn % 4) {
     case 0:
       return at_declared_limit(draw);

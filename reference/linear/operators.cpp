@@ -77,7 +77,7 @@ std::vector<Equivalent> equivalents(const Case& c) {
 }
 
 template <Formula formula>
-Operator make(Signature signature, double (*work)(const Case&) = matrix_work) {
+Operator make(Signature&& signature, double (*work)(const Case&) = matrix_work) {
   return {.signature = std::move(signature),
           .evaluate =
               [](const Case& c, const Arrays& inputs, const Numerics& numerics, int threads) {
