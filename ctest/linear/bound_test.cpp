@@ -140,14 +140,13 @@ std::map<std::string, std::string> never_noticed(const Operator& op,
 }
 
 // The cases are the first turns of many_heads, many_rows and few_steps, which every default
-// `verify` reaches. docs/linear-error-model.md lists the gradients that are left.
+// `verify` reaches.
 TEST(LinearBound, TheDefaultVerifySeesAPercentInBf16) {
   std::map<std::string, std::string> left;
   for (const Operator* op : linear_operators()) {
-    left.merge(never_noticed(*op, {4, 20, 52, 9, 25, 41, 57, 73, 89, 105}));
+    left.merge(never_noticed(*op, {4, 20, 52, 9, 25, 41, 57, 73, 89, 105, 137}));
   }
-  const std::map<std::string, std::string> expected{{"gsa", "dq"}};
-  EXPECT_EQ(left, expected);
+  EXPECT_EQ(left, (std::map<std::string, std::string>{}));
 }
 
 }  // namespace

@@ -46,17 +46,20 @@ bool is_state(const Option& option) {
 // A step or three between two states is the best-conditioned case of a recurrence, and a gradient
 // with one value for each head needs hundreds of heads. Each kind comes with two patterns.
 Case few_steps(Draw& draw, int64_t turn) {
-  enum Kind { states, tensors, switches, three_tokens, kinds };
+  enum Kind { states, tensors, switches, three_tokens, small_scale, kinds };
   const auto kind = Kind(turn / 2 % kinds);
   draw.budget *= 4;
   Case c = draw.plain_case(kind == three_tokens ? 3 : 1, 16).with("dtype", "bf16");
   c = c.with("inputs", turn % 2 == 0 ? "uniform" : "positive");
   const auto& dimensions = draw.signature.dimensions;
   const bool has_heads = std::ranges::count(dimensions, Axis::head, &Dimension::axis) > 0;
+  const int64_t count = (has_heads ? 512 : 128) * int64_t{kind == small_scale ? 2 : 1};
   for (const auto& [name, axis, fallback] : dimensions) {
-    if (axis == (has_heads ? Axis::head : Axis::batch)) c = c.with(name, has_heads ? 512 : 128);
+    if (axis == (has_heads ? Axis::head : Axis::batch)) c = c.with(name, count);
   }
   for (const Option& option : draw.signature.options) {
+    // It flattens a softmax between two scans.
+    if (kind == small_scale && option.name == "scale") c = c.with(option.name, "0.03");
     if (option.choices.size() != 2 || !contains(draw.kernel.options, option.name)) continue;
     const auto brings = [&](const Operand& x) { return contains(x.needs, option.name); };
     if (is_state(option) || kind == switches ||
