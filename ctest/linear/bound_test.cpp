@@ -120,7 +120,9 @@ std::map<std::string, std::string> never_noticed(const Operator& op,
       .op = &op, .device = "host", .options = names_of(op.signature.options), .has_backward = true};
   std::map<std::string, std::map<std::string, bool>> noticed;
   for (const int64_t index : indices) {
-    const Case c = generate(kernel, find_property("accuracy"), {}, 0, index).value();
+    const auto drawn = generate(kernel, find_property("accuracy"), {}, 0, index);
+    if (!drawn) return {{op.signature.name, "no case was drawn"}};
+    const Case& c = *drawn;
     std::string variant = op.signature.name;
     for (const std::string option : {"gate_in_kernel", "normalize"}) {
       if (c.keys.contains(option)) variant += " " + option;
