@@ -59,6 +59,8 @@ struct Numerics : Roundings {
   Format work;              // what the named roundings round to
   double step;              // the largest relative error of one addition in an fp32 accumulator
   DType key = DType::fp32;  // K's, where a rounding depends on it
+  // Without, the caller wants values alone: a reference may leave the rest of an Expected empty.
+  bool bounds = true;
 };
 
 Numerics numerics_for(const Case& c, std::string_view profile);
