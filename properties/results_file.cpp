@@ -65,6 +65,7 @@ json to_json(const Result& result, bool with_heat) {
   if (result.weak) line["weak"] = true;
   if (!result.reason.empty()) line["reason"] = result.reason;
   if (!result.backward_refusal.empty()) line["backward_refusal"] = result.backward_refusal;
+  if (result.backward_raised) line["backward_raised"] = true;
   if (!result.varied.empty()) line["varied"] = result.varied;
   for (const auto& finding : result.findings)
     line["findings"].push_back(to_json(finding, with_heat));
@@ -150,6 +151,12 @@ void ResultsFolder::write_run() {
                          : verdict == Verdict::failed ? "fail"
                                                       : "unchecked";
       entry["gap"] = verdict == Verdict::unchecked ? summary.gap() : "";
+      if (info_.shards > 1) {
+        entry["asked"] = {{"properties", summary.asked.properties},
+                          {"dtypes", summary.asked.dtypes},
+                          {"gradients", summary.asked.gradients}};
+        entry["omissions"] = summary.omissions;
+      }
       entry["inapplicable"] = summary.inapplicable;
       entry["alarms"] = to_json(summary.alarms);
       entry["remarks"] = to_json(summary.remarks);

@@ -10,7 +10,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
-#include "properties/shrink.hpp"
+#include "properties/causes.hpp"
 
 namespace attncheck {
 namespace {
@@ -36,27 +36,6 @@ struct Group {
   int64_t cases = 1;
 };
 
-bool look_alike(const Result& a, const Result& b) {
-  return a.findings[0].symptom == b.findings[0].symptom &&
-         a.findings[0].tensor == b.findings[0].tensor && is_gross(a) == is_gross(b);
-}
-
-// Shrunk cases that differ in nothing but their data, their dtype and their head dims.
-bool have_one_cause(const Failure& a, const Failure& b) {
-  const auto skeleton = [](Case c) {
-    for (const char* key : {"seed", "inputs", "dtype", "grad"}) c.keys.erase(key);
-    for (const auto& dimension : c.signature->dimensions) {
-      if (dimension.axis == Axis::channel) c.keys.erase(dimension.name);
-    }
-    return c;
-  };
-  const auto is_numeric = [](const Failure& f) {
-    return f.result.findings[0].symptom >= Symptom::unwritten;
-  };
-  return skeleton(a.result.c) == skeleton(b.result.c) &&
-         (look_alike(a.result, b.result) || (is_numeric(a) && is_numeric(b)));
-}
-
 class Run {
  public:
   Run(const Kernel& kernel, const Plan& plan, const Observer& observer)
@@ -71,8 +50,6 @@ class Run {
                : plan.seconds > 0        ? INT64_MAX / 2
                : kernel.device == "host" ? kHostCases
                                          : kGpuCases) {
-    summary_.required = plan.properties;
-    if (plan.sanitized_cases > 0) summary_.required.emplace_back("sanitizer");
     plan_rotation();
   }
 
@@ -185,7 +162,6 @@ class Run {
     observer_.amend(*finished.result);
     const Result& result = *finished.result;
     summary_.add(result);
-    backward_raised_ |= result.backward_raised;
     observer_.on_result(result, std::min(progress, 1.0));
     if (result.outcome != Outcome::fail) return;
     // Each further hang would cost a whole timeout.
@@ -206,25 +182,16 @@ class Run {
     const auto allowed = [&](const std::string& key, const std::string& value) {
       return allows(setting_.where, signature, key, value);
     };
-    if (summary_.cases.passed == 0 || plan_.shards > 1) return;
+    Asked& asked = summary_.asked;
+    asked = {.properties = plan_.properties, .gradients = !allowed("grad", "none")};
+    if (plan_.sanitized_cases > 0) asked.properties.emplace_back("sanitizer");
     const bool names_dtypes = std::ranges::any_of(
         setting_.where, [](const Clause& x) { return x.key == "dtype" && x.relation == "="; });
-    for (const DTypeInfo& dtype : kDTypes) {
-      const std::string name(dtype.name);
-      if (names_dtypes && allowed("dtype", name) && !summary_.shares.contains(dtype.dtype)) {
-        summary_.omissions.push_back("no case in " + name + " passed");
-      }
+    for (const auto& name : names_of(kDTypes)) {
+      if (names_dtypes && allowed("dtype", name)) asked.dtypes.push_back(name);
     }
-    const bool saw_gradient = std::ranges::any_of(signature.operands, [&](const Operand& x) {
-      return x.is_backward() && summary_.evidence.contains(x.name);
-    });
-    if (saw_gradient) return;
-    if (backward_raised_) {
-      summary_.omissions.emplace_back(
-          "every backward pass raised an exception; if there is none, declare backward=False");
-    } else if (!allowed("grad", "none")) {
-      summary_.omissions.emplace_back("gradients were asked for, and none was compared");
-    }
+    // Another shard may hold it: `report` judges them together.
+    if (plan_.shards == 1) summary_.hold_to_asked(signature);
   }
 
   void report_failures() {
@@ -258,7 +225,6 @@ class Run {
   std::mutex mutex_;  // guards the rest
   std::map<int64_t, Finished> waiting_;
   int64_t delivered_ = 0;
-  bool backward_raised_ = false;
   std::vector<Group> groups_;
   Summary summary_;
 };

@@ -8,12 +8,19 @@
 namespace attncheck {
 namespace {
 
-// Refusals that differ only in their numbers have one cause.
+// Refusals that differ only in their numbers have one cause. Its text does not depend on the
+// order in which they come.
 void count_reason(std::map<std::string, int64_t>& reasons, const std::string& reason) {
   const auto words = [](const std::string& text) { return split(text, "0123456789"); };
   const auto same =
       std::ranges::find_if(reasons, [&](const auto& x) { return words(x.first) == words(reason); });
-  ++reasons[same == reasons.end() ? reason : same->first];
+  if (same == reasons.end()) {
+    reasons[reason] = 1;
+    return;
+  }
+  const auto [text, count] = *same;
+  reasons.erase(same);
+  reasons[std::min(text, reason)] = count + 1;
 }
 
 void note_features(const Case& c, std::map<std::string, std::set<std::string>>& seen) {
@@ -62,6 +69,7 @@ void Summary::add(const Result& result) {
   if (!result.reason.empty() && result.outcome != Outcome::known)
     count_reason(refusals, result.reason);
   if (!result.backward_refusal.empty()) count_reason(backward_refusals, result.backward_refusal);
+  backward_raised |= result.backward_raised;
   varied.insert(result.varied.begin(), result.varied.end());
   if (result.outcome != Outcome::pass) return;
   note_features(result.backward_refusal.empty() ? result.c : result.c.with("grad", "none"), seen);
@@ -73,6 +81,24 @@ void Summary::add(const Result& result) {
     if (tensor.elements > 0) {
       least_checked = std::min(least_checked, double(tensor.checked) / double(tensor.elements));
     }
+  }
+}
+
+void Summary::hold_to_asked(const Signature& signature) {
+  required = asked.properties;
+  if (cases.passed == 0) return;
+  for (const auto& name : asked.dtypes) {
+    if (!shares.contains(parse_dtype(name))) omissions.push_back("no case in " + name + " passed");
+  }
+  const bool saw_gradient = std::ranges::any_of(signature.operands, [&](const Operand& x) {
+    return x.is_backward() && evidence.contains(x.name);
+  });
+  if (saw_gradient) return;
+  if (backward_raised) {
+    omissions.emplace_back(
+        "every backward pass raised an exception; if there is none, declare backward=False");
+  } else if (asked.gradients) {
+    omissions.emplace_back("gradients were asked for, and none was compared");
   }
 }
 

@@ -36,6 +36,13 @@ struct Remark {
   bool operator==(const Remark&) const = default;
 };
 
+// What a plan names, and so must have been compared.
+struct Asked {
+  std::vector<std::string> properties;
+  std::vector<std::string> dtypes;
+  bool gradients = false;
+};
+
 struct Summary {
   Tally cases;
   std::map<std::string, Tally> properties;
@@ -55,9 +62,13 @@ struct Summary {
   std::vector<Remark> alarms;  // each fails the kernel, although no case need have failed
   std::vector<Remark> remarks;
   std::vector<std::string> omissions;  // each keeps the run from being a pass
+  Asked asked;
+  bool backward_raised = false;
   double seconds = 0;
 
   void add(const Result& result);
+  // Turns what was asked for, and not compared, into a gap.
+  void hold_to_asked(const Signature& signature);
   // Why a run with no failure is still no pass; empty when it is one.
   [[nodiscard]] std::string gap() const;
   [[nodiscard]] Verdict verdict() const;

@@ -76,6 +76,7 @@ Result read_result(const Kernel& kernel, const json& line) {
                 .weak = line.value("weak", false),
                 .reason = line.value("reason", ""),
                 .backward_refusal = line.value("backward_refusal", ""),
+                .backward_raised = line.value("backward_raised", false),
                 .varied = line.value("varied", Strings())};
   for (const json& finding : line.value("findings", json::array())) {
     result.findings.push_back({.symptom = parse_symptom(finding.at("symptom")),

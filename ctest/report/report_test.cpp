@@ -5,6 +5,7 @@ namespace attncheck::test {
 namespace {
 
 using testing::AllOf;
+using testing::ContainsRegex;
 using testing::HasSubstr;
 using testing::Not;
 
@@ -22,6 +23,12 @@ class Report : public WithAdjustableKernel {
       if (cells.size() < 8) cells.push_back(std::stod(cell));
     }
     return cells;
+  }
+
+  // The report of these folders, without the time that they took.
+  std::string timeless(int status, const std::string& folders) {
+    expect(status, "attncheck report " + folders + " > said");
+    return expect(0, "sed 's/ in [0-9.]* s$//' said");
   }
 
   // A kernel whose name is a formula and markup, and whose error is markup too.
@@ -47,7 +54,48 @@ TEST_F(Report, ShardsAddUpToTheWholeRunAndCopiesAddNothing) {
             read("whole/tolerances.csv"));
   EXPECT_THAT(expect(3, "attncheck report s1 s3 s3"), HasSubstr("missing shard: 2/3"));
   expect(0, kVerify + "k.so --shard 2/3 --where d=16 --out other");
-  EXPECT_THAT(expect(3, "attncheck report s1 other s3"), HasSubstr("missing shard: 2/3"));
+  EXPECT_THAT(expect(3, "attncheck report s1 other s3"),
+              AllOf(ContainsRegex("missing shard: 2/3, to go with [^\n]*--out s1"),
+                    ContainsRegex("missing shards: 1/3, 3/3, to go with [^\n]*d=16")));
+  for (const char* flag : {"--seed 1", "--profile default"}) {
+    expect(0, kVerify + "k.so --shard 2/3 --out other " + flag);
+    EXPECT_THAT(expect(3, "attncheck report s1 other s3"), HasSubstr("missing shard: 2/3"));
+  }
+}
+
+TEST_F(Report, AnUnfinishedShardIsNoPassUntilItIsRunAgain) {
+  for (const char* i : {"1", "2"}) expect(0, kVerify + "k.so --shard " + i + "/2 --out s" + i);
+  expect(0, R"(cp -r s2 dead && sed -i 's/"pass"/"unfinished"/' dead/run.json && )"
+            "sed -i 9q dead/results.jsonl");
+  EXPECT_THAT(expect(3, "attncheck report s1 dead"), HasSubstr("shard 2/2 in dead did not finish"));
+  EXPECT_EQ(timeless(0, "s1 dead s2"), timeless(0, "s1 s2"));
+}
+
+TEST_F(Report, AFailureThatSeveralShardsFoundIsShownAsInTheWholeRun) {
+  const std::string run = "WRONG=1 " + kVerify + "k.so --where d=16 --max-failures 40 ";
+  expect(1, run + "--out whole");
+  for (const char* i : {"1", "2", "3"}) expect(1, run + "--shard " + i + "/3 --out s" + i);
+  const std::string whole = timeless(1, "whole");
+  EXPECT_THAT(whole, HasSubstr("seen in"));
+  for (const char* folders : {"s1 s2 s3", "s3 s2 s1 s2", "s2 whole s1 s3"})
+    EXPECT_EQ(timeless(1, folders), whole) << folders;
+  expect(1, run + "--seed 1 --out other");
+  EXPECT_EQ(timeless(1, "whole other").rfind("FAIL k.so"), 0U);
+}
+
+// What was asked for by name need not be in each shard, but must be in one.
+TEST_F(Report, ShardsTogetherEarnTheVerdictOfTheWholeRun) {
+  const auto split_run = [&](const std::string& flags, int second) {
+    expect(0, "attncheck verify k.so --shard 1/2 --out s1 " + flags);
+    expect(second, "attncheck verify k.so --shard 2/2 --out s2 " + flags);
+    shell("cd " + shell_quote(scratch / "") + " && attncheck verify k.so --out whole " + flags);
+  };
+  split_run("--cases 8 --property accuracy --dtype fp32,fp16", 0);
+  EXPECT_THAT(timeless(3, "s1 s2"), AllOf(HasSubstr("no case in fp16"), timeless(3, "whole")));
+  split_run("--cases 2 --property accuracy,layout --where inputs=normal", 0);
+  EXPECT_EQ(timeless(0, "s1 s2"), timeless(0, "whole"));
+  split_run("--cases 1 --property accuracy", 3);
+  EXPECT_EQ(timeless(0, "s1 s2"), timeless(0, "whole"));
 }
 
 TEST_F(Report, AKilledRunIsReadAndIsNoPass) {
