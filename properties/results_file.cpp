@@ -10,11 +10,14 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "properties/measurement.hpp"
 
 namespace attncheck {
 namespace {
 
 using json = nlohmann::ordered_json;
+
+constexpr const char* kResultsFile = "results.jsonl";
 
 std::string dump(const json& value, int indent = -1) {
   return value.dump(indent, ' ', false, json::error_handler_t::replace) + "\n";
@@ -73,6 +76,35 @@ json to_json(const Result& result, bool with_heat) {
   return line;
 }
 
+json to_json(const Timing& timing) {
+  json object{{"median", timing.median()},
+              {"seconds", json::array()},
+              {"flops", timing.flops},
+              {"bytes", timing.bytes},
+              {"tensor_bytes", timing.tensor_bytes}};
+  for (const double seconds : timing.seconds) object["seconds"].push_back(seconds);
+  if (timing.peak_bytes) object["peak_bytes"] = *timing.peak_bytes;
+  return object;
+}
+
+json to_json(const Measurement& m) {
+  json line{{"format", kResultsFormat},
+            {"kernel", m.kernel},
+            {"device", m.device},
+            {"case", m.c.line()},
+            {"cell", to_string(m.cell)}};
+  if (!m.reason.empty()) line["reason"] = m.reason;
+  if (!m.reproduce.empty()) line["reproduce"] = m.reproduce;
+  if (m.cell != Cell::timed) return line;
+  line.update(
+      {{"clock", m.clock}, {"tokens", m.tokens}, {"compared", m.compared}, {"zeroed", m.zeroed}});
+  if (m.copy_bandwidth > 0) line["copy_bandwidth"] = m.copy_bandwidth;
+  if (m.forward) line["forward"] = to_json(*m.forward);
+  if (m.backward) line["backward"] = to_json(*m.backward);
+  if (!m.backward_gap.empty()) line["backward_gap"] = m.backward_gap;
+  return line;
+}
+
 }  // namespace
 
 ResultsFolder::ResultsFolder(std::filesystem::path folder, RunInfo info,
@@ -84,17 +116,18 @@ ResultsFolder::ResultsFolder(std::filesystem::path folder, RunInfo info,
 void ResultsFolder::open() {
   if (folder_.empty() || results_.is_open()) return;
   // If this run is killed, an earlier run's report must not speak for it.
-  for (const char* name : {kJunitFile, kPageFile, kMarkdownFile, kCsvFile})
+  for (const char* name : {kJunitFile, kPageFile, kMarkdownFile, kCsvFile, kMeasurementsFile})
     std::filesystem::remove(folder_ / name);
   write_run();
-  results_.open(folder_ / "results.jsonl");
+  results_.open(folder_ / kResultsFile);
 }
 
-void ResultsFolder::append(const std::string& line) {
+void ResultsFolder::append(std::ofstream& file, const char* name, const std::string& line) {
   open();
-  if (!(results_ << line << std::flush)) {
-    throw EnvironmentError(fmt::format("cannot write {}: {}", (folder_ / "results.jsonl").string(),
-                                       std::strerror(errno)));
+  if (!file.is_open()) file.open(folder_ / name);
+  if (!(file << line << std::flush)) {
+    throw EnvironmentError(
+        fmt::format("cannot write {}: {}", (folder_ / name).string(), std::strerror(errno)));
   }
 }
 
@@ -103,7 +136,8 @@ void ResultsFolder::add(const Result& result) {
   Tally& written = written_[result.kernel];
   written.add(result);
   // Heat maps are large. The first failure has its own, as the run may not live to shrink it.
-  append(dump(to_json(result, result.outcome == Outcome::fail && written.failed == 1)));
+  append(results_, kResultsFile,
+         dump(to_json(result, result.outcome == Outcome::fail && written.failed == 1)));
 }
 
 void ResultsFolder::add(const Failure& failure) {
@@ -119,7 +153,22 @@ void ResultsFolder::add(const Failure& failure) {
                      {"passing", failure.passing},
                      {"hints", failure.hints},
                      {"reproduce", failure.reproduce}};
-  append(dump(line));
+  append(results_, kResultsFile, dump(line));
+}
+
+void ResultsFolder::add(const Measurement& measurement) {
+  if (folder_.empty()) return;
+  ++measured_[measurement.kernel];
+  append(measurements_, kMeasurementsFile, dump(to_json(measurement)));
+}
+
+void ResultsFolder::add_peer(const Kernel& kernel, const Measurement& measurement) {
+  if (folder_.empty()) return;
+  json line = to_json(measurement);
+  line["kernel"] = kernel.name;
+  line["peer"] = measurement.kernel;
+  ++measured_[kernel.name];
+  append(measurements_, kMeasurementsFile, dump(line));
 }
 
 void ResultsFolder::finish(const Kernel& kernel, const Summary& summary) {
@@ -161,6 +210,7 @@ void ResultsFolder::write_run() {
       entry["alarms"] = to_json(summary.alarms);
       entry["remarks"] = to_json(summary.remarks);
       entry["results"] = written_[kernel.name].total();
+      if (measured_.contains(kernel.name)) entry["measurements"] = measured_.at(kernel.name);
       entry["seconds"] = brief(summary.seconds);
     }
     run["kernels"].push_back(std::move(entry));

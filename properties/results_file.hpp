@@ -11,6 +11,8 @@ namespace attncheck {
 
 inline constexpr int kResultsFormat = 1;
 
+inline constexpr const char* kMeasurementsFile = "measurements.jsonl";
+
 // What is made from a folder's results when its run ends.
 inline constexpr const char* kJunitFile = "junit.xml";
 inline constexpr const char* kPageFile = "report.html";
@@ -27,7 +29,7 @@ struct RunInfo {
   std::vector<Remark> remarks;
 };
 
-// results.jsonl gets each line as it comes, so that a killed run loses nothing; run.json is
+// The .jsonl files get each line as it comes, so that a killed run loses nothing; run.json is
 // replaced whenever a kernel ends. With an empty path, nothing is written.
 class ResultsFolder {
  public:
@@ -38,11 +40,14 @@ class ResultsFolder {
   void open();
   void add(const Result& result);
   void add(const Failure& failure);
+  void add(const Measurement& measurement);
+  // Of what `kernel` was compared with. It is shown beside it, and has no part in its verdict.
+  void add_peer(const Kernel& kernel, const Measurement& measurement);
   void finish(const Kernel& kernel, const Summary& summary);
   [[nodiscard]] const std::filesystem::path& path() const { return folder_; }
 
  private:
-  void append(const std::string& line);
+  void append(std::ofstream& file, const char* name, const std::string& line);
   void write_run();
 
   std::filesystem::path folder_;
@@ -50,7 +55,9 @@ class ResultsFolder {
   std::vector<Kernel> kernels_;
   std::map<std::string, Summary> finished_;
   std::map<std::string, Tally> written_;
+  std::map<std::string, int64_t> measured_;
   std::ofstream results_;
+  std::ofstream measurements_;
 };
 
 // Throws UsageError.

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "fixtures/text.hpp"
+#include "properties/measurement.hpp"
 
 namespace attncheck {
 namespace {
@@ -82,6 +83,19 @@ void Summary::add(const Result& result) {
       least_checked = std::min(least_checked, double(tensor.checked) / double(tensor.elements));
     }
   }
+}
+
+void Summary::add(const Measurement& measurement) {
+  const Cell cell = measurement.cell;
+  cases.passed += cell == Cell::timed;
+  cases.failed += is_failure(measurement);
+  cases.weak += cell == Cell::weak;
+  cases.unsupported += cell == Cell::unsupported;
+  cases.out_of_memory += cell == Cell::out_of_memory || cell == Cell::too_large;
+}
+
+bool is_failure(const Measurement& measurement) {
+  return measurement.cell == Cell::failed || measurement.cell == Cell::crashed;
 }
 
 void Summary::hold_to_asked(const Signature& signature) {

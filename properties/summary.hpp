@@ -8,11 +8,15 @@
 
 namespace attncheck {
 
+struct Measurement;
+
 // The values are the command's exit statuses.
 enum class Verdict { passed = 0, failed = 1, unchecked = 3 };
 
 // Of two verdicts the one to report: a failure before a gap before a pass.
 Verdict worse(Verdict a, Verdict b);
+
+bool is_failure(const Measurement& measurement);
 
 struct Tally {
   int64_t passed = 0;  // not counting the weak ones
@@ -67,6 +71,8 @@ struct Summary {
   double seconds = 0;
 
   void add(const Result& result);
+  // A case that was timed has passed.
+  void add(const Measurement& measurement);
   // Turns what was asked for, and not compared, into a gap.
   void hold_to_asked(const Signature& signature);
   // Why a run with no failure is still no pass; empty when it is one.

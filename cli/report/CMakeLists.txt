@@ -1,4 +1,4 @@
-set(page page/page.html page/page.css page/draw.js page/page.js)
+set(page page/page.html page/page.css page/draw.js page/speed.js page/page.js)
 add_custom_command(OUTPUT page.cpp DEPENDS embed.cmake ${page}
   COMMAND ${CMAKE_COMMAND} -DOUTPUT=${CMAKE_CURRENT_BINARY_DIR}/page.cpp -P embed.cmake
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
@@ -6,5 +6,5 @@ add_library(attncheck_page OBJECT ${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
 
 target_sources(attncheck_cli PRIVATE
   command.cpp figures.cpp html.cpp junit.cpp lines.cpp markdown.cpp merge.cpp read.cpp
-  tables.cpp
+  sweeps.cpp tables.cpp
   $<TARGET_OBJECTS:attncheck_page>)

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/console.hpp"
-#include "cli/report/tables.hpp"
+#include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -120,6 +120,33 @@ json kernel_data(const KernelReport& entry) {
   return data;
 }
 
+// In the order of the table's columns, in seconds and bytes.
+json figures_data(const Measurement& m, const std::optional<Timing>& timing) {
+  if (!timing) return nullptr;
+  const double seconds = timing->median();
+  return {seconds, timing->flops / seconds, m.tokens / seconds, timing->bytes / seconds,
+          timing->peak_bytes.value_or(0)};
+}
+
+json sweep_data(const Sweep& sweep) {
+  json rows = json::array();
+  for (const SweepRow& row : sweep.rows) {
+    const Measurement& m = row.measured->measurement;
+    rows.push_back({{"batch", row.batch},
+                    {"length", row.length},
+                    {"index", row.series},
+                    {"name", row.name},
+                    {"failed", is_failure(m)},
+                    {"cells", sweep.cells(row)},
+                    {"forward", figures_data(m, m.forward)},
+                    {"backward", figures_data(m, m.backward)}});
+  }
+  return {{"title", sweep.title},
+          {"columns", sweep.columns()},
+          {"rows", rows},
+          {"notes", sweep.notes()}};
+}
+
 }  // namespace
 
 std::string to_html(const Report& report) {
@@ -129,7 +156,10 @@ std::string to_html(const Report& report) {
             {"remarks", pairs(report.remarks)},
             {"meaning", kToleranceMeaning},
             {"call", kToleranceCall},
+            {"speedMeaning", kSpeedMeaning},
+            {"sweeps", json::array()},
             {"kernels", json::array()}};
+  for (const Sweep& sweep : sweeps(report)) data["sweeps"].push_back(sweep_data(sweep));
   for (const KernelReport& entry : report.kernels) data["kernels"].push_back(kernel_data(entry));
   // Without a '<', no text can end the script element that holds it.
   std::string text;

@@ -1,8 +1,9 @@
-// The report as JUnit XML: a suite for each kernel, with a test for each property and its verdict.
+// The report as JUnit XML: a suite for each kernel, with a test for its verdict, each property and
+// each case that it was to be timed at.
 #include <fmt/core.h>
 
 #include "cli/console.hpp"
-#include "cli/report/report.hpp"
+#include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -49,6 +50,25 @@ std::vector<Test> tests_of(const KernelReport& entry) {
   return tests;
 }
 
+Test test_of(const Sweep& sweep, const SweepRow& row) {
+  const Measurement& m = row.measured->measurement;
+  Test test{.name = "speed of " + row.name + " at " + m.c.line()};
+  if (m.cell != Cell::timed) {
+    test.problem = is_failure(m) && !row.measured->peer ? "failure" : "skipped";
+    test.message = cell_words(m.cell) + ": " + m.reason;
+    test.details = m.reproduce;
+    return test;
+  }
+  const Row columns = sweep.columns();
+  const Row cells = sweep.cells(row);
+  Row figures;
+  for (size_t i = kSweepTextColumns; i < cells.size(); ++i) {
+    if (!cells[i].empty()) figures.push_back(columns[i] + " " + cells[i]);
+  }
+  test.message = join(figures, ", ");
+  return test;
+}
+
 std::string suite(const std::string& name, double seconds, const std::vector<Test>& tests) {
   const auto count = [&](const char* kind) {
     return std::ranges::count(tests, kind, &Test::problem);
@@ -73,9 +93,16 @@ std::string suite(const std::string& name, double seconds, const std::vector<Tes
 std::string to_junit(const Report& report) {
   std::string text =
       "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"attncheck\">\n";
-  for (const KernelReport& entry : report.kernels) {
-    text += suite(entry.kernel.name + " on " + entry.kernel.place(), entry.summary.seconds,
-                  tests_of(entry));
+  std::vector<std::vector<Test>> tests(report.kernels.size());
+  std::ranges::transform(report.kernels, tests.begin(), tests_of);
+  for (const Sweep& sweep : sweeps(report)) {
+    for (const SweepRow& row : sweep.rows)
+      tests[row.measured->kernel].push_back(test_of(sweep, row));
+  }
+  for (size_t i = 0; i < tests.size(); ++i) {
+    const KernelReport& entry = report.kernels[i];
+    text +=
+        suite(entry.kernel.name + " on " + entry.kernel.place(), entry.summary.seconds, tests[i]);
   }
   if (report.kernels.empty())
     text += suite("attncheck", 0, {{"verdict", "skipped", report.headline()}});

@@ -1,4 +1,4 @@
-// Reads one line of results.jsonl.
+// Reads one line of results.jsonl or measurements.jsonl.
 #include "cli/report/lines.hpp"
 
 #include <fmt/core.h>
@@ -56,6 +56,19 @@ TensorError read_tensor(const std::string& name, const json& t) {
           .atol = figure("atol")};
 }
 
+std::optional<Timing> read_timing(const json& line, const char* pass) {
+  if (!line.contains(pass)) return std::nullopt;
+  const json& t = line.at(pass);
+  Timing timing{.seconds = t.at("seconds"),
+                .flops = t.at("flops"),
+                .bytes = t.at("bytes"),
+                .tensor_bytes = t.at("tensor_bytes")};
+  if (t.contains("peak_bytes")) timing.peak_bytes = t.at("peak_bytes").get<double>();
+  if (timing.seconds.empty() || timing.median() <= 0)
+    throw UsageError(fmt::format("the {} pass has no time", pass));
+  return timing;
+}
+
 }  // namespace
 
 void check_format(const json& object) {
@@ -105,6 +118,26 @@ Failure read_failure(const Result& result, const json& object) {
                   .reproduce = object.at("reproduce")};
   for (const json& line : object.at("after")) failure.after.push_back(read_case(signature, line));
   return failure;
+}
+
+Measurement read_measurement(const Kernel& kernel, const json& line) {
+  Measurement m{.kernel = line.value("peer", kernel.name),
+                .device = kernel.device,
+                .c = read_case(kernel.op->signature, line.at("case")),
+                .cell = parse_cell(line.at("cell")),
+                .reason = line.value("reason", ""),
+                .reproduce = line.value("reproduce", "")};
+  if (m.cell != Cell::timed) return m;
+  m.forward = read_timing(line, "forward");
+  m.backward = read_timing(line, "backward");
+  if (!m.forward) throw UsageError("a timed cell has no forward pass");
+  m.backward_gap = line.value("backward_gap", "");
+  m.clock = line.at("clock");
+  m.tokens = line.at("tokens");
+  m.compared = line.at("compared");
+  m.zeroed = line.at("zeroed");
+  m.copy_bandwidth = line.value("copy_bandwidth", 0.0);
+  return m;
 }
 
 }  // namespace attncheck

@@ -1,10 +1,11 @@
-// Reads one line of results.jsonl. Each function throws UsageError or one of JSON's exceptions.
+// Reads one line of results.jsonl or measurements.jsonl. Each function throws UsageError or one of
+// JSON's exceptions.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
 
 #include "properties/kernel.hpp"
-#include "properties/result.hpp"
+#include "properties/measurement.hpp"
 
 namespace attncheck {
 
@@ -12,5 +13,6 @@ void check_format(const nlohmann::json& object);
 Result read_result(const Kernel& kernel, const nlohmann::json& line);
 // `object` is the line's "failure".
 Failure read_failure(const Result& result, const nlohmann::json& object);
+Measurement read_measurement(const Kernel& kernel, const nlohmann::json& line);
 
 }  // namespace attncheck

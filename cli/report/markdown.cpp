@@ -2,7 +2,7 @@
 #include <fmt/core.h>
 
 #include "cli/console.hpp"
-#include "cli/report/tables.hpp"
+#include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -75,6 +75,23 @@ std::string tolerances(const KernelReport& entry) {
   return text + "\n";
 }
 
+std::string speed(const Report& report) {
+  std::string text;
+  for (const Sweep& sweep : sweeps(report)) {
+    Row rule(sweep.columns().size(), "--:");
+    rule[kSweepTextColumns - 1] = "---";
+    text += block(sweep.title) + line(sweep.columns()) + line(rule);
+    for (const SweepRow& row : sweep.rows) {
+      Row cells = sweep.cells(row);
+      cells[kSweepTextColumns - 1] = code(row.name);
+      text += line(cells);
+    }
+    const std::string notes = join(sweep.notes(), "\n");
+    text += "\n" + (notes.empty() ? "" : block(notes));
+  }
+  return text.empty() ? "" : fmt::format("### Speed and memory\n\n{}\n\n{}", kSpeedMeaning, text);
+}
+
 }  // namespace
 
 std::string to_markdown(const Report& report) {
@@ -86,6 +103,7 @@ std::string to_markdown(const Report& report) {
     text += findings(entry);
     tables += tolerances(entry);
   }
+  text += speed(report);
   if (!tables.empty()) {
     text += fmt::format(
         "<details><summary>Tolerances</summary>\n\n{} `{}` has every class of inputs.\n\n{}{}"

@@ -18,7 +18,7 @@ struct Part {
   std::string verdict;
   std::string gap;
   Asked asked;       // of a shard
-  int64_t recorded;  // how many results run.json says that there are
+  int64_t recorded;  // how many results and measurements run.json says that there are
   double seconds;
   int64_t results = 0;
   int64_t fresh = 0;  // those that no earlier folder had

@@ -38,15 +38,16 @@ Part read_part(const json& run, const json& entry, size_t kernel) {
   json plan{run.at("seed"), run.value("selection", ""), run.value("attncheck", "")};
   for (const char* key : {"name", "op", "device", "profile", "domain", "options", "flags"})
     plan.push_back(entry.value(key, json()));
-  Part part{.kernel = kernel,
-            .plan = plan.dump(),
-            .command = run.at("command"),
-            .shard = run.at("shard"),
-            .shards = run.at("shards"),
-            .verdict = entry.at("verdict"),
-            .gap = entry.value("gap", ""),
-            .recorded = entry.value("results", int64_t{0}),
-            .seconds = entry.value("seconds", 0.0)};
+  Part part{
+      .kernel = kernel,
+      .plan = plan.dump(),
+      .command = run.at("command"),
+      .shard = run.at("shard"),
+      .shards = run.at("shards"),
+      .verdict = entry.at("verdict"),
+      .gap = entry.value("gap", ""),
+      .recorded = entry.value("results", int64_t{0}) + entry.value("measurements", int64_t{0}),
+      .seconds = entry.value("seconds", 0.0)};
   if (part.shard < 1 || part.shard > part.shards)
     throw UsageError(fmt::format("there is no shard {}/{}", part.shard, part.shards));
   if (entry.contains("asked")) {
@@ -72,11 +73,11 @@ class Reader {
     const std::string text = join(read_lines(folder / "run.json"), "\n");
     Parts parts;
     reading(folder / "run.json", [&] { parts = read_run(json::parse(text)); });
-    read_results(folder / "results.jsonl", parts);
-    for (auto& [name, part] : parts) {
-      part.folder = folder;
-      parts_.push_back(std::move(part));
-    }
+    for (auto& [name, part] : parts) part.folder = folder;
+    read_file(folder / "results.jsonl", parts, &Reader::add_result);
+    if (fs::exists(folder / kMeasurementsFile))
+      read_file(folder / kMeasurementsFile, parts, &Reader::add_measurement);
+    for (auto& [name, part] : parts) parts_.push_back(std::move(part));
   }
 
   Report finish() && {
@@ -124,7 +125,7 @@ class Reader {
     return parts;
   }
 
-  void read_results(const fs::path& path, Parts& parts) {
+  void read_file(const fs::path& path, Parts& parts, void (Reader::*add_line)(const json&, Part&)) {
     const bool killed = std::ranges::any_of(
         parts, [](const auto& part) { return part.second.verdict == "unfinished"; });
     if (killed && !fs::exists(path)) return;
@@ -136,16 +137,30 @@ class Reader {
     if (killed && !lines.empty() && !json::accept(lines.back())) lines.pop_back();
     for (size_t i = 0; i < lines.size(); ++i) {
       if (blank(lines[i])) continue;
-      reading(fmt::format("{}:{}", path.string(), i + 1),
-              [&] { add_line(json::parse(lines[i]), parts); });
+      reading(fmt::format("{}:{}", path.string(), i + 1), [&] {
+        const json line = json::parse(lines[i]);
+        check_format(line);
+        const auto named = parts.find(line.at("kernel"));
+        if (named == parts.end()) throw UsageError("run.json does not list this line's kernel");
+        (this->*add_line)(line, named->second);
+      });
     }
   }
 
-  void add_line(const json& line, Parts& parts) {
-    check_format(line);
-    const auto named = parts.find(line.at("kernel"));
-    if (named == parts.end()) throw UsageError("run.json does not list this line's kernel");
-    Part& part = named->second;
+  void add_measurement(const json& line, Part& part) {
+    KernelReport& entry = report_.kernels[part.kernel];
+    Measured measured{.kernel = part.kernel,
+                      .peer = line.contains("peer"),
+                      .folder = part.folder,
+                      .measurement = read_measurement(entry.kernel, line)};
+    ++part.results;
+    if (!seen_.insert(std::to_string(part.kernel) + line.dump()).second) return;
+    ++part.fresh;
+    if (!measured.peer) entry.summary.add(measured.measurement);
+    report_.measurements.push_back(std::move(measured));
+  }
+
+  void add_result(const json& line, Part& part) {
     KernelReport& entry = report_.kernels[part.kernel];
     const Result result = read_result(entry.kernel, line);
     if (line.contains("failure")) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cli/report/figures.hpp"
+#include "properties/measurement.hpp"
 #include "properties/results_file.hpp"
 
 namespace attncheck {
@@ -14,10 +15,18 @@ struct KernelReport {
   Figures figures;
 };
 
+struct Measured {
+  size_t kernel;  // its place in the report
+  bool peer;      // it is of what that kernel was compared with
+  std::string folder;
+  Measurement measurement;
+};
+
 struct Report {
   std::vector<std::string> commands;
   std::vector<Remark> remarks;
   std::vector<KernelReport> kernels;
+  std::vector<Measured> measurements;
 
   [[nodiscard]] Verdict verdict() const;
   // As in "1 of 3 kernels failed".

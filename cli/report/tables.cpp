@@ -1,9 +1,10 @@
-// The tolerance table, for the terminal and as CSV.
+// The report for the terminal, and the tolerance table as CSV.
 #include "cli/report/tables.hpp"
 
 #include <fmt/core.h>
 
 #include "cli/console.hpp"
+#include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -25,19 +26,34 @@ Row cells(const ToleranceKey& key, const Tolerance& t) {
           exists ? rounded_up(t.rtol) : "overflow"};
 }
 
-std::string aligned(const std::vector<Row>& rows) {
-  std::vector<size_t> widths(rows[0].size());
+// The first `left` columns are text. fmt pads by characters, so a cell counts them too.
+std::string aligned(const std::vector<Row>& rows, size_t left = kTextColumns) {
+  std::vector<int64_t> widths(rows[0].size());
+  const auto starts_character = [](char c) { return (c & 0xC0) != 0x80; };
   for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+    for (size_t i = 0; i < row.size(); ++i)
+      widths[i] = std::max(widths[i], std::ranges::count_if(row[i], starts_character));
   }
   std::string text;
   for (const Row& row : rows) {
     text += "  ";
     for (size_t i = 0; i < row.size(); ++i) {
-      text += i < kTextColumns ? fmt::format("  {:<{}}", row[i], widths[i])
-                               : fmt::format("  {:>{}}", row[i], widths[i]);
+      text += i < left ? fmt::format("  {:<{}}", row[i], widths[i])
+                       : fmt::format("  {:>{}}", row[i], widths[i]);
     }
+    text.erase(text.find_last_not_of(' ') + 1);
     text += "\n";
+  }
+  return text;
+}
+
+std::string speed(const Report& report) {
+  std::string text;
+  for (const Sweep& sweep : sweeps(report)) {
+    std::vector<Row> rows{sweep.columns()};
+    for (const SweepRow& row : sweep.rows) rows.push_back(sweep.cells(row));
+    text += sweep.title + "\n" + aligned(rows, kSweepTextColumns) +
+            field("notes", join(sweep.notes(), "\n")) + "\n";
   }
   return text;
 }
@@ -113,7 +129,7 @@ std::string to_terminal(const Report& report) {
     text += "\n" + other_atols(entry, tables);
   }
   if (has_tolerances) text += fmt::format("{}\n  {}\n\n", kToleranceMeaning, kToleranceCall);
-  text += verdict_word(report.verdict()) + ": " + report.headline() + "\n";
+  text += speed(report) + verdict_word(report.verdict()) + ": " + report.headline() + "\n";
   for (const auto& [kind, remark] : report.remarks) text += field(kind, remark);
   return text;
 }

@@ -1,4 +1,4 @@
-// The page's sections: verdict, failures, tolerances, error curves and coverage.
+// The page's sections: verdict, failures, speed, tolerances, error curves and coverage.
 
 const data = JSON.parse(document.getElementById("data").textContent);
 const kernels = data.kernels.map((kernel, index) => ({...kernel, index}));
@@ -200,5 +200,5 @@ document.body.append(html("main", {},
     .sort((a, b) => (a.verdict === "PASS") - (b.verdict === "PASS")).map(verdictCard)),
   html("div", {class: "stack"}, kernels.map(remarkCard),
        data.remarks.length > 0 && html("div", {class: "card"}, facts(data.remarks))),
-  failures(), tolerances(), curves(), coverage(),
+  failures(), speed(), tolerances(), curves(), coverage(),
   html("h2", {}, "Made by"), data.commands.map(command)));

@@ -1,0 +1,44 @@
+// Measurements, sorted into sweeps over batch and length, as the cells that every format shows.
+#pragma once
+
+#include "cli/report/tables.hpp"
+
+namespace attncheck {
+
+struct SweepRow {
+  int64_t batch;
+  int64_t length;    // the greatest of the case's token dimensions
+  size_t series;     // the kernel's place in the report; past those, a peer or a further run
+  std::string name;  // of the series
+  const Measured* measured;
+};
+
+// Cases that differ only in their batch and their length.
+struct Sweep {
+  std::string title;           // what their lines have in common
+  std::vector<SweepRow> rows;  // by batch, length and series
+  bool has_backward = false;
+
+  // batch, length, kernel, and then five figures for each pass.
+  [[nodiscard]] Row columns() const;
+  // A word such as "out of memory" stands for a pass that was not timed, and empty cells follow it.
+  [[nodiscard]] Row cells(const SweepRow& row) const;
+  // Why cells were not timed, and what else a reader of the figures must know.
+  [[nodiscard]] std::vector<std::string> notes() const;
+};
+
+// They point into the report.
+std::vector<Sweep> sweeps(const Report& report);
+
+inline constexpr size_t kSweepTextColumns = 3;
+inline constexpr const char* kSpeedMeaning =
+    "A kernel is timed only at a case that it has passed. Each time is a median, beside half the "
+    "distance between the quartiles. Peak memory includes the call's tensors.";
+
+// Three digits, as in "70.2 us" and "1.50 GiB".
+std::string format_seconds(double seconds);
+std::string format_bytes(double bytes);
+// As in "out of memory".
+std::string cell_words(Cell cell);
+
+}  // namespace attncheck
