@@ -8,6 +8,9 @@ add_library(attncheck_properties STATIC
   checks/limits.cpp checks/memory.cpp checks/mixed_dtype.cpp checks/range.cpp checks/sanitizer.cpp
   worker/host_device.cpp worker/load.cpp worker/serve.cpp)
 target_compile_options(attncheck_properties PRIVATE ${ATTNCHECK_ARCH_FLAGS})
+# The loops over elements. NaNs and infinities keep their meaning.
+set_source_files_properties(judge.cpp statistics.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-math-errno;-fno-trapping-math")
 target_link_libraries(attncheck_properties
   PUBLIC attncheck_reference attncheck_kernels rapidcheck
   PRIVATE attncheck_log nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

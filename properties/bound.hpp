@@ -17,6 +17,32 @@ inline double threshold(int64_t count) {
   return std::sqrt(2 * std::log(2 * double(std::max<int64_t>(count, 1)) / kFalseAlarmRate));
 }
 
+// The arithmetic of the rule. A loop over a copy of it has no branch, and runs on vectors.
+struct Rule {
+  double z;
+  Format own;
+  Format through;
+  double through_limit;  // on its spacing: 0 where there is no such format, else infinite
+
+  [[nodiscard]] double tolerance(double sigma, double bias) const {
+    const double sum = z * sigma + bias;
+    return std::isnan(sum) ? INFINITY : sum;
+  }
+
+  [[nodiscard]] double last_rounding(double want, double tolerance) const {
+    const double size = std::abs(want) + tolerance;
+    return (own.ulp(size) + std::min(through.ulp(size), through_limit)) / 2;
+  }
+
+  // Of finite numbers.
+  [[nodiscard]] double share(double value, double want, double tolerance) const {
+    const double excess = std::abs(value - want) - last_rounding(want, tolerance);
+    return excess > 0 ? excess / tolerance : 0;
+  }
+
+  [[nodiscard]] double range() const { return std::min(own.max, through.max); }
+};
+
 // One tensor of a kernel beside what the reference expects of it.
 struct Comparison {
   std::string name;
@@ -26,27 +52,25 @@ struct Comparison {
   DType dtype;
   std::optional<Format> through;  // a format that it may have had before its own
   std::optional<double> empty;    // what stands for an LSE of −∞; unset: either infinity
-  double z = threshold(got.size());
+  Rule rule{threshold(got.size()), info(dtype).format, through.value_or(kFp32),
+            through ? INFINITY : 0};
 
   [[nodiscard]] bool is_checked(int64_t i) const { return !std::isinf(expected.bias.values[i]); }
 
   // The bound before the last rounding.
   [[nodiscard]] double tolerance(int64_t i) const {
-    const double sum = z * expected.sigma.values[i] + expected.bias.values[i];
-    return std::isnan(sum) ? INFINITY : sum;
+    return rule.tolerance(expected.sigma.values[i], expected.bias.values[i]);
   }
 
   // The most that the last rounding can add.
   [[nodiscard]] double last_rounding(int64_t i) const {
-    const double size = std::abs(expected.value.values[i]) + tolerance(i);
-    return (info(dtype).format.ulp(size) + (through ? through->ulp(size) : 0)) / 2;
+    return rule.last_rounding(expected.value.values[i], tolerance(i));
   }
 
   [[nodiscard]] bool may_overflow(int64_t i) const {
-    const double max = std::min(info(dtype).format.max, through.value_or(kFp32).max);
     const double want = std::abs(expected.value.values[i]);
     return expected.may_overflow ||
-           (std::isfinite(want) && is_checked(i) && want + tolerance(i) > max);
+           (std::isfinite(want) && is_checked(i) && want + tolerance(i) > rule.range());
   }
 
   // How much of the bound a value would use: above 1 fails.
@@ -58,9 +82,7 @@ struct Comparison {
     if (!is_checked(i))
       return std::isfinite(value) || (std::isinf(value) && axes.size() < 4) ? 0 : INFINITY;
     if (std::isinf(want)) return (empty ? value == *empty : std::isinf(value)) ? 0 : INFINITY;
-    if (!std::isfinite(value)) return INFINITY;
-    const double excess = std::abs(value - want) - last_rounding(i);
-    return excess > 0 ? excess / tolerance(i) : 0;
+    return std::isfinite(value) ? rule.share(value, want, tolerance(i)) : INFINITY;
   }
 
   [[nodiscard]] double share(int64_t i) const { return share(i, got.values[i]); }

@@ -13,6 +13,8 @@
 namespace attncheck {
 namespace {
 
+constexpr int64_t kStretch = 512;  // elements
+
 // Elements that fail in one way.
 struct Offenders {
   int64_t count = 0;
@@ -46,21 +48,80 @@ bool is_weak(const Comparison& x) {
          (!guess.empty() && would_pass(x, [&](int64_t i) { return guess[i]; }));
 }
 
-void measure(const Comparison& x, int64_t i, double share, TensorError& error) {
-  const Format& format = info(x.dtype).format;
-  const double want = std::abs(x.expected.value.values[i]);
-  const double difference = std::abs(x.got.values[i] - x.expected.value.values[i]);
-  const double bound = std::min(x.tolerance(i) + x.last_rounding(i), format.max);
-  error.share = std::max(error.share, std::min(share, kFp32.max));
-  error.max_abs = std::max(error.max_abs, difference);
-  error.atol = std::max(error.atol, difference - 2 * format.u() * want);
-  if (want > bound) {
-    error.max_rel = std::max(error.max_rel, difference / want);
-    error.max_ulps = std::max(error.max_ulps, difference / format.ulp(want));
+double smaller(double a, double b) { return b < a ? b : a; }
+double larger(double a, double b) { return a < b ? b : a; }
+
+// Adds the figures of the checked, finite elements in [begin, end), and returns their number. The
+// loop has no branch, so that it runs on vectors.
+[[gnu::flatten]] int64_t measure(const Comparison& x, int64_t begin, int64_t end,
+                                 TensorError& error) {
+  const Rule rule = x.rule;
+  const double* gots = x.got.values.data();
+  const double* values = x.expected.value.values.data();
+  const double* sigmas = x.expected.sigma.values.data();
+  const double* biases = x.expected.bias.values.data();
+  double count = 0;
+  double reach = 0;
+  double share = error.share;
+  double max_abs = error.max_abs;
+  double atol = error.atol;
+  double max_rel = error.max_rel;
+  double max_ulps = error.max_ulps;
+  double errors = 0;
+  double wants = 0;
+  double bounds = 0;
+#pragma omp simd reduction(max : reach, share, max_abs, atol, max_rel, max_ulps) \
+    reduction(+ : count, errors, wants, bounds)
+  for (int64_t i = begin; i < end; ++i) {
+    const double got = gots[i];
+    const double wanted = values[i];
+    const double tolerance = rule.tolerance(sigmas[i], biases[i]);
+    const double whole_bound =
+        smaller(tolerance + rule.last_rounding(wanted, tolerance), rule.own.max);
+    const double own_share = smaller(rule.share(got, wanted, tolerance), kFp32.max);
+    const bool counts = !std::isinf(biases[i]) && std::isfinite(got) && std::isfinite(wanted);
+    const double want = counts ? std::abs(wanted) : 0;
+    const double difference = counts ? std::abs(got - wanted) : 0;
+    const double bound = counts ? whole_bound : 0;
+    count += counts ? 1 : 0;
+    reach = larger(reach, counts ? want + tolerance : 0);
+    share = larger(share, counts ? own_share : 0);
+    max_abs = larger(max_abs, difference);
+    atol = larger(atol, difference - 2 * rule.own.u() * want);
+    max_rel = larger(max_rel, want > bound ? difference / want : 0);
+    max_ulps = larger(max_ulps, want > bound ? difference / rule.own.ulp(want) : 0);
+    errors += difference * difference;
+    wants += want * want;
+    bounds += bound * bound;
   }
-  error.rms += difference * difference;
-  error.rms_want += want * want;
-  error.rms_bound += bound * bound;
+  error.weak = error.weak || reach > rule.range();
+  error.share = share;
+  error.max_abs = max_abs;
+  error.atol = atol;
+  error.max_rel = max_rel;
+  error.max_ulps = max_ulps;
+  error.rms += errors;
+  error.rms_want += wants;
+  error.rms_bound += bounds;
+  return int64_t(count);
+}
+
+// The whole pass rule, for a stretch in which some element is not a number within its bound.
+void inspect(const Comparison& x, int64_t begin, int64_t end, TensorError& error,
+             std::map<Symptom, Offenders>& offenders) {
+  for (int64_t i = begin; i < end; ++i) {
+    const double got = x.got.values[i];
+    if (const double share = x.share(i); share > 1) {
+      const Symptom symptom = is_unwritten(got)    ? Symptom::unwritten
+                              : std::isfinite(got) ? Symptom::out_of_bound
+                                                   : Symptom::not_finite;
+      offenders[symptom].add(i, share);
+    }
+    if (!x.is_checked(i)) continue;
+    ++error.checked;
+    error.not_finite += !std::isfinite(got) && std::isfinite(x.expected.value.values[i]);
+    error.weak = error.weak || x.may_overflow(i);
+  }
 }
 
 Finding report(const Comparison& x, Symptom symptom, const Offenders& offenders) {
@@ -92,28 +153,20 @@ std::optional<Finding> judge_tensor(const Comparison& x, TensorError& error) {
   error = {.name = x.name, .dtype = x.dtype, .elements = x.got.size()};
   std::map<Symptom, Offenders> offenders;
   int64_t measured = 0;
-  for (int64_t i = 0; i < x.got.size(); ++i) {
-    const double got = x.got.values[i];
-    const double share = x.share(i);
-    if (share > 1) {
-      const Symptom symptom = is_unwritten(got)    ? Symptom::unwritten
-                              : std::isfinite(got) ? Symptom::out_of_bound
-                                                   : Symptom::not_finite;
-      offenders[symptom].add(i, share);
-    }
-    if (!x.is_checked(i)) continue;
-    ++error.checked;
-    error.not_finite += !std::isfinite(got) && std::isfinite(x.expected.value.values[i]);
-    error.weak = error.weak || x.may_overflow(i);
-    if (std::isfinite(got) && std::isfinite(x.expected.value.values[i])) {
-      measure(x, i, share, error);
-      ++measured;
+  for (int64_t begin = 0; begin < x.got.size(); begin += kStretch) {
+    const int64_t end = std::min(begin + kStretch, x.got.size());
+    const int64_t count = measure(x, begin, end, error);
+    measured += count;
+    if (count == end - begin && error.share <= 1) {
+      error.checked += count;
+    } else {
+      inspect(x, begin, end, error, offenders);
     }
   }
   for (double* sum : {&error.rms, &error.rms_want, &error.rms_bound}) {
     *sum = std::sqrt(*sum / double(std::max<int64_t>(measured, 1)));
   }
-  error.weak = error.weak || error.checked == 0 || is_weak(x);
+  error.weak = error.weak || x.expected.may_overflow || error.checked == 0 || is_weak(x);
   if (!offenders.empty()) return report(x, offenders.begin()->first, offenders.begin()->second);
 
   const Drift drift = largest_drift(x);

@@ -57,12 +57,15 @@ Covariance at_lag(const Array& mask, int axis, int64_t lag, double mean) {
   Index step{};
   step[axis] = lag;
   const int64_t distance = flatten(mask.shape, step);
-  const int64_t unit = distance / lag;
+  const int64_t length = distance / lag * mask.shape[axis];
   Covariance covariance{mean};
-  for (int64_t i = 0; i < mask.size() && covariance.pairs < kMostPairs; ++i) {
-    const int64_t at = i / unit % mask.shape[axis];
-    if (at / lag % 2 == 0 && at + lag < mask.shape[axis]) {
-      covariance.add(mask.values[i], mask.values[i + distance]);
+  for (int64_t start = 0; start < mask.size(); start += length) {
+    const int64_t last = start + length - distance;
+    for (int64_t first = start; first < last; first += 2 * distance) {
+      for (int64_t i = first; i < std::min(first + distance, last); ++i) {
+        if (covariance.pairs >= kMostPairs) return covariance;
+        covariance.add(mask.values[i], mask.values[i + distance]);
+      }
     }
   }
   return covariance;

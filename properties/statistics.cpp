@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <memory_resource>
 #include <unordered_set>
 
 namespace attncheck {
@@ -40,14 +41,35 @@ struct Moments {
   }
 };
 
-Moments moments_of(const Comparison& x, int64_t i, double repeatable) {
-  const double want = x.expected.value.values[i];
-  const double sigma = x.expected.sigma.values[i];
-  const double last = x.last_rounding(i);
-  const double per_sigma = 1 / std::sqrt(sigma * sigma + last * last / 3);
-  const double e = (x.got.values[i] - want) * per_sigma;
-  const double b = x.expected.bias.values[i] * per_sigma;
-  const double w = want * per_sigma;
+// One row in units of σ.
+struct Row {
+  std::vector<double> e;
+  std::vector<double> b;
+  std::vector<double> w;
+
+  // The square roots and divisions, apart from the sums, so that they run on vectors.
+  [[gnu::flatten]] void read(const Comparison& x, int64_t start) {
+    const int64_t width = std::ssize(e);
+    const Rule rule = x.rule;
+    const double* got = &x.got.values[start];
+    const double* want = &x.expected.value.values[start];
+    const double* sigma = &x.expected.sigma.values[start];
+    const double* bias = &x.expected.bias.values[start];
+    double* errors = e.data();
+    double* biases = b.data();
+    double* wants = w.data();
+#pragma omp simd
+    for (int64_t i = 0; i < width; ++i) {
+      const double last = rule.last_rounding(want[i], rule.tolerance(sigma[i], bias[i]));
+      const double per_sigma = 1 / std::sqrt(sigma[i] * sigma[i] + last * last / 3);
+      errors[i] = (got[i] - want[i]) * per_sigma;
+      biases[i] = bias[i] * per_sigma;
+      wants[i] = want[i] * per_sigma;
+    }
+  }
+};
+
+Moments moments_of(double e, double b, double w, double repeatable) {
   if (!std::isfinite(e + b + w)) return {};
   const double excess = std::max(0.0, std::abs(e) - b);
   return {1, excess * excess, e, b, e * w, b * std::abs(w), std::abs(w), w * w, repeatable};
@@ -96,17 +118,22 @@ Drift largest_drift(const Comparison& x) {
   // one sequence: such a slice is worth as many draws as it has rows or channels, whichever is
   // less.
   std::vector<int64_t> slice_rows(shape[0] * shape[2]);
-  std::unordered_set<uint64_t> seen;
+  std::pmr::monotonic_buffer_resource nodes;
+  std::pmr::unordered_set<uint64_t> seen(x.got.rows(), &nodes);
+  const std::vector<double> zeros(width);
+  Row scaled{zeros, zeros, zeros};
   for (int64_t row = 0; row < x.got.rows(); ++row) {
     const double coherence = x.expected.coherence[row];
     if (!(coherence < kMaxCoherence)) continue;
     if (!seen.insert(fingerprint(&x.expected.value.values[row * width], width)).second) continue;
     const Index at = unflatten(shape, row * width);
     int64_t& earlier = slice_rows[at[0] * shape[2] + at[2]];
+    const double repeatable = std::sqrt(3 * coherence);  // a rounding errs by at most √3 of its σ
+    scaled.read(x, row * width);
     Moments sum;
     for (int64_t channel = 0; channel < width; ++channel) {
-      // A rounding errs by at most √3 of its σ.
-      const Moments m = moments_of(x, row * width + channel, std::sqrt(3 * coherence));
+      const Moments m =
+          moments_of(scaled.e[channel], scaled.b[channel], scaled.w[channel], repeatable);
       sum += m;
       (along[3][channel] += m).units += earlier == 0 ? m.count : 0;
     }
