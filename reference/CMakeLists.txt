@@ -1,7 +1,9 @@
 add_library(attncheck_reference STATIC
-  equivalents.cpp operator.cpp profile.cpp uncertain.cpp cosine/operator.cpp cosine/unit_vectors.cpp
-  softmax/evaluation.cpp softmax/operator.cpp softmax/pairs.cpp softmax/scores.cpp
-  softmax/signature.cpp softmax/slice.cpp softmax/weights.cpp)
+  equivalents.cpp operator.cpp profile.cpp cosine/operator.cpp cosine/unit_vectors.cpp
+  simd/products.cpp softmax/backward.cpp softmax/dots.cpp softmax/evaluation.cpp softmax/factor.cpp
+  softmax/forward.cpp softmax/operator.cpp softmax/pairs.cpp softmax/quantised_query.cpp
+  softmax/results.cpp softmax/rough_product.cpp softmax/rounding.cpp softmax/signature.cpp
+  softmax/sums.cpp softmax/tile.cpp softmax/weights.cpp)
 target_compile_options(attncheck_reference PRIVATE -O3 -fno-math-errno ${ATTNCHECK_ARCH_FLAGS})
 # Signatures make input values, whose bytes contraction into fused multiply-adds would change.
 set_source_files_properties(softmax/signature.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -62,8 +62,9 @@ RuleBench::RuleBench(const Kernel& control, const Conditions& conditions)
       const Case c = parse_case("softmax_attention " + shape).with("dtype", dtype);
       if (!holds(control.domain, c)) continue;
       Sample& sample = samples_.emplace_back(Sample{.c = c, .inputs = make_inputs(c)});
-      sample.exact = control.op->evaluate(c, sample.inputs, numerics_for(c, control.profile),
-                                          conditions.threads);
+      Numerics numerics = numerics_for(c, control.profile);
+      numerics.bounds = false;
+      sample.exact = control.op->evaluate(c, sample.inputs, numerics, conditions.threads);
       sample.plain = plain_16_bit_attention(c, sample.inputs);
       sample.flags_control = apply(control, pool, sample);
     }

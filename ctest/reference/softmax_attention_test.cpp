@@ -80,7 +80,7 @@ Arrays plain_formula(const Case& c, const Arrays& in) {
 TEST(SoftmaxReference, MatchesAPlainFormulaInHigherPrecision) {
   for (const char* shape :
        {"tq=1 d=1", "b=2 hq=4 hkv=2 tq=70 tk=131 d=5 dv=3", "hq=3 hkv=1 tq=135 tk=66 d=4",
-        "tq=3 tk=0 d=2", "tq=0 tk=3 d=2", "b=0 tq=3 d=2"}) {
+        "tq=11 tk=270 d=75 dv=41", "tq=3 tk=0 d=2", "tq=0 tk=3 d=2", "b=0 tq=3 d=2"}) {
     for (const char* options :
          {"", "causal=top_left inputs=peaked", "causal=bottom_right scale=-0.2",
           "causal=bottom_right scale=0", "scale=1 inputs=negative gain=0.04"}) {
@@ -150,16 +150,76 @@ TEST(SoftmaxReference, MatchesPyTorch) {
   }
 }
 
+// Threads share the tiles of a slice in the first two cases, and whole slices in the last.
+constexpr std::array kSharedCases{
+    "softmax_attention b=2 hq=4 hkv=2 tq=150 tk=200 d=8 causal=top_left bias=shared sinks=yes",
+    "cosine_attention hq=2 hkv=1 tq=70 tk=300 d=12 groups=3",
+    "softmax_attention b=5 hq=2 tq=70 d=20 softcap=2 inputs=one_hot"};
+
 TEST(SoftmaxReference, GivesTheSameBitsOnAnyNumberOfThreads) {
-  const Case c = parse_case(
-      "softmax_attention b=2 hq=4 hkv=2 tq=150 tk=200 d=8 causal=top_left bias=shared sinks=yes");
-  const Arrays inputs = make_inputs(c);
-  const Expectations one = evaluate(c, inputs, 1);
-  for (const int threads : {2, 5}) {
-    for (const auto& [name, many] : evaluate(c, inputs, threads)) {
-      EXPECT_TRUE(many.value.values == one.at(name).value.values) << name;
-      EXPECT_TRUE(many.sigma.values == one.at(name).sigma.values) << name;
-      EXPECT_TRUE(many.bias.values == one.at(name).bias.values) << name;
+  for (const char* line : kSharedCases) {
+    const Case c = parse_case(line);
+    const Arrays inputs = make_inputs(c);
+    const Expectations one = evaluate(c, inputs, 1);
+    for (const int threads : {2, 5}) {
+      for (const auto& [name, many] : evaluate(c, inputs, threads)) {
+        EXPECT_TRUE(many.value.values == one.at(name).value.values) << line << ": " << name;
+        EXPECT_TRUE(many.sigma.values == one.at(name).sigma.values) << line << ": " << name;
+        EXPECT_TRUE(many.bias.values == one.at(name).bias.values) << line << ": " << name;
+        EXPECT_TRUE(many.coherence == one.at(name).coherence) << line << ": " << name;
+      }
+    }
+  }
+}
+
+TEST(SoftmaxReference, GivesTheSameValuesWithoutBounds) {
+  for (const char* line : kSharedCases) {
+    const Case c = parse_case(line);
+    const Arrays inputs = make_inputs(c);
+    Numerics numerics = numerics_for(c, "default");
+    numerics.bounds = false;
+    const Expectations alone = operator_of(c).evaluate(c, inputs, numerics, 1);
+    for (const auto& [name, bounded] : evaluate(c, inputs)) {
+      expect_close(alone.at(name).value, bounded.value, line + (": " + name));
+      EXPECT_EQ(alone.at(name).sigma.size(), 0) << line << ": " << name;
+    }
+  }
+}
+
+// The second channel holds one rounded weight, whose variance soon lies below all that fp32 has.
+TEST(SoftmaxReference, BoundsATinyWeightAsTightlyAsALargeOne) {
+  const Case c = parse_case("softmax_attention tq=1 tk=2 d=1 dv=2 scale=1 grad=none");
+  Arrays inputs = make_inputs(c);
+  inputs.at("q").values = {1};
+  for (const double gap : {5, 30, 50, 75}) {
+    for (const double size : {1.0, 0x1p-20, 0x1p100}) {
+      inputs.at("k").values = {0, -gap};
+      inputs.at("v").values = {size, 0, 0, size};
+      const Expected o = evaluate(c, inputs).at("o");
+      if (o.value.values[1] < kBf16.min_normal) continue;
+      // The weight is rounded, and so is the partial sum.
+      EXPECT_NEAR(o.sigma.values[1] / o.value.values[1], kBf16.u() * std::sqrt(2.0 / 3),
+                  0.01 * kBf16.u())
+          << gap << " " << size;
+    }
+  }
+}
+
+TEST(SoftmaxReference, ScalesItsBoundsWithTheValues) {
+  const Case c = parse_case("softmax_attention tq=40 tk=300 d=16");
+  const Expectations plain = evaluate(c, make_inputs(c));
+  for (const double gain : {0x1p-70, 0x1p100}) {
+    Arrays inputs = make_inputs(c);
+    for (double& x : inputs.at("v").values) x *= gain;
+    const Expectations scaled = evaluate(c, inputs);
+    for (const char* name : {"o", "dq", "dk"}) {
+      for (int64_t i = 0; i < plain.at(name).value.size(); ++i) {
+        for (const auto part : {&Expected::sigma, &Expected::bias}) {
+          ASSERT_NEAR((scaled.at(name).*part).values[i] / (plain.at(name).*part).values[i] / gain,
+                      1, 1e-4)
+              << name << " at " << i << " times " << gain;
+        }
+      }
     }
   }
 }

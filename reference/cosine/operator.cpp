@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <numeric>
 
 #include "reference/cosine/unit_vectors.hpp"
 #include "reference/equivalents.hpp"
@@ -16,14 +17,16 @@ namespace {
 
 constexpr double kLeastNorm = 1e-12;  // as in PyTorch's normalize
 
-using Group = Eigen::Map<Vector>;
+double norm_of(const Array& x, int64_t start, int64_t width) {
+  const double* group = &x.values[start];
+  return std::sqrt(std::transform_reduce(group, group + width, group, 0.0));
+}
 
-Array normalised(Array x, int64_t width) {
+void normalise(Array& x, int64_t width) {
   for (int64_t start = 0; start < x.size(); start += width) {
-    Group group(&x.values[start], width);
-    group /= std::max(group.matrix().norm(), kLeastNorm);
+    const double norm = std::max(norm_of(x, start, width), kLeastNorm);
+    for (int64_t i = start; i < start + width; ++i) x.values[i] /= norm;
   }
-  return x;
 }
 
 // The gradient of x / |x| is (g − y (y·g)) / |x|, of which `gradient` holds the numerator.
@@ -32,22 +35,19 @@ void divide_by_norms(Expected& gradient, const Array& x, int64_t width, const Nu
   // An unfused kernel divides first, and then stores each of the terms.
   const double underflow = numerics.scores ? work.u() * work.min_normal : 0;
   for (int64_t start = 0; start < x.size(); start += width) {
-    Group value(&gradient.value.values[start], width);
-    Group sigma(&gradient.sigma.values[start], width);
-    Group bias(&gradient.bias.values[start], width);
-    const Vector size = Vector::Map(&x.values[start], width).abs();
-    const double norm = size.matrix().norm();
+    const double norm = norm_of(x, start, width);
     // It has no direction, or a kernel's rounded norm may say so: any finite value will do.
-    if (norm <= kLeastNorm * (1 + 2 * work.u() + double(width) * kFp32.u())) {
-      value.setZero();
-      sigma.setZero();
-      bias.setConstant(INFINITY);
-      continue;
+    const bool any = norm <= kLeastNorm * (1 + 2 * work.u() + double(width) * kFp32.u());
+    const double per_norm = 1 / norm;
+    for (int64_t i = start; i < start + width; ++i) {
+      gradient.value.values[i] = any ? 0 : gradient.value.values[i] * per_norm;
+      if (!numerics.bounds) continue;
+      const double size = std::abs(x.values[i]);
+      const double bias = gradient.bias.values[i] * per_norm + kFp32.min_normal +
+                          underflow * (2 + size + double(width) * size * per_norm);
+      gradient.sigma.values[i] = any ? 0 : gradient.sigma.values[i] * per_norm;
+      gradient.bias.values[i] = any ? INFINITY : std::min(bias, DBL_MAX);
     }
-    value /= norm;
-    sigma /= norm;
-    bias = bias / norm + kFp32.min_normal + underflow * (2 + size + double(width) * size / norm);
-    bias = bias.min(DBL_MAX);
   }
 }
 
@@ -61,9 +61,9 @@ Expectations evaluate(const Case& c, const Arrays& inputs, const Numerics& numer
   const int64_t width = c.integer("d") / c.integer("groups");
   Settings settings = settings_of(c);
   settings.unit_width = width;
-  settings.operand_variance = normalising_variance(width, numerics);
+  settings.operand_variance = softmax::normalising_variance(width, numerics);
   Arrays unit = inputs;
-  for (const char* name : {"q", "k"}) unit.at(name) = normalised(std::move(unit.at(name)), width);
+  for (const char* name : {"q", "k"}) normalise(unit.at(name), width);
   Expectations results = evaluate_softmax(c, settings, unit, numerics, threads);
   for (const std::string name : {"q", "k"}) {
     const auto gradient = results.find("d" + name);

@@ -2,35 +2,29 @@
 // computed. docs/cosine.md derives the terms.
 #pragma once
 
-#include "reference/uncertain.hpp"
+#include "reference/softmax/tile.hpp"
 
-namespace attncheck {
+namespace attncheck::softmax {
 
 // The relative variance of each element of x / |x|, for groups of `width` channels.
 double normalising_variance(int64_t width, const Numerics& numerics);
 
-// The relative error in the length of each group of each row.
-struct Lengths {
-  Matrix variance;
-  Matrix bias;
-};
-
-// With a width of 0 the rows are no unit vectors, and there are no groups.
+// With a width of 0 the rows are no unit vectors. There are then no groups, and the functions below
+// do nothing.
 Lengths length_errors(const Factor& unit, int64_t width, const Numerics& numerics);
 
-// Some rows of Q or K, side by side.
-struct UnitRows {
-  const Factor& factor;
-  const Lengths& lengths;
-  std::vector<Range> ranges;
+// An error in a group's length moves that group's whole part of a score.
+void add_length_errors(Tile& tile);
+
+// Those of a tile of dS, whose values have taken the place of dP.
+struct GradientErrors {
+  Grid variance;
+  Grid bias;
+  Grid ties;
 };
 
-// An error in a group's length moves that group's whole part of s = scale · lines · othersᵀ.
-void add_length_errors(Lines& s, const UnitRows& lines, const UnitRows& others, double scale);
+// Turns g = dS · tile.across() into g − y (y·g) for each group y of the tile's lines. `shift` is
+// one σ of an error that moves a whole row of g at once, or empty.
+void remove_radial_part(Sums& g, const Tile& tile, const GradientErrors& errors, const Grid& shift);
 
-// Turns g = ds · others into g − y (y·g) for each group y of `lines`. `shift` is one σ of an error
-// that moves a whole row of g at once, or empty.
-void remove_radial_part(Sums& g, const Lines& ds, const UnitRows& lines, const UnitRows& others,
-                        const Matrix& shift, const Numerics& numerics);
-
-}  // namespace attncheck
+}  // namespace attncheck::softmax

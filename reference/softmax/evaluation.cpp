@@ -1,109 +1,91 @@
-// The way from whole tensors to tiles and back.
+// The way from whole tensors to slices and tiles, and how those are shared among threads.
 #include "reference/softmax/evaluation.hpp"
-
-#include <algorithm>
-#include <cfloat>
-#include <cmath>
-#include <mutex>
 
 #include "fixtures/parallel.hpp"
 #include "fixtures/sequences.hpp"
-#include "reference/softmax/slice.hpp"
+#include "reference/cosine/unit_vectors.hpp"
+#include "reference/softmax/results.hpp"
 
 namespace attncheck {
+namespace softmax {
 namespace {
+
+// Slices are prepared in waves of about this many elements, and their tiles are taken in order, so
+// that threads share what is in the cache.
+constexpr int64_t kWaveElements = int64_t{1} << 24;
+// A slice with fewer pairs is not worth sharing, as long as there are slices for all threads.
+constexpr int64_t kFewPairs = int64_t{1} << 19;
 
 // Tiles hold about 2^20 pairs, so that memory stays linear in the length.
 int64_t tile_lines(int64_t length) { return std::clamp<int64_t>((1 << 20) / (length + 1), 8, 64); }
 
-// Adds a term to a sum of `terms`. Rows that share a bias or a sink may err alike, so their σ add.
-void accumulate(Expected& sum, int64_t i, const Scalar& term, double terms, double step) {
-  sum.value.values[i] += term.value;
-  sum.sigma.values[i] += std::sqrt(term.variance);
-  sum.bias.values[i] =
-      std::min(DBL_MAX, sum.bias.values[i] + term.bias + terms * step * std::abs(term.value));
-}
-
-// One KV head of one sequence.
-struct Place {
-  int64_t b;
-  int64_t kv_head;
-  std::vector<int64_t> tokens;  // the queries that are checked
+struct Part {
+  Place place;
+  Slice slice;
 };
+
+struct Task {
+  Part* part;
+  Range lines;
+};
+
+void add_tasks(std::vector<Task>& tasks, Part& part, Range lines, int64_t length) {
+  const int64_t step = tile_lines(length);
+  for (int64_t first = lines.begin; first < lines.end; first += step) {
+    tasks.push_back({&part, {first, std::min(first + step, lines.end)}});
+  }
+}
 
 class Evaluation {
  public:
   Evaluation(const Case& c, const Settings& settings, const Arrays& inputs,
-             const Numerics& numerics)
+             const Numerics& numerics, int threads)
       : inputs_(inputs),
         settings_(settings),
         numerics_(numerics),
         pairs_(c, settings, inputs),
+        results_(c, pairs_, numerics.bounds, threads),
         queries_(c.integer("tq")),
         sample_(c.integer("sample")),
         kv_heads_(c.integer("hkv")),
         group_(c.integer("hq") / kv_heads_) {
     for (const Operand* operand : c.operands()) {
       formats_[operand->name] = info(c.dtype(*operand)).format;
-      if (operand->is_input()) continue;
-      const Index shape = c.shape(*operand);
-      Expected& expected = results_[operand->name];
-      expected.value = expected.sigma = expected.bias = Array(shape);
-      expected.coherence.assign(expected.value.rows(), 1);
-      if (!operand->is_backward() && sample_ > 1) leave_unchecked(expected.bias);
     }
-    results_.at("o").guess = results_.at("o").value;
-    if (results_.contains("dsinks")) sink_terms_.resize(results_.at("o").value.rows());
   }
 
   Expectations run(int threads) && {
-    const int64_t batch = std::ssize(pairs_.queries);
-    const int64_t slices = batch * kv_heads_;
-    const auto dbias = results_.find("dbias");
-    // Rows that add to one row of dbias must do so in a fixed order.
-    shares_bias_ = dbias != results_.end() && (dbias->second.value.shape[0] < batch ||
-                                               dbias->second.value.shape[2] < kv_heads_ * group_);
-    const bool many = slices >= 2 * int64_t{threads} && !shares_bias_;
-    parallel_for(slices, many ? threads : 1, [&](int64_t i) {
-      evaluate_slice(i / kv_heads_, i % kv_heads_, many ? 1 : threads);
-    });
-    const int64_t heads = kv_heads_ * group_;
-    for (int64_t row = 0; row < std::ssize(sink_terms_); ++row) {
-      accumulate(results_.at("dsinks"), row % heads, sink_terms_[row], double(batch * queries_),
-                 kFp32.u());
+    const int64_t slices = std::ssize(pairs_.queries) * kv_heads_;
+    const Index& keys = inputs_.at("k").shape;
+    const int64_t rows = group_ * ((queries_ + sample_ - 1) / sample_);
+    if (threads == 1 ||
+        (rows * keys[1] < kFewPairs && slices >= 2 * int64_t{threads} && !results_.shares_bias())) {
+      parallel_for(slices, threads, [&](int64_t i) { evaluate({i, i + 1}, 1); });
+    } else {
+      const int64_t elements = (rows + keys[1] + 64) * (keys[3] + inputs_.at("v").shape[3] + 64);
+      const int64_t wave = std::max<int64_t>(kWaveElements / elements, 1);
+      for (int64_t i = 0; i < slices; i += wave) evaluate({i, std::min(i + wave, slices)}, threads);
     }
-    return std::move(results_);
+    return std::move(results_).finish();
   }
 
  private:
-  void leave_unchecked(Array& bias) const {
-    for (int64_t i = 0; i < bias.size(); ++i) {
-      const Index at = unflatten(bias.shape, i);
-      if (at[1] < pairs_.queries[at[0]] && !is_sampled(at[1], queries_, sample_)) {
-        bias.values[i] = INFINITY;
-      }
-    }
-  }
-
-  // Where row `row` of a slice's factor lies in its tensor.
-  [[nodiscard]] Index locate(const Place& place, int64_t row, bool by_query) const {
-    if (!by_query) return {place.b, row, place.kv_head, 0};
-    const int64_t count = std::ssize(place.tokens);
-    return {place.b, place.tokens[row % count], place.kv_head * group_ + row / count, 0};
-  }
-
   [[nodiscard]] Factor gather(const std::string& name, const Place& place, bool by_query,
                               double scale = 1) const {
     if (!formats_.contains(name)) return {};
     const Array& input = inputs_.at(name);
-    Matrix rows(by_query ? group_ * std::ssize(place.tokens) : pairs_.keys[place.b],
-                input.shape[3]);
+    Grid rows(by_query ? place.queries() : pairs_.keys[place.b], input.shape[3]);
     for (int64_t row = 0; row < rows.rows(); ++row) {
-      rows.row(row) = scale * Vector::Map(&input[locate(place, row, by_query)], rows.cols());
+      const double* from = &input[place.locate(row, by_query)];
+      rows[row][rows.packs() - 1] = Pack{};
+      std::transform(from, from + rows.columns(), rows.row(row),
+                     [scale](double x) { return scale * x; });
     }
     const bool scores = name == "q" || name == "k";
-    return make_factor(std::move(rows), scale == 1 ? formats_.at(name) : kFp32, numerics_, scores,
-                       scores ? settings_.operand_variance : 0);
+    Factor factor = make_factor(std::move(rows), scale == 1 ? formats_.at(name) : kFp32, numerics_,
+                                scores, scores ? settings_.operand_variance : 0);
+    if (scores) factor.lengths = length_errors(factor, settings_.unit_width, numerics_);
+    return factor;
   }
 
   [[nodiscard]] double cast_variance(const std::string& name) const {
@@ -112,142 +94,108 @@ class Evaluation {
     return cast ? variance_of(numerics_.work) : 0;
   }
 
-  void note_overflow(const std::string& name, bool overflows) {
-    if (!overflows || !results_.contains(name)) return;
-    const std::lock_guard lock(mutex_);
-    results_.at(name).may_overflow = true;
-  }
-
-  void scatter(const std::string& name, const Sums& sums, const Place& place, Range rows,
-               bool by_query) {
-    if (!results_.contains(name)) return;
-    Expected& expected = results_.at(name);
-    const int64_t width = sums.value.cols();
-    for (int64_t i = 0; i < rows.size(); ++i) {
-      const Index at = locate(place, rows.begin + i, by_query);
-      Vector::Map(&expected.value[at], width) = sums.value.row(i);
-      Vector::Map(&expected.sigma[at], width) = sums.variance.row(i).sqrt();
-      Vector::Map(&expected.bias[at], width) = sums.bias.row(i).min(DBL_MAX);
-      expected.coherence[flatten(expected.value.shape, at) / width] = sums.coherence[i];
-    }
-    note_overflow(name, sums.overflows);
-  }
-
-  void scatter_parameters(const QueryTile& tile, const Place& place, Range rows) {
-    const Array& o = results_.at("o").value;
-    note_overflow("dk", tile.delta_overflows);
-    note_overflow("dbias", tile.dbias.overflows);
-    note_overflow("dsinks", tile.dq.overflows);
-    for (int64_t i = 0; i < rows.size(); ++i) {
-      const Index at = locate(place, rows.begin + i, true);
-      if (!sink_terms_.empty()) sink_terms_[flatten(o.shape, at) / o.shape[3]] = tile.dsinks[i];
-      if (tile.dbias.value.size() == 0) continue;
-      Expected& dbias = results_.at("dbias");
-      const int64_t start = flatten(dbias.value.shape, broadcast_row(dbias.value.shape, at));
-      const double terms = double(o.rows()) / double(dbias.value.rows());
-      for (int64_t j = 0; j < tile.keys.size(); ++j) {
-        accumulate(dbias, start + tile.keys.begin + j, element(tile.dbias, i, j), terms, kFp32.u());
-      }
-    }
-  }
-
-  // The mean of the values in the window: the output of a kernel that ignores the scores.
-  void guess_output(const Slice& slice, const Place& place) {
-    Array& guess = results_.at("o").guess;
-    Matrix before = Matrix::Zero(slice.v.value.rows() + 1, guess.shape[3]);
-    for (int64_t key = 0; key < slice.v.value.rows(); ++key) {
-      before.row(key + 1) = before.row(key) + slice.v.value.row(key);
-    }
-    for (int64_t row = 0; row < std::ssize(slice.queries); ++row) {
-      const Query& query = slice.queries[row];
-      if (query.end == query.begin) continue;
-      Vector::Map(&guess[locate(place, row, true)], before.cols()) =
-          (before.row(query.end) - before.row(query.begin)) / double(query.end - query.begin);
-    }
-  }
-
-  [[nodiscard]] Slice make_slice(const Place& place) const {
-    Slice slice{.q = gather("q", place, true),
-                .k = gather("k", place, false, settings_.k_scale),
-                .v = gather("v", place, false, settings_.v_scale),
-                .d_o = gather("do", place, true),
-                .per_head = std::ssize(place.tokens),
-                .scale = settings_.scale,
-                .dropout = settings_.dropout,
-                .fixed_shift = numerics_.fixed_shift ? settings_.fixed_shift : -INFINITY,
-                .scoring = {.softcap = settings_.softcap,
-                            .bias_variance = cast_variance("bias"),
-                            .sink_variance = cast_variance("sinks"),
-                            .numerics = numerics_},
-                .wants_dbias = results_.contains("dbias"),
-                .stored = numerics_.weights ? numerics_.work : formats_.at("o")};
-    slice.q_lengths = length_errors(slice.q, settings_.unit_width, numerics_);
-    slice.k_lengths = length_errors(slice.k, settings_.unit_width, numerics_);
-    slice.states.resize(group_ * slice.per_head);
-    for (int64_t row = 0; row < group_ * slice.per_head; ++row) {
-      const Index at = locate(place, row, true);
-      slice.queries.push_back(pairs_.query(at[0], at[1], at[2]));
-    }
-    return slice;
-  }
-
-  void evaluate_slice(int64_t b, int64_t kv_head, int threads) {
-    Place place{.b = b, .kv_head = kv_head};
-    for (int64_t i = 0; i < pairs_.queries[b]; ++i) {
+  // Without its factors and queries.
+  [[nodiscard]] Part outline(int64_t index) const {
+    Place place{.b = index / kv_heads_, .kv_head = index % kv_heads_, .group = group_};
+    for (int64_t i = 0; i < pairs_.queries[place.b]; ++i) {
       if (is_sampled(i, queries_, sample_)) place.tokens.push_back(i);
     }
-    const int64_t count = std::ssize(place.tokens);
-    if (count == 0) return;
-    Slice slice = make_slice(place);
-    guess_output(slice, place);
+    const int64_t per_head = std::ssize(place.tokens);
+    return {std::move(place),
+            {.per_head = per_head,
+             .scale = settings_.scale,
+             .softcap = settings_.softcap,
+             .dropout = settings_.dropout,
+             .fixed_shift = numerics_.fixed_shift ? settings_.fixed_shift : -kInfinity,
+             .bias_variance = cast_variance("bias"),
+             .sink_variance = cast_variance("sinks"),
+             .numerics = numerics_,
+             .wants_dbias = formats_.contains("dbias"),
+             .stored = numerics_.weights ? numerics_.work : formats_.at("o")}};
+  }
 
-    const int64_t keys = pairs_.keys[b];
-    const int64_t lines = tile_lines(keys);
-    const int64_t tiles = (count + lines - 1) / lines;
-    const int64_t in_turn = shares_bias_ ? group_ : 1;
-    parallel_for(group_ / in_turn * tiles, threads, [&](int64_t task) {
-      for (int64_t head = task / tiles; head < task / tiles + in_turn; ++head) {
-        const int64_t first = task % tiles * lines;
-        const Range rows{.begin = head * count + first,
-                         .end = head * count + std::min(first + lines, count)};
-        const QueryTile tile = query_tile(slice, rows);
-        scatter("o", tile.o, place, rows, true);
-        scatter("lse", tile.lse, place, rows, true);
-        scatter("dq", tile.dq, place, rows, true);
-        scatter_parameters(tile, place, rows);
+  static constexpr int64_t kSteps = 4;  // of `prepare`, which may run side by side
+
+  void prepare(Part& part, int64_t step) {
+    auto& [place, slice] = part;
+    if (step == 0) slice.q = gather("q", place, true);
+    if (step == 1) slice.d_o = gather("do", place, true);
+    if (step == 2) slice.k = gather("k", place, false, settings_.k_scale);
+    if (step != 3) return;
+    slice.v = gather("v", place, false, settings_.v_scale);
+    slice.states.resize(place.queries());
+    slice.queries.reserve(place.queries());
+    for (int64_t row = 0; row < place.queries(); ++row) {
+      const Index at = place.locate(row, true);
+      slice.queries.push_back(pairs_.query(at[0], at[1], at[2]));
+    }
+    results_.guess_output(slice, place);
+  }
+
+  void along_queries(std::vector<Part>& parts, int threads) {
+    const auto run = [&](Part& part, Range rows) {
+      results_.add(query_tile(part.slice, rows), part.place, rows);
+    };
+    std::vector<Task> tasks;
+    for (Part& part : parts) {
+      const int64_t count = part.slice.per_head;
+      for (int64_t head = 0; head < (results_.shares_bias() ? 1 : group_); ++head) {
+        add_tasks(tasks, part, {head * count, (head + 1) * count}, part.slice.k.value.rows());
       }
-    });
-    if (!results_.contains("dk") && !results_.contains("dv")) return;
+      if (!results_.shares_bias()) continue;
+      // Rows that add to one row of dbias must do so in a fixed order.
+      parallel_for(std::ssize(tasks), threads, [&](int64_t i) {
+        for (int64_t start = 0; start < group_ * count; start += count) {
+          run(part, {start + tasks[i].lines.begin, start + tasks[i].lines.end});
+        }
+      });
+      tasks.clear();
+    }
+    parallel_for(std::ssize(tasks), threads,
+                 [&](int64_t i) { run(*tasks[i].part, tasks[i].lines); });
+  }
 
-    const int64_t key_lines = tile_lines(group_ * count);
-    parallel_for((keys + key_lines - 1) / key_lines, threads, [&](int64_t task) {
-      const Range own{.begin = task * key_lines, .end = std::min((task + 1) * key_lines, keys)};
-      const KeyTile tile = key_tile(slice, own);
-      scatter("dk", tile.dk, place, own, false);
-      scatter("dv", tile.dv, place, own, false);
+  void along_keys(std::vector<Part>& parts, int threads) {
+    std::vector<Task> tasks;
+    for (Part& part : parts) {
+      add_tasks(tasks, part, {0, part.slice.k.value.rows()}, part.place.queries());
+    }
+    parallel_for(std::ssize(tasks), threads, [&](int64_t i) {
+      const auto& [part, keys] = tasks[i];
+      results_.add(key_tile(part->slice, keys), part->place, keys);
     });
+  }
+
+  void evaluate(Range slices, int threads) {
+    std::vector<Part> parts;
+    for (int64_t i = slices.begin; i < slices.end; ++i) {
+      Part part = outline(i);
+      if (part.slice.per_head > 0) parts.push_back(std::move(part));
+    }
+    parallel_for(kSteps * std::ssize(parts), threads,
+                 [&](int64_t i) { prepare(parts[i / kSteps], i % kSteps); });
+    along_queries(parts, threads);
+    if (formats_.contains("dk") || formats_.contains("dv")) along_keys(parts, threads);
   }
 
   const Arrays& inputs_;
   Settings settings_;
   Numerics numerics_;
   Pairs pairs_;
+  Results results_;
   int64_t queries_;
   int64_t sample_;
   int64_t kv_heads_;
   int64_t group_;
-  bool shares_bias_ = false;
   std::map<std::string, Format> formats_;
-  std::vector<Scalar> sink_terms_;  // one for each row of O
-  Expectations results_;
-  std::mutex mutex_;
 };
 
 }  // namespace
+}  // namespace softmax
 
 Expectations evaluate_softmax(const Case& c, const Settings& settings, const Arrays& inputs,
                               const Numerics& numerics, int threads) {
-  return Evaluation(c, settings, inputs, numerics).run(threads);
+  return softmax::Evaluation(c, settings, inputs, numerics, threads).run(threads);
 }
 
 // A pair costs as much as 64 channels, a token as 32 pairs, and an element of a bias as a pair.

@@ -1,10 +1,14 @@
 // Softmax attention for one KV head of one sequence, a tile of whole lines at a time.
+// S = c Q Kᵀ, P = softmax(S), O = P V; dV = Pᵀ dO, dP = dO Vᵀ, dS = P (dP − Δ), dQ = c dS K and
+// dK = c dSᵀ Q. A tile holds whole lines of the sum that it forms, so that ties can be counted.
 #pragma once
 
-#include "reference/cosine/unit_vectors.hpp"
-#include "reference/softmax/scores.hpp"
+#include "reference/softmax/pairs.hpp"
+#include "reference/softmax/rounding.hpp"
+#include "reference/softmax/sums.hpp"
+#include "reference/softmax/weights.hpp"
 
-namespace attncheck {
+namespace attncheck::softmax {
 
 struct Slice {
   Factor q;  // head after head
@@ -14,16 +18,22 @@ struct Slice {
   int64_t per_head;            // queries
   std::vector<Query> queries;  // as q. Within a head, neither end of the window ever falls.
   double scale;
+  double softcap;
   double dropout;
   double fixed_shift;
-  Scoring scoring;
+  double bias_variance;  // relative, where a bias may be cast
+  double sink_variance;
+  Numerics numerics;
   bool wants_dbias;
   Format stored;                   // the format in which the backward pass finds O
   std::vector<QueryState> states;  // as q: written by query_tile, read by key_tile
-  Lengths q_lengths;               // empty unless Q and K are unit vectors
-  Lengths k_lengths;
 
-  [[nodiscard]] const Numerics& numerics() const { return scoring.numerics; }
+  // Of P and dS.
+  [[nodiscard]] Format weight_format() const { return numerics.weights ? numerics.work : kFp32; }
+  // For lines of P or dS, which tf32 may also truncate.
+  [[nodiscard]] Rounder weight_rounder(int64_t length, const Format& format) const {
+    return {length, format, numerics.tf32_operands ? variance_of(kTf32) : 0, numerics.bounds};
+  }
 };
 
 struct QueryTile {
@@ -32,7 +42,8 @@ struct QueryTile {
   Sums lse;
   Sums dq;
   bool delta_overflows = false;
-  Lines dbias;                 // over `keys`
+  Lines dbias;  // over `keys`
+  bool dbias_overflows = false;
   std::vector<Scalar> dsinks;  // each row's term
 };
 
@@ -46,4 +57,4 @@ QueryTile query_tile(Slice& slice, Range rows);
 // Needs every query_tile first.
 KeyTile key_tile(const Slice& slice, Range keys);
 
-}  // namespace attncheck
+}  // namespace attncheck::softmax

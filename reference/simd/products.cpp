@@ -1,0 +1,256 @@
+// One product tiled for the registers, and the ways in which its operands are laid out for it.
+#include "reference/simd/products.hpp"
+
+#include <array>
+#include <utility>
+
+namespace attncheck::simd {
+namespace {
+
+// The sums that are held in registers: 24 of 32, or 12 of 16.
+constexpr int kRows = 6;
+constexpr int kPacks = kPackBytes == 64 ? 4 : 2;
+
+template <class P>
+struct Operands {
+  const Element<P>* a;
+  int64_t a_stride;
+  const P* b;
+  int64_t b_stride;
+  int64_t rows;
+  int64_t packs;
+  int64_t depth;
+  int64_t chunk = depth;  // the terms after which a sum is handed over and starts anew
+  bool cold_a = false;    // it has left the cache since it was written
+};
+
+// Memory that is wanted next. It is fetched bit by bit while the arithmetic runs.
+struct Ahead {
+  const char* at;
+  int64_t bytes;
+};
+
+Ahead rows_from(const Grid& b, int64_t first, int64_t count) {
+  return {.at = reinterpret_cast<const char*>(b[first]),
+          .bytes = std::min(count, b.rows() - first) * b.stride() * kPackBytes};
+}
+
+template <int Rows, int Packs, class P, class Finish>
+[[gnu::noinline]] void multiply_in_registers(const Operands<P>& x, int64_t i, int64_t j,
+                                             const char*& ahead, int64_t pace, Finish finish) {
+  constexpr int64_t kPerLine = kCacheLine / sizeof(Element<P>);
+  const int64_t a_stride = x.a_stride;
+  const int64_t b_stride = x.b_stride;
+  const Element<P>* a = x.a + i * a_stride;
+  const P* b = x.b + j;
+  const char* next = ahead;
+  for (int64_t first = 0; first < x.depth; first += x.chunk) {
+    const int64_t end = std::min(first + x.chunk, x.depth);
+    if (x.cold_a && i + 2 * Rows <= x.rows) {  // each group of packs fetches its share
+      const int64_t groups = (x.packs + kPacks - 1) / kPacks;
+      for (int64_t k = first + j / kPacks * kPerLine; k < end; k += groups * kPerLine) {
+        for (int r = Rows; r < 2 * Rows; ++r) __builtin_prefetch(a + r * a_stride + k, 0, 2);
+      }
+    }
+    P sums[Rows][Packs];
+#pragma GCC unroll 24
+    for (int n = 0; n < Rows * Packs; ++n) sums[n / Packs][n % Packs] = P{};
+    int64_t k = first;
+    do {
+      __builtin_prefetch(next, 0, 2);
+      next += pace;
+#pragma GCC unroll 24
+      for (int n = 0; n < Rows * Packs; ++n) {
+        sums[n / Packs][n % Packs] += a[n / Packs * a_stride + k] * b[n % Packs];
+      }
+      b += b_stride;
+    } while (++k < end);
+#pragma GCC unroll 24
+    for (int n = 0; n < Rows * Packs; ++n) {
+      finish(i + n / Packs, j + n % Packs, sums[n / Packs][n % Packs]);
+    }
+  }
+  ahead = next;
+}
+
+// Calls finish(i, j, sum) for pack j of row i of a · b, once for each chunk of terms.
+template <class P, class Finish>
+void multiply(const Operands<P>& x, Ahead ahead, Finish finish) {
+  const int64_t steps = (x.rows + kRows - 1) / kRows * ((x.packs + kPacks - 1) / kPacks) * x.depth;
+  if (steps == 0) return;
+  const int64_t pace = std::min((ahead.bytes + steps - 1) / steps, kCacheLine);
+  const auto across = [&]<int Rows>(int64_t i) {
+    int64_t j = 0;
+    for (; j + kPacks <= x.packs; j += kPacks) {
+      multiply_in_registers<Rows, kPacks>(x, i, j, ahead.at, pace, finish);
+    }
+    for (; j + 2 <= x.packs; j += 2)
+      multiply_in_registers<Rows, 2>(x, i, j, ahead.at, pace, finish);
+    if (j < x.packs) multiply_in_registers<Rows, 1>(x, i, j, ahead.at, pace, finish);
+  };
+  int64_t i = 0;
+  for (; i + kRows <= x.rows; i += kRows) across.template operator()<kRows>(i);
+  for (; i + 4 <= x.rows; i += 4) across.template operator()<4>(i);
+  for (; i < x.rows; ++i) across.template operator()<1>(i);
+}
+
+// Swaps the two blocks of `Size` lanes that lie off the diagonal of each pair.
+template <int Size, int... Lane>
+void exchange(Pack& a, Pack& b, std::integer_sequence<int, Lane...> /*lanes*/) {
+  const Pack low{((Lane & Size) != 0 ? b[Lane ^ Size] : a[Lane])...};
+  b = Pack{((Lane & Size) != 0 ? b[Lane] : a[Lane ^ Size])...};
+  a = low;
+}
+
+template <int Size = 1>
+[[gnu::always_inline]] inline void transpose(std::array<Pack, kLanes>& x) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes; ++i) {
+    if ((i & Size) == 0)
+      exchange<Size>(x[i], x[i | Size], std::make_integer_sequence<int, kLanes>());
+  }
+  if constexpr (2 * Size < kLanes) transpose<2 * Size>(x);
+}
+
+// Writes pack `j` of the columns, as pack `to` of a panel that has a row for each channel.
+void transpose_columns(const Grid& b, const Columns& columns, int64_t j, Range packs, Form form,
+                       const Pack* zeros, Grid& panel, int64_t to) {
+  std::array<const Pack*, kLanes> rows{};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int64_t column = j * kLanes + lane;
+    rows[lane] = column < columns.size() ? b[columns.rows[column]] : zeros;
+  }
+  const int64_t stride = panel.stride();
+  Pack* out = panel[packs.begin * kLanes] + to;
+  for (int64_t c = packs.begin; c < packs.end; ++c) {
+    std::array<Pack, kLanes> square;
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kLanes; ++lane) square[lane] = form(rows[lane][c]);
+    transpose(square);
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kLanes; ++lane, out += stride) *out = square[lane];
+  }
+}
+
+}  // namespace
+
+Columns::Columns(std::vector<Range> parts) : ranges(std::move(parts)) {
+  for (const Range& range : ranges) {
+    rows.resize(rows.size() + range.size());
+    std::generate(rows.end() - range.size(), rows.end(),
+                  [row = range.begin]() mutable { return row++; });
+  }
+}
+
+Grid times_transposed(const Grid& a, Range lines, const Grid& b, const Columns& columns,
+                      Range channels, double scale, Form form) {
+  constexpr int64_t kWidth = int64_t{kPacks} * kLanes;
+  Grid product(lines.size(), columns.size());
+  Grid panel(b.packs() * kLanes, kWidth);
+  const Grid zeros = Grid::zeros(1, b.columns());
+  for (int64_t first = 0; first < product.packs(); first += kPacks) {
+    const int64_t packs = std::min<int64_t>(kPacks, product.packs() - first);
+    for (int64_t j = 0; j < packs; ++j) {
+      transpose_columns(b, columns, first + j, {channels.begin / kLanes, packs_for(channels.end)},
+                        form, zeros[0], panel, j);
+    }
+    const int64_t next = std::min(first * kLanes + kWidth, columns.size() - 1);
+    multiply(Operands<Pack>{.a = a.row(lines.begin) + channels.begin,
+                            .a_stride = a.stride() * kLanes,
+                            .b = panel[channels.begin],
+                            .b_stride = panel.stride(),
+                            .rows = lines.size(),
+                            .packs = packs,
+                            .depth = channels.size()},
+             rows_from(b, columns.rows[next], kWidth),
+             [out = product[0] + first, stride = product.stride(), scale](int64_t i, int64_t j,
+                                                                          Pack sum) {
+               out[i * stride + j] = scale * sum;
+               __builtin_prefetch(out + i * stride + j + kPacks, 0, 2);
+             });
+  }
+  return product;
+}
+
+std::vector<Block> blocks_of(const Columns& columns) {
+  std::vector<Block> blocks;
+  int64_t column = 0;
+  for (const Range& range : columns.ranges) {
+    for (int64_t begin = range.begin; begin < range.end; begin += kBlockRows) {
+      const int64_t end = std::min(begin + kBlockRows, range.end);
+      blocks.push_back({.rows = {begin, end}, .column = column, .ends_range = end == range.end});
+      column += end - begin;
+    }
+  }
+  return blocks;
+}
+
+template <class P>
+void add_product(GridOf<P>& sum, const GridOf<P>& x, int64_t lines, const Grid& b,
+                 const Block& block, Range channels, Form form) {
+  if (lines == 0) return;
+  const Range packs{channels.begin / kLanesOf<P>, packs_for<P>(channels.end)};
+  const int64_t per_pack = kLanesOf<P> / kLanes;
+  const int64_t filled = std::min(packs.end * per_pack, b.packs());
+  GridOf<P> formed(block.rows.size(), b.columns());
+  for (int64_t k = 0; k < block.rows.size(); ++k) {
+    const Pack* from = b[block.rows.begin + k];
+    Element<P>* to = formed.row(k);
+    formed[k][packs.end - 1] = P{};
+    for (int64_t c = packs.begin * per_pack; c < filled; ++c) store(to, c, form(from[c]));
+  }
+  multiply(Operands<P>{.a = x.row(0) + block.column,
+                       .a_stride = x.stride() * kLanesOf<P>,
+                       .b = formed[0] + packs.begin,
+                       .b_stride = formed.stride(),
+                       .rows = lines,
+                       .packs = packs.size(),
+                       .depth = block.rows.size(),
+                       .cold_a = true},
+           rows_from(b, block.rows.end, kBlockRows),
+           [out = sum[0] + packs.begin, stride = sum.stride()](int64_t i, int64_t j, P part) {
+             out[i * stride + j] += part;
+           });
+}
+
+template void add_product(Grid&, const Grid&, int64_t, const Grid&, const Block&, Range, Form);
+template void add_product(FloatGrid&, const FloatGrid&, int64_t, const Grid&, const Block&, Range,
+                          Form);
+
+Grid times(const Grid& x, const Grid& b, const Columns& columns, Range channels, Form form) {
+  Grid sum = Grid::zeros(x.rows(), b.columns());
+  for (const Block& block : blocks_of(columns)) {
+    add_product(sum, x, x.rows(), b, block, channels, form);
+  }
+  return sum;
+}
+
+Trace::Trace(int64_t lines, int64_t width)
+    : total(Grid::zeros(lines, width)),
+      highest(Grid::zeros(lines, width)),
+      lowest(Grid::zeros(lines, width)),
+      chunk_energy(Grid::zeros(lines, width)) {}
+
+void Trace::add(const Grid& x, const Grid& b, const Block& block) {
+  static_assert(kBlockRows % kChunk == 0);
+  multiply(Operands<Pack>{.a = x.row(0) + block.column,
+                          .a_stride = x.stride() * kLanes,
+                          .b = b[block.rows.begin],
+                          .b_stride = b.stride(),
+                          .rows = total.rows(),
+                          .packs = total.packs(),
+                          .depth = block.rows.size(),
+                          .chunk = kChunk,
+                          .cold_a = true},
+           rows_from(b, block.rows.end, kBlockRows),
+           [sum = total[0], high = highest[0], low = lowest[0], energy = chunk_energy[0],
+            stride = total.stride()](int64_t i, int64_t j, Pack chunk) {
+             const int64_t at = i * stride + j;
+             const Pack running = sum[at] += chunk;
+             high[at] = max(high[at], running);
+             low[at] = min(low[at], running);
+             energy[at] += square(chunk);
+           });
+}
+
+}  // namespace attncheck::simd

@@ -1,0 +1,73 @@
+// What the error model needs to know of an input.
+#include "reference/softmax/factor.hpp"
+
+#include <string_view>
+#include <unordered_map>
+
+namespace attncheck::softmax {
+namespace {
+
+std::vector<double> count_copies(const Grid& x) {
+  std::unordered_map<std::string_view, double> counts(x.rows());
+  std::vector<const double*> count_of(x.rows());
+  for (int64_t i = 0; i < x.rows(); ++i) {
+    count_of[i] = &++counts[{reinterpret_cast<const char*>(x[i]), x.columns() * sizeof(double)}];
+  }
+  std::vector<double> copies(x.rows());
+  std::ranges::transform(count_of, copies.begin(), [](const double* count) { return *count; });
+  return copies;
+}
+
+void measure(Factor& factor) {
+  const Grid& x = factor.value;
+  const Form size_of = factor.form(Form::size);
+  Pack largest{};
+  Pack smallest = splat(kInfinity);
+  Pack filled{};
+  factor.norm2.resize(x.rows());
+  for (int64_t i = 0; i < x.rows(); ++i) {
+    Pack norm2{};
+    for (int64_t c = 0; c < x.packs(); ++c) {
+      const Pack size = size_of(x[i][c]);
+      norm2 += square(size);
+      largest = max(largest, size);
+      smallest = min(smallest, size > 0 ? abs(x[i][c]) : kInfinity);
+      filled += size > 0 ? 1.0 : 0.0;
+    }
+    factor.norm2[i] = sum_of(norm2);
+  }
+  factor.largest = max_of(largest);
+  factor.smallest = -max_of(-smallest);
+  factor.has_zeros = sum_of(filled) < double(x.rows() * x.columns());
+}
+
+}  // namespace
+
+Factor make_factor(Grid value, const Format& own, const Numerics& numerics, bool rescaled,
+                   double computed) {
+  const Format& work = numerics.work;
+  const bool cast = numerics.cast_operands && (own.digits > work.digits || own.max > work.max);
+  const int roundings = int(cast) + int(rescaled && numerics.scaled_query);
+  const Format& key = info(numerics.key).format;
+  const bool to_key =
+      rescaled && numerics.cast_query && (own.digits > key.digits || own.max > key.max);
+  const bool inexact = roundings > 0 || computed > 0 || to_key;
+  Factor factor{
+      .value = std::move(value),
+      .floor = inexact ? work.min_normal : 0,
+      .cast_variance = roundings * variance_of(work) + computed + (to_key ? variance_of(key) : 0),
+      .rescaled = rescaled && numerics.scaled_query};
+  measure(factor);
+  if (inexact) factor.copies = count_copies(factor.value);
+  factor.overflows = (cast && factor.largest > work.max) || (to_key && factor.largest > key.max);
+  return factor;
+}
+
+Grid gather(const std::vector<double>& of_rows, const Columns& columns) {
+  if (of_rows.empty()) return {};
+  Grid line = Grid::zeros(1, columns.size());
+  std::ranges::transform(columns.rows, line.row(0), [&](int64_t row) { return of_rows[row]; });
+  return line;
+}
+
+}  // namespace attncheck::softmax

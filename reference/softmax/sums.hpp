@@ -1,0 +1,93 @@
+// Long sums x · b over lines of uncertain terms: O, dQ, dK and dV.
+#pragma once
+
+#include <optional>
+
+#include "reference/softmax/lines.hpp"
+#include "reference/softmax/rough_product.hpp"
+
+namespace attncheck::softmax {
+
+struct Sums : Lines {
+  std::vector<double> coherence;  // see Expected
+  bool overflows = false;
+};
+
+// Where a kernel may round partial sums before it adds them up.
+enum class Partials { none, anywhere, each_range };
+
+struct Term {
+  Uncertain x;
+  Pack ties;  // how many elements of its line may share its error
+};
+
+class Summation {
+ public:
+  // The values of the terms are written to `x`, which has a row for each line.
+  Summation(Grid& x, const Factor& b, const Columns& columns, const Numerics& numerics);
+
+  // Sets the next line to the packs term(j), each of which is asked for once, in order. `shared` is
+  // a relative variance that is common to the line.
+  template <class MakeTerm>
+  void add_line(double shared, MakeTerm term) {
+    const int64_t packs = x_.packs();
+    const double cast_variance = b_.cast_variance;
+    const Copies copies(copies_);
+    const Line line{x_[std::ssize(lines_)], weights_[0], weights_[1]};
+    Tally tally{};
+    for (int64_t j = 0; j < packs; ++j) {
+      const auto [x, own_ties] = term(j);
+      // (Σ of n errors that are alike)² ≤ n Σ error².
+      const Pack ties = max(own_ties, copies[j]);
+      const Pack variance = x.variance * own_ties + cast_variance * square(x.value) * ties;
+      line.set(j, {x.value, variance, x.bias});
+      const Pack size = abs(x.value) + x.bias;
+      tally.weight += size;
+      tally.terms += size != 0 ? 1.0 : 0.0;
+      tally.variance += variance;
+      tally.crowded += ties > kChanceTies ? variance : 0;
+      tally.largest_other = max(tally.largest_other, ties > kChanceTies ? 0 : variance);
+    }
+    finish_line(line, tally, shared);
+  }
+
+  // `also` is one more product with the same factor, which is formed on the way.
+  Sums sum(Partials partials, RoughProduct* also = nullptr);
+
+  // Whether a sum can overflow fp32, before a scale that the terms include is applied or after.
+  [[nodiscard]] bool overflows(double scale) const;
+
+ private:
+  // Up to this many elements share a bin by chance.
+  static constexpr double kChanceTies = 3;
+
+  struct Tally {
+    Pack weight;
+    Pack terms;
+    Pack variance;
+    Pack crowded;
+    Pack largest_other;
+  };
+  struct LineSummary {
+    double terms;
+    double coherence;
+    double shared;
+  };
+
+  void finish_line(const Line& line, Tally tally, double shared);
+  void add_half_sums(Sums& sums, const Grid& span, double interval, const Format& work) const;
+  void add_partials(Sums& sums, const Grid& energy, Partials partials) const;
+
+  Grid& x_;
+  const Factor& b_;
+  const Columns& columns_;
+  const Numerics& numerics_;
+  Grid copies_;
+  Grid weights_;
+  std::optional<RoughProduct> variance_;
+  std::optional<RoughProduct> bias_;
+  std::vector<LineSummary> lines_;
+  double heaviest_ = 0;  // the largest Σ |x| of a line
+};
+
+}  // namespace attncheck::softmax
