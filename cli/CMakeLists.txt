@@ -2,7 +2,7 @@ add_library(attncheck_cli STATIC arguments.cpp console.cpp list.cpp progress.cpp
 target_compile_definitions(attncheck_cli PUBLIC ATTNCHECK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attncheck_cli
   PUBLIC attncheck_properties attncheck_log nlohmann_json::nlohmann_json)
-foreach(folder compare faults gate regress report)
+foreach(folder bench compare faults gate regress report)
   add_subdirectory(${folder})
 endforeach()
 

@@ -16,16 +16,13 @@ namespace {
 constexpr int64_t kSanitizedCases = 8;
 constexpr int64_t kMostThreads = 1024;
 
-double parse_seconds(const char* flag, const std::string& text, bool may_be_zero = false) {
-  static const std::map<std::string, double> units = {{"", 1},   {"ms", 1e-3}, {"s", 1},
-                                                      {"m", 60}, {"min", 60},  {"h", 3600}};
+// A number and one of the units, or nothing.
+std::optional<double> parse_quantity(const std::string& text,
+                                     const std::map<std::string, double>& units) {
   const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
   const auto number = parse_real(text.substr(0, digits));
   const auto unit = units.find(text.substr(digits));
-  if (!number || unit == units.end() || (*number == 0 && !may_be_zero)) {
-    throw UsageError(fmt::format("{} {}: give a time such as 90s, 5m or 2h", flag, text));
-  }
-  return *number * unit->second;
+  return number && unit != units.end() ? std::optional(*number * unit->second) : std::nullopt;
 }
 
 void parse_shard(const std::string& text, Plan& plan) {
@@ -39,6 +36,29 @@ void parse_shard(const std::string& text, Plan& plan) {
 }
 
 }  // namespace
+
+double parse_seconds(const char* flag, const std::string& text, bool may_be_zero) {
+  const auto seconds =
+      parse_quantity(text, {{"", 1}, {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}});
+  if (!seconds || (*seconds == 0 && !may_be_zero)) {
+    throw UsageError(fmt::format("{} {}: give a time such as 90s, 5m or 2h", flag, text));
+  }
+  return *seconds;
+}
+
+double parse_bytes(const char* flag, const std::string& text) {
+  const auto bytes = parse_quantity(text, {{"B", 1},
+                                           {"KiB", 0x1p10},
+                                           {"MiB", 0x1p20},
+                                           {"GiB", 0x1p30},
+                                           {"kB", 1e3},
+                                           {"MB", 1e6},
+                                           {"GB", 1e9}});
+  if (!bytes || *bytes == 0) {
+    throw UsageError(fmt::format("{} {}: give a size such as 512MiB, 24GiB or 80GB", flag, text));
+  }
+  return *bytes;
+}
 
 std::vector<Flag> KernelArguments::flags() {
   return {

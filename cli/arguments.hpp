@@ -43,6 +43,10 @@ struct PlanArguments {
 
 std::vector<Flag> operator+(std::vector<Flag> first, const std::vector<Flag>& second);
 
+// As in "90s" and "24GiB". They throw UsageError, which names the flag.
+double parse_seconds(const char* flag, const std::string& text, bool may_be_zero = false);
+double parse_bytes(const char* flag, const std::string& text);
+
 std::string own_executable();
 
 }  // namespace attncheck

@@ -33,5 +33,6 @@ Command regress_command();
 Command faults_command();
 Command report_command();
 Command gate_command();
+Command bench_command();
 
 }  // namespace attncheck

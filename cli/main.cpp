@@ -62,8 +62,9 @@ void reject_unknown_words(const std::vector<Command>& commands,
 
 int dispatch(int argc, char** argv) {
   const std::vector<Command> commands{
-      list_command(),    verify_command(), repro_command(),  compare_command(), reference_command(),
-      regress_command(), faults_command(), report_command(), gate_command(),    worker_command(),
+      list_command(),      verify_command(),  repro_command(),  compare_command(),
+      reference_command(), regress_command(), faults_command(), report_command(),
+      gate_command(),      bench_command(),   worker_command(),
   };
   CLI::App app("Checks attention kernels against fp64 references, within derived bounds.",
                "attncheck");

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "fixtures/errors.hpp"
 #include "fixtures/storage.hpp"
@@ -41,24 +42,40 @@ Arena::Arena(const Call& call, const Kernel& kernel, int threads)
       slot.extents.push_back({.begin = slot.start + begin * size - kGuardBytes,
                               .end = slot.start + end * size + kGuardBytes});
     }
+    const Placement& p = slot.placement;
+    slot.solid =
+        element_count(p.shape) == p.span() - p.offset && std::ranges::count(p.strides, 0) == 0;
     bytes_ = slot.extents.back().end = round_up(slot.extents.back().end);
     slots_.push_back(std::move(slot));
   }
   if (ftruncate(file_.get(), bytes_) != 0) throw std::bad_alloc();
   memory_ = std::make_unique<Mapping>(file_, bytes_);
   for (const Slot& slot : slots_) {
-    for (const auto& [begin, end] : slot.extents) {
+    for (const auto& [begin, end] : surroundings(slot)) {
       std::memset(memory_->data() + begin, call.fill, end - begin);
     }
-    if (slot.operand->is_input()) {
-      slot.placement.store(rows(slot), storage(slot), threads);
-    } else {
-      slot.placement.fill(unwritten(), storage(slot));
-    }
+    store(slot);
   }
 }
 
+// The bytes that hold poison. Those of a tensor with gaps include its elements.
+std::vector<Extent> Arena::surroundings(const Slot& slot) {
+  if (!slot.solid) return slot.extents;
+  const Placement& p = slot.placement;
+  const int64_t size = info(p.dtype).bytes;
+  return {{.begin = slot.extents[0].begin, .end = slot.start + p.offset * size},
+          {.begin = slot.start + p.span() * size, .end = slot.extents[0].end}};
+}
+
+void Arena::store(const Slot& slot) const {
+  const RowReader blank = [](const Index&, std::span<double> row) {
+    std::ranges::fill(row, unwritten());
+  };
+  slot.placement.store(slot.operand->is_input() ? rows(slot) : blank, storage(slot), threads_);
+}
+
 RowReader Arena::rows(const Slot& slot) const {
+  if (call_.stored) return call_.stored(*slot.operand);
   return stored_rows(call_.c, *slot.operand, *call_.inputs,
                      call_.fill == kNanFill ? NAN : kHugeValue);
 }
@@ -126,8 +143,8 @@ void Arena::check_input(const Slot& slot, std::vector<Finding>& findings) const 
 void Arena::check_surroundings(const Slot& slot, std::vector<Finding>& findings) const {
   const Placement& p = slot.placement;
   const int64_t size = info(p.dtype).bytes;
-  p.wipe(call_.fill, storage(slot));
-  for (const auto& [begin, end] : slot.extents) {
+  if (!slot.solid) p.wipe(call_.fill, storage(slot));
+  for (const auto& [begin, end] : surroundings(slot)) {
     const std::byte* last = memory_->data() + end;
     const std::byte* stray = std::find_if(memory_->data() + begin, memory_->data() + end,
                                           [&](std::byte b) { return b != std::byte{call_.fill}; });
@@ -149,9 +166,7 @@ Outputs Arena::collect(std::vector<Finding>& findings) {
   Outputs outputs{.lse_empty = kernel_.lse_empty};
   for (const Slot& slot : slots_) {
     const Operand& operand = *slot.operand;
-    if (operand.is_input()) {
-      check_input(slot, findings);
-    } else {
+    if (!operand.is_input()) {
       Array& array = outputs.values[operand.name] =
           from_stored(call_.c, operand, slot.placement.load(storage(slot), threads_));
       outputs.dtypes[operand.name] = call_.c.dtype(operand);
@@ -159,9 +174,35 @@ Outputs Arena::collect(std::vector<Finding>& findings) {
         for (double& x : array.values) x = std::isnan(x) ? x : x * kernel_.lse_to_natural;
       }
     }
+  }
+  inspect(findings);
+  return outputs;
+}
+
+RowReader Arena::output(const Operand& operand) const {
+  const Slot& slot = *std::ranges::find(slots_, &operand, &Slot::operand);
+  return rows_in(slot.placement, storage(slot));
+}
+
+void Arena::inspect(std::vector<Finding>& findings) {
+  for (const Slot& slot : slots_) {
+    if (slot.operand->is_input()) check_input(slot, findings);
     check_surroundings(slot, findings);
   }
-  return outputs;
+}
+
+void Arena::reset() {
+  for (const Slot& slot : slots_) {
+    if (!slot.solid || !slot.operand->is_input()) store(slot);
+  }
+}
+
+RowReader rows_in(const Placement& p, const std::byte* storage) {
+  return [p, storage](const Index& at, std::span<double> row) {
+    const int64_t start = std::inner_product(at.begin(), at.end(), p.strides.begin(), p.offset);
+    decode(p.dtype, storage + start * info(p.dtype).bytes, std::ssize(row), p.strides[3],
+           row.data());
+  };
 }
 
 double memory_needed(const Case& c) {

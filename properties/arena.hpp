@@ -21,6 +21,8 @@ struct Call {
   bool contend = false;  // other work runs on the GPU at the same time
   uint8_t fill = kNanFill;
   bool sanitized = false;  // one exact allocation for each tensor, and no poison
+  // Where set, it gives the rows of each input as they are stored, in place of `inputs`.
+  std::function<RowReader(const Operand&)> stored;
 };
 
 class Arena {
@@ -33,16 +35,25 @@ class Arena {
   // Reads the outputs and, once, looks for writes to anything else.
   Outputs collect(std::vector<Finding>& findings);
 
+  // For a call too large to collect: an output's rows as they are stored, which last until
+  // `inspect` looks for writes to anything else. If it found none, `reset` readies the same call.
+  [[nodiscard]] RowReader output(const Operand& operand) const;
+  void inspect(std::vector<Finding>& findings);
+  void reset();
+
  private:
   struct Slot {
     const Operand* operand;
     Placement placement;
     int64_t start;                // of its storage, in bytes
     std::vector<Extent> extents;  // in bytes, guard bands included
+    bool solid = false;           // there is no gap between its elements
   };
 
   [[nodiscard]] std::byte* storage(const Slot& slot) const { return memory_->data() + slot.start; }
   [[nodiscard]] RowReader rows(const Slot& slot) const;
+  [[nodiscard]] static std::vector<Extent> surroundings(const Slot& slot);
+  void store(const Slot& slot) const;
   void check_input(const Slot& slot, std::vector<Finding>& findings) const;
   void check_surroundings(const Slot& slot, std::vector<Finding>& findings) const;
 
@@ -54,6 +65,9 @@ class Arena {
   Fd file_;
   std::unique_ptr<Mapping> memory_;
 };
+
+// The rows of a tensor in memory, which must outlive the reader.
+RowReader rows_in(const Placement& p, const std::byte* storage);
 
 // The bytes of this machine's memory that checking a case takes.
 double memory_needed(const Case& c);

@@ -13,7 +13,14 @@ struct MeasureOptions {
   double seconds = 0.1;     // of repeats, for each pass; there are at least five
   double memory_limit = 0;  // in bytes: a greater peak is out of memory. 0: only the device's own
   bool check_all = false;   // compare every element, and no sample
+  // On the host, a repeat counts as no longer than its CPU time, which other processes do not add
+  // to.
+  bool cpu_time = false;
+  double budget = 8e9;  // of Operator::work, for the reference of a sample
 };
+
+// Throws UsageError.
+void require_timeable(const Case& c);
 
 class Workload {
  public:

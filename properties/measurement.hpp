@@ -52,7 +52,7 @@ struct Measurement {
   std::optional<Timing> forward;
   std::optional<Timing> backward;
   std::string backward_gap;  // why a timed cell lacks the backward pass that its case asks for
-  std::string clock;         // "device" for its events, or "host"
+  std::string clock;         // "device" for its events, "host" for wall time, or "cpu"
   double tokens = 0;         // the queries in use
   double compared = 0;       // the share of the main output that was held against the reference
   double zeroed = 0;         // the share of the upstream gradient that sampling set to 0

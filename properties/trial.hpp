@@ -46,6 +46,8 @@ class Trial {
   Reply send(Worker& worker, const Call& call, const Arena& arena, double patience = 1);
   // Ends the trial unless the kernel ran.
   void require_ok(const Reply& reply);
+  // Takes from a reply the dtypes of the outputs, a refused backward pass and a stray write.
+  void adopt_dtypes(const Reply& reply, Outputs& outputs);
 
   Judgement compare(const Outputs& outputs);
   // Compares, and records the errors and findings. Returns whether all was within bounds.
@@ -54,7 +56,6 @@ class Trial {
 
  private:
   [[noreturn]] void end(Outcome outcome, std::string reason);
-  void adopt_dtypes(const Reply& reply, Outputs& outputs);
 
   WorkerPool& pool_;
   const Arrays* given_;

@@ -21,9 +21,9 @@ void check(cudaError_t error) {
   if (error != cudaSuccess) throw DeviceFault("CUDA: " + describe(error));
 }
 
-Stream make_stream() {
+Stream make_stream(unsigned flags) {
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  check(cudaStreamCreateWithFlags(&stream, flags));
   return {stream, cudaStreamDestroy};
 }
 
@@ -91,10 +91,13 @@ class CudaDevice final : public Device {
     return launch == cudaSuccess ? "" : "CUDA: " + describe(launch);
   }
 
+  std::unique_ptr<Meter> meter(bool /*cpu_time*/) override { return cuda_meter(*this); }
+
  private:
   cudaDeviceProp properties_{};
-  Stream stream_ = make_stream();
-  Stream rival_ = make_stream();
+  // It waits for the default stream, so that a kernel which launches there is timed all the same.
+  Stream stream_ = make_stream(cudaStreamDefault);
+  Stream rival_ = make_stream(cudaStreamNonBlocking);
   std::vector<std::shared_ptr<std::byte>> blocks_;
   std::shared_ptr<std::byte> scratch_;
 };

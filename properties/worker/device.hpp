@@ -8,6 +8,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "properties/worker/meter.hpp"
+
 namespace attncheck {
 
 // After it the device cannot be used again by this process.
@@ -35,6 +37,8 @@ class Device {
   virtual void contend(uint64_t /*seed*/) {}
   // Waits for all work. Returns the error of a launch that was refused; throws DeviceFault.
   virtual std::string synchronise() { return ""; }
+  // Throws std::bad_alloc.
+  virtual std::unique_ptr<Meter> meter(bool cpu_time) { return host_meter(cpu_time); }
 };
 
 std::unique_ptr<Device> open_host();

@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <thread>
 
@@ -14,6 +15,7 @@
 #include "fixtures/errors.hpp"
 #include "properties/channel.hpp"
 #include "properties/worker/load.hpp"
+#include "properties/worker/stopwatch.hpp"
 
 namespace attncheck {
 namespace {
@@ -110,18 +112,16 @@ class Invocation {
     if (wanted > kLargestWorkspace) {
       return answer("error", fmt::format("it asked for {} bytes of workspace", int64_t(wanted)));
     }
+    if (double(wanted) > request_.value("workspace_limit", HUGE_VAL)) {
+      return answer("out_of_memory",
+                    fmt::format("its workspace of {} bytes passes the limit", wanted));
+    }
     make_workspace(wanted);
     device_.synchronise();
-    for (const auto pass : {kernel.forward, request_.at("backward") ? kernel.backward : nullptr}) {
-      if (!pass) continue;
-      if (request_.at("contend")) device_.contend(call_.schedule);
-      const char* own = pass(&call_);
-      const std::string error = own ? own : "";
-      const std::string launch = device_.synchronise();
-      if (own || !launch.empty()) return answer("error", own ? error : launch);
-    }
-    json reply{{"status", "ok"}};
-    if (sanitized_) return reply;
+    const auto backward = request_.at("backward") ? kernel.backward : nullptr;
+    json reply = request_.contains("timing") ? time(kernel.forward, backward)
+                                             : run_once(kernel.forward, backward);
+    if (sanitized_ || reply.at("status") != "ok") return reply;
     for (const auto& [begin, end] : extents_) {
       if (mirror_) device_.copy(shared_.data() + begin, mirror_.get() + begin, end - begin);
     }
@@ -134,6 +134,46 @@ class Invocation {
 
  private:
   using Sizes = std::vector<int64_t>;
+  using Pass = decltype(attncheck_kernel::forward);
+
+  json run_once(Pass forward, Pass backward) {
+    for (const Pass pass : {forward, backward}) {
+      if (!pass) continue;
+      if (request_.at("contend")) device_.contend(call_.schedule);
+      const char* own = pass(&call_);
+      const std::string error = own ? own : "";
+      const std::string launch = device_.synchronise();
+      if (own || !launch.empty()) return answer("error", own ? error : launch);
+    }
+    return {{"status", "ok"}};
+  }
+
+  json time(Pass forward, Pass backward) {
+    const json& asked = request_.at("timing");
+    TimedCall timed{.call = call_,
+                    .forward = forward,
+                    .backward = backward,
+                    .fill = fill_,
+                    .seconds = asked.at("seconds"),
+                    .cpu_time = asked.at("cpu_time"),
+                    .copy = asked.at("copy")};
+    std::byte* arena = mirror_ ? mirror_.get() : shared_.data();
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      if (request_.at("tensors").at(i).at("input")) continue;
+      for (const auto& [begin, end] : extents_) {
+        const int64_t first = std::max(begin, field(i, "start") + bytes(i, "offset"));
+        const int64_t last = std::min(end, field(i, "start") + bytes(i, "span"));
+        if (first < last) timed.outputs.emplace_back(arena + first, last - first);
+      }
+    }
+    const Times times = time_call(timed, device_);
+    if (times.error) return answer("error", *times.error);
+    json said{{"clock", times.clock}, {"copy_bandwidth", times.copy_bandwidth}};
+    for (const auto& [name, pass] : times.passes) {
+      said[name] = {{"seconds", pass.seconds}, {"held", pass.held}};
+    }
+    return {{"status", "ok"}, {"timing", said}};
+  }
 
   static const char* c_string(const json& text) {
     return text.get_ref<const std::string&>().c_str();

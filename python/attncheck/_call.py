@@ -19,6 +19,7 @@ from attncheck._binding import Binding
 from attncheck._declare import Unsupported, UsageError
 from attncheck._frameworks import Backward, Framework, NoBackward
 from attncheck._results import BadResult, Results
+from attncheck._stopwatch import Forwarded, Stopwatch
 from attncheck._support import Support
 
 Message = dict[str, Any]
@@ -175,25 +176,29 @@ class Server:
         def function(leaves: Mapping[str, Any]) -> tuple[list[Any], Any]:
             return results.split(self._binding.call(arguments.by_parameter({**values, **leaves})))
 
+        wanted = {spec["of"]: values[spec["of"]] for spec in results.gradients}
+
+        def forward() -> Forwarded:
+            return arrays.forward(function, wanted, dtype if self._autocast else None)
+
+        watch = Stopwatch(arrays, forward, request["timing"]) if "timing" in request else None
         if arguments.is_random:
             arrays.seed(arguments.seed)
         tuning = _autotune.held() if self._holds_autotuner else contextlib.nullcontext()
-        with tuning, arrays.poisoned():
+        # A stopwatch poisons what each repeat leaves, outside the time.
+        with tuning, contextlib.nullcontext() if watch else arrays.poisoned():
             self._in_function = True
-            outputs, second, backward = arrays.forward(
-                function,
-                {spec["of"]: values[spec["of"]] for spec in results.gradients},
-                dtype if self._autocast else None,
-            )
+            outputs, second, backward = watch.forward() if watch else forward()
             self._in_function = False
             results.store(results.outputs, outputs)
             if operator.with_role("statistic"):
                 reply |= results.store_statistic(second)
+            del outputs, second
             if results.gradients:
                 results.require_upstream_dtype(results.outputs[0])
                 reply |= self._backward(backward, results)
         arrays.download()
-        return reply | {"dtypes": results.dtypes}
+        return reply | {"dtypes": results.dtypes} | ({"timing": watch.times} if watch else {})
 
     def _backward(self, backward: Backward, results: Results) -> Message:
         """Stores the gradients. A refusal leaves none, and the forward verdict stands."""

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from attncheck._declare import Unavailable, UsageError
+from attncheck._frameworks.meter import Meter
 
 # One entry of a call's `tensors`.
 Tensor = Mapping[str, Any]
@@ -89,6 +90,15 @@ class Framework(ABC):
     def pending_error(self) -> str:
         """Waits for the device. An error that a second call gives again has ended its use."""
         return ""
+
+    def meter(self, cpu_time: bool) -> Meter:
+        return Meter(cpu_time)
+
+    def finish(self, values: list[Any]) -> None:  # noqa: B027
+        """Waits for results whose work the meter's marks would not wait for."""
+
+    def spoil(self, value: Any) -> None:  # noqa: B027
+        """Fills a result with NaN, unless it is a view of an input."""
 
     def seed(self, seed: int) -> None:
         """Seeds the generators that a function may draw from without being given one."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
+import mmap
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +13,31 @@ import numpy as np
 
 from attncheck._declare import Unsupported
 from attncheck._frameworks import Backward, Forward, NoBackward, Tensor, choose_device, for_numpy
+from attncheck._frameworks.meter import Meter
 
 _CALLS_CACHED = 256  # each new shape leaves an executable behind
+
+
+class _GpuMeter(Meter):
+    """XLA never lowers its allocator's peak, so that says something only once a case raised it."""
+
+    def __init__(self, place: Any, earlier_peak: int) -> None:
+        super().__init__()
+        self._place = place
+        self._earlier_peak = earlier_peak
+
+    def allocated_by(self, work: Callable[[], object]) -> float | None:
+        before = _memory(self._place, "bytes_in_use")
+        work()
+        peak = _memory(self._place, "peak_bytes_in_use")
+        return peak - before if peak > self._earlier_peak else None
+
+    def copier(self, size: int) -> Callable[[], object]:
+        raise MemoryError("the copy would raise the peak for good")
+
+
+def _memory(place: Any, key: str) -> int:
+    return int((place.memory_stats() or {}).get(key, 0))
 
 
 class Arrays(for_numpy.Arrays):
@@ -29,12 +54,30 @@ class Arrays(for_numpy.Arrays):
         if self.device == "cuda":
             self.device_name = self._place.device_kind
         self._calls = 0
+        self._case = ""
+        self._earlier_peak = 0
 
     def versions(self) -> dict[str, str]:
         return super().versions() | {
             "jax": jax.__version__,
             "jaxlib": importlib.metadata.version("jaxlib"),
         }
+
+    def upload(self, request: Mapping[str, Any], memory: mmap.mmap) -> None:
+        super().upload(request, memory)
+        if request["case"] != self._case:
+            self._case = request["case"]
+            self._earlier_peak = _memory(self._place, "peak_bytes_in_use")
+
+    def meter(self, cpu_time: bool) -> Meter:
+        on_gpu = self.device == "cuda"
+        return _GpuMeter(self._place, self._earlier_peak) if on_gpu else Meter(cpu_time)
+
+    def finish(self, values: list[Any]) -> None:
+        jax.block_until_ready(values)
+
+    def spoil(self, value: Any) -> None:
+        """Its arrays cannot be changed."""
 
     def tensor(self, spec: Tensor) -> Any:
         view = self.view(spec)

@@ -61,6 +61,11 @@ class Arrays(Framework):
     def store(self, spec: Tensor, value: Any) -> None:
         self.view(spec)[...] = np.asarray(value)
 
+    def spoil(self, value: Any) -> None:
+        inputs = np.frombuffer(self.memory, np.uint8)
+        if value.flags.writeable and not np.may_share_memory(value, inputs):
+            value[...] = np.nan
+
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
 

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import mmap
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch.utils import dlpack
 
 from attncheck._frameworks import Backward, Forward, Framework, NoBackward, Tensor, choose_device
+from attncheck._frameworks.meter import Meter
 
 _DTYPES = {
     "fp32": torch.float32,
@@ -27,6 +28,40 @@ _DTYPES = {
 }
 _MIB = 1 << 20
 _MOST_CACHED = 768 * _MIB  # beyond it, memory goes back to the GPU for the other workers
+
+
+class _GpuMeter(Meter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.clock = "device"
+        cache = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+        self._zeros = torch.zeros(max(4 * cache, 256 * _MIB) // 4, device="cuda")
+
+    def flush(self) -> None:
+        # Writing would leave dirty lines, for which the next kernel pays.
+        self._zeros.sum()
+
+    def wait(self) -> None:
+        torch.cuda.synchronize()
+
+    def mark(self) -> None:
+        event = torch.Event("cuda", enable_timing=True)
+        event.record()
+        self._marks.append(event)
+
+    def _span(self, start: Any, end: Any) -> float:
+        end.synchronize()
+        return 1e-3 * float(start.elapsed_time(end))
+
+    def allocated_by(self, work: Callable[[], object]) -> float | None:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+
+    def copier(self, size: int) -> Callable[[], object]:
+        source, target = torch.full((2, size), 0x5A, dtype=torch.uint8, device="cuda")
+        return lambda: target.copy_(source)
 
 
 class Arrays(Framework):
@@ -104,8 +139,10 @@ class Arrays(Framework):
         """Makes sure that both of the allocator's pools have room, and fills every free block."""
         in_use = sum(end - begin for begin, end in self.request["extents"])
         room = 64 * _MIB if in_use < 32 * _MIB else 2 * in_use
-        spare = [torch.empty(n, dtype=torch.uint8, device="cuda") for n in [room, *[_MIB] * 6]]
-        del spare
+        # A large case must not run out of memory for this.
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            spare = [torch.empty(n, dtype=torch.uint8, device="cuda") for n in [room, *[_MIB] * 6]]
+            del spare
         for segment in torch.cuda.memory_snapshot():
             # A CUDA graph's private pool holds live data in blocks that count as free.
             if tuple(segment.get("segment_pool_id", (0, 0))) != (0, 0):
@@ -134,6 +171,14 @@ class Arrays(Framework):
             except RuntimeError as error:
                 return str(error).partition("\n")[0]
         return ""
+
+    def meter(self, cpu_time: bool) -> Meter:
+        return _GpuMeter() if self.device == "cuda" else Meter(cpu_time)
+
+    def spoil(self, value: Any) -> None:
+        if not 0 <= value.data_ptr() - self._arena.data_ptr() < len(self._arena):
+            with torch.inference_mode():
+                value.detach().fill_(torch.nan)
 
     def seed(self, seed: int) -> None:
         super().seed(seed)

@@ -1,0 +1,196 @@
+// attncheck bench: time and memory of kernels that have passed, side by side.
+#include <fmt/core.h>
+#include <spdlog/spdlog.h>
+
+#include "cli/arguments.hpp"
+#include "cli/bench/table.hpp"
+#include "cli/console.hpp"
+#include "cli/progress.hpp"
+#include "cli/report/report.hpp"
+#include "fixtures/errors.hpp"
+#include "fixtures/parallel.hpp"
+#include "fixtures/text.hpp"
+#include "properties/measure.hpp"
+
+namespace attncheck {
+namespace {
+
+struct Arguments {
+  KernelArguments kernel;
+  SweepArguments sweep;
+  std::string time;
+  int64_t rounds = 1;
+  std::string memory_limit;
+  bool check_all = false;
+  std::string out;
+};
+
+// Kernels that stand side by side.
+struct Group {
+  std::vector<const Kernel*> kernels;
+  std::vector<Series> series;
+};
+
+// Bundled kernels that nobody named stand beside those that take the same lengths.
+std::vector<Group> grouped(const std::vector<Kernel>& kernels, bool named) {
+  std::vector<Group> groups;
+  for (const Kernel& kernel : kernels) {
+    const auto same = std::ranges::find_if(groups, [&](const Group& group) {
+      const Kernel& other = *group.kernels[0];
+      return other.op == kernel.op &&
+             (named || short_dimensions(other) == short_dimensions(kernel));
+    });
+    (same == groups.end() ? groups.emplace_back() : *same).kernels.push_back(&kernel);
+  }
+  return groups;
+}
+
+// A bundled kernel that nobody named is left out where the sweep has nothing that it takes.
+std::vector<Group> planned(const Arguments& arguments, const std::vector<Kernel>& kernels) {
+  const bool named = !arguments.kernel.names.empty();
+  std::vector<Group> groups = grouped(kernels, named);
+  std::string complaint;
+  for (Group& group : groups) {
+    try {
+      group.series = arguments.sweep.series(group.kernels);
+    } catch (const UsageError& error) {
+      if (named) throw;
+      if (complaint.empty()) complaint = error.what();
+    }
+    const Kernel& first = *group.kernels[0];
+    if (named && group.series.empty()) {
+      throw UsageError(fmt::format("{} computes {}, and no --case is of that operator", first.name,
+                                   first.op->signature.name));
+    }
+    std::erase_if(group.kernels, [&](const Kernel* kernel) {
+      return !named && std::ranges::none_of(group.series, [&](const Series& series) {
+        return std::ranges::any_of(series.points,
+                                   [&](const auto& x) { return kernel->takes(x.c); });
+      });
+    });
+  }
+  std::erase_if(groups, [](const Group& group) { return group.kernels.empty(); });
+  if (groups.empty()) {
+    throw UsageError(complaint.empty() ? "no bundled kernel takes these cases" : complaint);
+  }
+  return groups;
+}
+
+class Bench {
+ public:
+  Bench(const MeasureOptions& options, int64_t rounds, ResultsFolder& folder)
+      : options_(options), rounds_(rounds), folder_(folder) {}
+
+  Verdict run(const Group& group) {
+    std::deque<WorkerPool> pools;
+    for (const Kernel* kernel : group.kernels) pools.emplace_back(kernel->command, 1);
+    // Side by side, since importing a framework takes seconds.
+    parallel_for(std::ssize(pools), options_.conditions.threads,
+                 [&](int64_t i) { pools[i].lease(); });
+    std::vector<Summary> summaries(pools.size());
+    for (const Series& series : group.series) {
+      SpeedTable table(series, group.kernels);
+      for (const Series::Point& point : series.points) {
+        const auto measurements = measure(point, group.kernels, pools);
+        for (size_t i = 0; i < measurements.size(); ++i) {
+          summaries[i].add(measurements[i]);
+          folder_.add(measurements[i]);
+        }
+        table.print_point(point, measurements);
+      }
+      table.print_notes();
+    }
+    Verdict verdict = Verdict::passed;
+    for (size_t i = 0; i < summaries.size(); ++i) {
+      const Kernel& kernel = *group.kernels[i];
+      folder_.finish(kernel, summaries[i]);
+      verdict = worse(verdict, summaries[i].verdict());
+      if (summaries[i].verdict() == Verdict::passed) continue;
+      print(fmt::format("{} {}: {}\n", verdict_word(summaries[i].verdict()), kernel.name,
+                        summaries[i].cases.failed > 0
+                            ? "it failed at " + counted(summaries[i].cases.failed, "case")
+                            : "it was timed at no case"));
+    }
+    return verdict;
+  }
+
+ private:
+  // The kernels take turns, so that a drift of the machine's speed meets them alike.
+  std::vector<Measurement> measure(const Series::Point& point,
+                                   const std::vector<const Kernel*>& kernels,
+                                   std::deque<WorkerPool>& pools) {
+    ProgressBar bar(fmt::format("batch {}, length {}", point.batch, point.length));
+    Workload workload(point.c, options_);
+    std::vector<Measurement> all;
+    for (int64_t round = 0; round < rounds_; ++round) {
+      for (size_t i = 0; i < kernels.size(); ++i) {
+        if (round > 0 && all[i].cell != Cell::timed) continue;
+        const Kernel& kernel = *kernels[i];
+        bar.show((double(round) + double(i) / double(kernels.size())) / double(rounds_),
+                 kernel.name);
+        const bool with_copy = round == 0 && !contains(copied_on_, kernel.device);
+        const Measurement m = workload.measure(kernel, pools[i], with_copy);
+        if (m.copy_bandwidth > 0) copied_on_.push_back(kernel.device);
+        if (round == 0) {
+          all.push_back(m);
+        } else {
+          add_round(all[i], m);
+        }
+      }
+    }
+    return all;
+  }
+
+  MeasureOptions options_;
+  int64_t rounds_;
+  ResultsFolder& folder_;
+  std::vector<std::string> copied_on_;
+};
+
+int run(const Arguments& arguments, const std::string& command_line) {
+  MeasureOptions options{.conditions = arguments.kernel.conditions(),
+                         .check_all = arguments.check_all};
+  if (!arguments.time.empty()) options.seconds = parse_seconds("--time", arguments.time, true);
+  if (!arguments.memory_limit.empty()) {
+    options.memory_limit = parse_bytes("--memory-limit", arguments.memory_limit);
+  }
+  const std::vector<Kernel> found = arguments.kernel.kernels();
+  const std::vector<Group> groups = planned(arguments, found);
+  std::vector<Kernel> kernels;
+  for (const Group& group : groups) {
+    for (const Kernel* kernel : group.kernels) kernels.push_back(*kernel);
+  }
+  ResultsFolder folder(arguments.out, {.command = command_line, .version = ATTNCHECK_VERSION},
+                       kernels);
+  folder.open();
+  if (std::ranges::count(kernels, "host executor", &Kernel::device_name) > 0) {
+    spdlog::warn("the host executor imitates a GPU: its times say nothing about one");
+  }
+  Bench bench(options, arguments.rounds, folder);
+  Verdict verdict = Verdict::passed;
+  for (const Group& group : groups) verdict = worse(verdict, bench.run(group));
+  write_reports(folder);
+  return static_cast<int>(verdict);
+}
+
+}  // namespace
+
+Command bench_command() {
+  const auto a = std::make_shared<Arguments>();
+  return {.name = "bench",
+          .summary = "Time kernels side by side, at cases that they pass",
+          .flags = std::vector<Flag>{{"kernel", &a->kernel.names,
+                                      "Speeds are relative to the first (all bundled ones)"}} +
+                   a->sweep.flags() +
+                   std::vector<Flag>{
+                       {"--time", &a->time, "Repeat each pass for about this long (100ms)"},
+                       {"--rounds", &a->rounds, "How many turns each kernel gets at a case (1)", 1},
+                       {"--memory-limit", &a->memory_limit,
+                        "A greater peak is out of memory, as in 24GiB"},
+                       {"--check-all", &a->check_all, "Compare all of a large case, and no sample"},
+                       {"--out", &a->out, "A folder for the results"}} +
+                   a->kernel.flags(),
+          .run = [a](const std::string& command_line) { return run(*a, command_line); }};
+}
+
+}  // namespace attncheck

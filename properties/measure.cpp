@@ -1,0 +1,272 @@
+// One round of one kernel: a plain call that is judged, then timed calls whose last is judged too.
+#include "properties/measure.hpp"
+
+#include <fmt/core.h>
+#include <spdlog/spdlog.h>
+#include <spdlog/stopwatch.h>
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+#include "properties/measure/cost.hpp"
+#include "properties/measure/standard.hpp"
+#include "properties/measure/stored.hpp"
+#include "properties/randomness.hpp"
+
+namespace attncheck {
+namespace {
+
+using nlohmann::json;
+
+constexpr double kSlowestCopy = 1e8;       // bytes each second, to a worker's device and back
+constexpr double kCallsOfSlowKernel = 16;  // the most that timing makes of one that takes seconds
+
+// Ends a round, where nothing is wrong with the kernel's results.
+struct Untimed {
+  Cell cell;
+  std::string reason;
+};
+
+std::string gibibytes(double bytes) { return fmt::format("{:.3g} GiB", bytes / 0x1p30); }
+
+// What an arena depends on.
+std::string arena_key(const Trial& trial) {
+  const Kernel& kernel = trial.kernel;
+  return fmt::format("{} {} {} {}", trial.c.line(), kernel.layout, kernel.has_lse,
+                     kernel.allocates);
+}
+
+Outputs names_and_dtypes(const Trial& trial) {
+  Outputs outputs{.lse_empty = trial.kernel.lse_empty};
+  for (const Operand* x : trial.c.operands()) {
+    if (x->is_input() || (x->role == Role::statistic && !trial.kernel.has_lse)) continue;
+    outputs.values[x->name] = {};
+    outputs.dtypes[x->name] = trial.c.dtype(*x);
+  }
+  return outputs;
+}
+
+// `repro` shrinks and explains, but it makes one call, and compares all of it.
+std::string reproducer(const Trial& trial, bool by_repro) {
+  const Kernel& kernel = trial.kernel;
+  std::vector<std::string> words{"attncheck", "bench", kernel.name, "--case", trial.c.line()};
+  if (by_repro) words = {"attncheck", "repro", trial.c.line(), "--kernel", kernel.name};
+  words.insert(words.end(), {"--device", kernel.device});
+  words.insert(words.end(), kernel.flags.begin(), kernel.flags.end());
+  if (trial.conditions.schedule != 0) {
+    words.insert(words.end(), {"--schedule", std::to_string(trial.conditions.schedule)});
+  }
+  for (auto& word : words) word = shell_quote(word);
+  return join(words, " ");
+}
+
+Timing timing_of(const Trial& trial, const json& said, bool backward) {
+  const json& pass = said.at(backward ? "backward" : "forward");
+  Timing timing = cost_of(trial.c, backward, trial.kernel.has_lse);
+  timing.seconds = pass.at("seconds").get<std::vector<double>>();
+  if (pass.at("held").is_null()) return timing;
+  // The outputs of a kernel that makes its own are among what it holds.
+  const double given =
+      trial.kernel.allocates ? input_bytes(trial.c, backward) : timing.tensor_bytes;
+  timing.peak_bytes = std::max(given + pass.at("held").get<double>(), timing.tensor_bytes);
+  return timing;
+}
+
+}  // namespace
+
+class Workload::State {
+ public:
+  State(const Case& c, const MeasureOptions& options)
+      : c_(c),
+        options_(options),
+        standard_(c, choose_parts(c, options.check_all ? HUGE_VAL : options.budget),
+                  options.conditions.threads) {}
+
+  Measurement measure(const Kernel& kernel, WorkerPool& pool, bool with_copy) {
+    const Case own = as_taken(c_, kernel);
+    Measurement whole = round(kernel, pool, own, with_copy);
+    if (whole.cell != Cell::out_of_memory || !own.has_backward()) return whole;
+    Measurement forward = round(kernel, pool, own.with("grad", "none"), with_copy);
+    if (forward.cell == Cell::timed) forward.backward_gap = "out of memory: " + whole.reason;
+    return forward;
+  }
+
+ private:
+  Measurement round(const Kernel& kernel, WorkerPool& pool, const Case& own, bool with_copy) {
+    const Measurement blank{.kernel = kernel.name, .device = kernel.device, .c = c_};
+    const auto untimed = [&](Cell cell, std::string reason) {
+      Measurement m = blank;
+      m.cell = cell;
+      m.reason = std::move(reason);
+      return m;
+    };
+    Trial trial(kernel, pool, own, options_.conditions, &no_arrays_);
+    const std::pair entry{&pool, own.has_backward()};
+    try {
+      prepare(trial);
+      if (!passed_.contains(entry)) call(trial, pool, nullptr, blank);
+      passed_.insert(entry);
+      return call(
+          trial, pool,
+          {{"seconds", options_.seconds}, {"cpu_time", options_.cpu_time}, {"copy", with_copy}},
+          blank);
+    } catch (const Untimed& why) {
+      return untimed(why.cell, why.reason);
+    } catch (const std::bad_alloc&) {
+      arena_.reset();
+      return untimed(Cell::too_large, "this machine has too little memory to check the case");
+    } catch (const Trial::Ended&) {
+      const Result& result = trial.result;
+      if (result.findings.empty()) {
+        const bool refused = result.outcome == Outcome::unsupported;
+        return untimed(refused ? Cell::unsupported : Cell::out_of_memory, result.reason);
+      }
+      const Finding& first = result.findings[0];
+      const bool later = passed_.contains(entry);
+      Measurement m =
+          untimed(first.symptom == Symptom::crash ? Cell::crashed : Cell::failed,
+                  (later ? "it passed once, but not when repeated: " : "") +
+                      (first.tensor.empty() ? "" : first.tensor + ": ") + first.message);
+      m.reproduce = reproducer(trial, !later && standard_.parts()[0].c.line() == c_.line());
+      return m;
+    }
+  }
+
+  void require_within_limit(double bytes, const char* what) const {
+    if (options_.memory_limit == 0 || bytes <= options_.memory_limit) return;
+    throw Untimed{Cell::out_of_memory,
+                  fmt::format("{} {}, and the limit is {}", what, gibibytes(bytes),
+                              gibibytes(options_.memory_limit))};
+  }
+
+  static double tensor_bytes(const Trial& trial) {
+    return cost_of(trial.c, true, trial.kernel.has_lse).tensor_bytes;
+  }
+
+  // Kernels that take the same bytes share an arena, and only one arena is kept.
+  void prepare(Trial& trial) {
+    Call call = trial.call();
+    require_within_limit(tensor_bytes(trial), "its tensors take");
+    if (arena_ && arena_key_ == arena_key(trial)) return;
+    arena_.reset();
+    // The inputs twice, and the outputs of a kernel that makes its own in fp32.
+    const double inputs = input_bytes(trial.c, true);
+    const double needed = input_bytes(c_, true) + inputs + standard_.memory() +
+                          (tensor_bytes(trial) - inputs) * (trial.kernel.allocates ? 2 : 1);
+    if (needed > memory_available()) {
+      throw Untimed{Cell::too_large, fmt::format("checking it takes {}, and this machine has {}",
+                                                 gibibytes(needed), gibibytes(memory_available()))};
+    }
+    const spdlog::stopwatch watch;
+    const int threads = options_.conditions.threads;
+    if (!inputs_) inputs_ = std::make_unique<StoredInputs>(c_, standard_.parts(), threads);
+    const double drawn = watch.elapsed().count();
+    call.stored = [this](const Operand& x) { return inputs_->rows(x); };
+    arena_kernel_ = trial.kernel;
+    arena_ = std::make_unique<Arena>(call, arena_kernel_, threads);
+    arena_key_ = arena_key(trial);
+    is_blank_ = true;
+    spdlog::debug("inputs took {:.2f} s, and laying them out {:.2f} s", drawn,
+                  watch.elapsed().count() - drawn);
+  }
+
+  Reply send(const Trial& trial, WorkerPool& pool, const json& timing) {
+    json request = json::parse(arena_->request());
+    double seconds = options_.conditions.timeout;
+    if (!timing.is_null()) {
+      request["timing"] = timing;
+      seconds = kCallsOfSlowKernel * seconds + 8 * options_.seconds;
+    }
+    if (options_.memory_limit > 0) {
+      request["workspace_limit"] = options_.memory_limit - tensor_bytes(trial);
+    }
+    if (!std::exchange(is_blank_, false)) arena_->reset();
+    Reply reply = pool.lease()->call(trial.c.line(), request.dump(), arena_->file(),
+                                     seconds + tensor_bytes(trial) / kSlowestCopy);
+    if (!reply.output.empty()) {
+      spdlog::debug("{} printed:\n{}", trial.kernel.name, printable(reply.output));
+    }
+    return reply;
+  }
+
+  // Makes one request, and judges what it left. Throws unless all is well.
+  Measurement call(Trial& trial, WorkerPool& pool, const json& timing, Measurement m) {
+    const spdlog::stopwatch watch;
+    const std::string key = std::exchange(arena_key_, "");  // until it is known to be intact
+    const Reply reply = send(trial, pool, timing);
+    const double answered = watch.elapsed().count();
+    if (reply.status == "hang") throw Untimed{Cell::too_slow, reply.message};
+    trial.require_ok(reply);
+    Outputs given = names_and_dtypes(trial);
+    trial.adopt_dtypes(reply, given);
+    const Evidence evidence = standard_.judge(trial, *arena_, given);
+    const double judged = watch.elapsed().count();
+    std::vector<Finding> findings;
+    arena_->inspect(findings);
+    if (findings.empty()) arena_key_ = key;
+    for (Finding& finding : findings) trial.object(std::move(finding));
+    spdlog::debug("{}: its {} took {:.2f} s, judging {:.2f} s, and inspecting {:.2f} s",
+                  trial.kernel.name, timing.is_null() ? "plain call" : "timed calls", answered,
+                  judged - answered, watch.elapsed().count() - judged);
+    if (!trial.result.findings.empty()) throw Trial::Ended{};
+
+    m.backward_gap = c_.has_backward() && !trial.kernel.has_backward
+                         ? "it has no backward pass"
+                         : trial.result.backward_refusal;
+    for (const Operand* x : evidence.weak) {
+      const std::string reason = "the bound of " + x->name + " is too wide to show a mistake";
+      if (x->role == Role::output) throw Untimed{Cell::weak, reason};
+      if (x->is_backward()) m.backward_gap = "weak: " + reason;
+    }
+    if (timing.is_null()) return m;
+
+    const json said = json::parse(reply.json).at("timing");
+    m.forward = timing_of(trial, said, false);
+    if (said.contains("backward") && m.backward_gap.empty()) {
+      m.backward = timing_of(trial, said, true);
+      m.zeroed = inputs_->zeroed();
+    }
+    require_within_limit(m.backward.value_or(*m.forward).peak_bytes.value_or(0), "its peak is");
+    m.clock = said.at("clock");
+    m.copy_bandwidth = said.at("copy_bandwidth");
+    m.tokens = tokens_in(c_);
+    m.compared = evidence.compared;
+    return m;
+  }
+
+  Case c_;
+  MeasureOptions options_;
+  Standard standard_;
+  Arrays no_arrays_;  // keeps a trial from making its inputs in fp64
+  std::unique_ptr<StoredInputs> inputs_;
+  Kernel arena_kernel_;
+  std::unique_ptr<Arena> arena_;
+  std::string arena_key_;
+  bool is_blank_ = false;
+  std::set<std::pair<const WorkerPool*, bool>> passed_;  // with or without gradients
+};
+
+void require_timeable(const Case& c) {
+  if (const Operand* observed = observed_operand(c)) {
+    throw UsageError(
+        fmt::format("a case with {} cannot be timed: finding what a kernel chose takes a call for "
+                    "every few keys",
+                    observed->needs[0]));
+  }
+  if (tokens_in(c) == 0) throw UsageError(fmt::format("'{}' has no token to time", c.line()));
+}
+
+Workload::Workload(const Case& c, const MeasureOptions& options) {
+  require_timeable(c);
+  state_ = std::make_unique<State>(c, options);
+}
+
+Workload::~Workload() = default;
+
+Measurement Workload::measure(const Kernel& kernel, WorkerPool& pool, bool with_copy_bandwidth) {
+  return state_->measure(kernel, pool, with_copy_bandwidth);
+}
+
+}  // namespace attncheck

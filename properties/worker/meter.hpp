@@ -1,0 +1,35 @@
+// A device's clock, and what can be seen of the memory that a kernel takes on it.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <vector>
+
+namespace attncheck {
+
+class Device;
+
+inline constexpr int kMostRepeats = 200;
+
+class Meter {
+ public:
+  virtual ~Meter() = default;
+
+  // Leaves nothing of earlier calls in the L2 cache.
+  virtual void flush() {}
+  // Notes when the stream gets here. It holds two marks for each of kMostRepeats.
+  virtual void mark() = 0;
+  // Waits for the marks, gives their seconds since the first, and forgets them.
+  virtual std::vector<double> take_marks() = 0;
+  // The most bytes that were allocated at once within `work`, which waits for the device.
+  virtual double allocated_by(const std::function<void()>& work) = 0;
+  // On the stream, within the device's memory.
+  virtual void copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
+};
+
+// With `cpu_time`, no more time passes between two marks than the process spent on the CPU.
+std::unique_ptr<Meter> host_meter(bool cpu_time);
+std::unique_ptr<Meter> cuda_meter(Device& device);
+
+}  // namespace attncheck
