@@ -29,13 +29,22 @@ struct Untimed {
   std::string reason;
 };
 
-std::string gibibytes(double bytes) { return fmt::format("{:.3g} GiB", bytes / 0x1p30); }
+std::string in_units(double bytes) {
+  return bytes < 0x1p30 ? fmt::format("{:.4g} MiB", bytes / 0x1p20)
+                        : fmt::format("{:.1f} GiB", bytes / 0x1p30);
+}
 
 // What an arena depends on.
 std::string arena_key(const Trial& trial) {
   const Kernel& kernel = trial.kernel;
   return fmt::format("{} {} {} {}", trial.c.line(), kernel.layout, kernel.has_lse,
                      kernel.allocates);
+}
+
+void require_room(double bytes) {
+  if (bytes <= memory_available()) return;
+  throw Untimed{Cell::too_large, fmt::format("checking it takes over {}, and this machine has {}",
+                                             in_units(bytes), in_units(memory_available()))};
 }
 
 Outputs names_and_dtypes(const Trial& trial) {
@@ -78,11 +87,7 @@ Timing timing_of(const Trial& trial, const json& said, bool backward) {
 
 class Workload::State {
  public:
-  State(const Case& c, const MeasureOptions& options)
-      : c_(c),
-        options_(options),
-        standard_(c, choose_parts(c, options.check_all ? HUGE_VAL : options.budget),
-                  options.conditions.threads) {}
+  State(const Case& c, const MeasureOptions& options) : c_(c), options_(options) {}
 
   Measurement measure(const Kernel& kernel, WorkerPool& pool, bool with_copy) {
     const Case own = as_taken(c_, kernel);
@@ -129,7 +134,7 @@ class Workload::State {
           untimed(first.symptom == Symptom::crash ? Cell::crashed : Cell::failed,
                   (later ? "it passed once, but not when repeated: " : "") +
                       (first.tensor.empty() ? "" : first.tensor + ": ") + first.message);
-      m.reproduce = reproducer(trial, !later && standard_.parts()[0].c.line() == c_.line());
+      m.reproduce = reproducer(trial, !later && standard_->parts()[0].c.line() == c_.line());
       return m;
     }
   }
@@ -137,31 +142,33 @@ class Workload::State {
   void require_within_limit(double bytes, const char* what) const {
     if (options_.memory_limit == 0 || bytes <= options_.memory_limit) return;
     throw Untimed{Cell::out_of_memory,
-                  fmt::format("{} {}, and the limit is {}", what, gibibytes(bytes),
-                              gibibytes(options_.memory_limit))};
+                  fmt::format("{} {}, and the limit is {}", what, in_units(bytes),
+                              in_units(options_.memory_limit))};
   }
 
-  static double tensor_bytes(const Trial& trial) {
-    return cost_of(trial.c, true, trial.kernel.has_lse).tensor_bytes;
+  static double call_bytes(const Trial& trial) {
+    return tensor_bytes(trial.c, true, trial.kernel.has_lse);
   }
 
   // Kernels that take the same bytes share an arena, and only one arena is kept.
   void prepare(Trial& trial) {
     Call call = trial.call();
-    require_within_limit(tensor_bytes(trial), "its tensors take");
+    require_within_limit(call_bytes(trial), "its tensors take");
     if (arena_ && arena_key_ == arena_key(trial)) return;
     arena_.reset();
     // The inputs twice, and the outputs of a kernel that makes its own in fp32.
     const double inputs = input_bytes(trial.c, true);
-    const double needed = input_bytes(c_, true) + inputs + standard_.memory() +
-                          (tensor_bytes(trial) - inputs) * (trial.kernel.allocates ? 2 : 1);
-    if (needed > memory_available()) {
-      throw Untimed{Cell::too_large, fmt::format("checking it takes {}, and this machine has {}",
-                                                 gibibytes(needed), gibibytes(memory_available()))};
-    }
-    const spdlog::stopwatch watch;
+    const double stored = input_bytes(c_, true) + inputs +
+                          (call_bytes(trial) - inputs) * (trial.kernel.allocates ? 2 : 1);
+    require_room(stored);
     const int threads = options_.conditions.threads;
-    if (!inputs_) inputs_ = std::make_unique<StoredInputs>(c_, standard_.parts(), threads);
+    if (!standard_) {
+      standard_ = std::make_unique<Standard>(
+          c_, choose_parts(c_, options_.check_all ? HUGE_VAL : options_.budget), threads);
+    }
+    require_room(stored + standard_->memory());
+    const spdlog::stopwatch watch;
+    if (!inputs_) inputs_ = std::make_unique<StoredInputs>(c_, standard_->parts(), threads);
     const double drawn = watch.elapsed().count();
     call.stored = [this](const Operand& x) { return inputs_->rows(x); };
     arena_kernel_ = trial.kernel;
@@ -180,11 +187,11 @@ class Workload::State {
       seconds = kCallsOfSlowKernel * seconds + 8 * options_.seconds;
     }
     if (options_.memory_limit > 0) {
-      request["workspace_limit"] = options_.memory_limit - tensor_bytes(trial);
+      request["workspace_limit"] = options_.memory_limit - call_bytes(trial);
     }
     if (!std::exchange(is_blank_, false)) arena_->reset();
     Reply reply = pool.lease()->call(trial.c.line(), request.dump(), arena_->file(),
-                                     seconds + tensor_bytes(trial) / kSlowestCopy);
+                                     seconds + call_bytes(trial) / kSlowestCopy);
     if (!reply.output.empty()) {
       spdlog::debug("{} printed:\n{}", trial.kernel.name, printable(reply.output));
     }
@@ -201,7 +208,7 @@ class Workload::State {
     trial.require_ok(reply);
     Outputs given = names_and_dtypes(trial);
     trial.adopt_dtypes(reply, given);
-    const Evidence evidence = standard_.judge(trial, *arena_, given);
+    const Evidence evidence = standard_->judge(trial, *arena_, given);
     const double judged = watch.elapsed().count();
     std::vector<Finding> findings;
     arena_->inspect(findings);
@@ -238,7 +245,7 @@ class Workload::State {
 
   Case c_;
   MeasureOptions options_;
-  Standard standard_;
+  std::unique_ptr<Standard> standard_;
   Arrays no_arrays_;  // keeps a trial from making its inputs in fp64
   std::unique_ptr<StoredInputs> inputs_;
   Kernel arena_kernel_;

@@ -31,6 +31,24 @@ struct Group {
   std::vector<Series> series;
 };
 
+// Importing a framework takes seconds.
+std::vector<Kernel> find_side_by_side(const KernelArguments& arguments, int threads) {
+  if (arguments.names.empty()) return arguments.kernels();
+  std::vector<std::vector<Kernel>> found(arguments.names.size());
+  parallel_for(std::ssize(found), threads, [&](int64_t i) {
+    KernelArguments one = arguments;
+    one.names = {arguments.names[i]};
+    found[i] = one.kernels();
+  });
+  std::vector<Kernel> all;
+  for (const auto& some : found) {
+    for (const Kernel& kernel : some) {
+      if (!contains(names_of(all), kernel.name)) all.push_back(kernel);
+    }
+  }
+  return all;
+}
+
 // Bundled kernels that nobody named stand beside those that take the same lengths.
 std::vector<Group> grouped(const std::vector<Kernel>& kernels, bool named) {
   std::vector<Group> groups;
@@ -84,7 +102,6 @@ class Bench {
   Verdict run(const Group& group) {
     std::deque<WorkerPool> pools;
     for (const Kernel* kernel : group.kernels) pools.emplace_back(kernel->command, 1);
-    // Side by side, since importing a framework takes seconds.
     parallel_for(std::ssize(pools), options_.conditions.threads,
                  [&](int64_t i) { pools[i].lease(); });
     std::vector<Summary> summaries(pools.size());
@@ -154,7 +171,7 @@ int run(const Arguments& arguments, const std::string& command_line) {
   if (!arguments.memory_limit.empty()) {
     options.memory_limit = parse_bytes("--memory-limit", arguments.memory_limit);
   }
-  const std::vector<Kernel> found = arguments.kernel.kernels();
+  const std::vector<Kernel> found = find_side_by_side(arguments.kernel, options.conditions.threads);
   const std::vector<Group> groups = planned(arguments, found);
   std::vector<Kernel> kernels;
   for (const Group& group : groups) {

@@ -31,6 +31,9 @@ std::string option_or(const Case& c, const std::string& name, const std::string&
 }
 
 double tokens_along(const Case& c, const std::string& dimension) {
+  if (option_or(c, "varlen", "none") == "none") {
+    return c.real(c.signature->dimensions[0].name) * c.real(dimension);
+  }
   const auto lengths = sequence_lengths(c, dimension);
   return double(std::reduce(lengths.begin(), lengths.end()));
 }
@@ -101,25 +104,35 @@ double used_bytes(const Case& c, const Operand& x) {
   return stored_bytes(c, x) * tokens / std::max(double(shape[0] * shape[1]), 1.0);
 }
 
+std::vector<const Operand*> tensors_of(const Case& c, bool backward, bool with_statistic) {
+  auto all = c.operands();
+  std::erase_if(all, [&](const Operand* x) {
+    return (x->is_backward() && !backward) || (x->role == Role::statistic && !with_statistic);
+  });
+  return all;
+}
+
 }  // namespace
 
 double tokens_in(const Case& c) { return tokens_along(c, query_axis(c)); }
 
 Timing cost_of(const Case& c, bool backward, bool with_statistic) {
-  Timing cost{.flops = forward_flops(c) * (backward ? kBackwardFactor : 1)};
-  for (const Operand* x : c.operands()) {
-    if ((x->is_backward() && !backward) || (x->role == Role::statistic && !with_statistic))
-      continue;
-    cost.bytes += used_bytes(c, *x);
-    cost.tensor_bytes += stored_bytes(c, *x);
-  }
+  Timing cost{.flops = forward_flops(c) * (backward ? kBackwardFactor : 1),
+              .tensor_bytes = tensor_bytes(c, backward, with_statistic)};
+  for (const Operand* x : tensors_of(c, backward, with_statistic)) cost.bytes += used_bytes(c, *x);
   return cost;
+}
+
+double tensor_bytes(const Case& c, bool backward, bool with_statistic) {
+  double bytes = 0;
+  for (const Operand* x : tensors_of(c, backward, with_statistic)) bytes += stored_bytes(c, *x);
+  return bytes;
 }
 
 double input_bytes(const Case& c, bool backward) {
   double bytes = 0;
-  for (const Operand* x : c.operands()) {
-    if (x->is_input() && (backward || !x->is_backward())) bytes += stored_bytes(c, *x);
+  for (const Operand* x : tensors_of(c, backward, false)) {
+    if (x->is_input()) bytes += stored_bytes(c, *x);
   }
   return bytes;
 }

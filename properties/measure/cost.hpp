@@ -12,7 +12,8 @@ double tokens_in(const Case& c);
 // A pass with its operations and bytes, and no time yet.
 Timing cost_of(const Case& c, bool backward, bool with_statistic);
 
-// The bytes of the inputs that a pass is given.
+// The bytes of all the tensors that a pass is given, and of the inputs among them.
+double tensor_bytes(const Case& c, bool backward, bool with_statistic);
 double input_bytes(const Case& c, bool backward);
 
 // The case as the kernel can be given it: without gradients if it has none, and with the other

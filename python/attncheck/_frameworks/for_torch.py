@@ -57,7 +57,7 @@ class _GpuMeter(Meter):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()
-        return torch.cuda.max_memory_allocated() - before
+        return int(torch.cuda.max_memory_allocated() - before)
 
     def copier(self, size: int) -> Callable[[], object]:
         source, target = torch.full((2, size), 0x5A, dtype=torch.uint8, device="cuda")
