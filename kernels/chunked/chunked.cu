@@ -2,7 +2,9 @@
 #include <vector>
 
 #include "kernels/chunked/key_gradients.hpp"
+#include "kernels/chunked/scores.hpp"
 #include "kernels/chunked/steps.hpp"
+#include "kernels/chunked/sweep.hpp"
 #include "kernels/chunked/value_gradients.hpp"
 #include "kernels/device/launch.hpp"
 
@@ -27,19 +29,33 @@ Grids grids_of(const Params& p) {
   return {{p.slots * p.heads}, {p.slots * p.heads, slices}, {p.sequences.count * p.heads, slices}};
 }
 
-void run_forward(Queue& queue, const Problem& problem) {
+template <int Most, int Slices>
+void launch_products(Queue& queue, const Grids& grids, const Forward& forward) {
+  auto scores = scores_kernel<Most, true>;
+  if constexpr (Most == 1) {
+    if (!forward.core.by_channel) scores = scores_kernel<Most, false>;
+  }
+  launch_blocks(queue, scores, grids.chunks, sizeof(ScoresMemory<Most>), forward);
+  // The slices of one head are neighbours, so that they find each other's operands in the cache.
+  launch_blocks(queue, sweep_kernel<Most, Slices>,
+                {grids.sequence_slices.x * grids.sequence_slices.y},
+                sizeof(SweepMemory<Most, Slices>), forward);
+}
+
+void run_forward(Queue& queue, const Problem& problem, Arena& arena) {
   const Params& p = problem.core;
   const Grids grids = grids_of(p);
-  const size_t tiles = operand_bytes(p.terms);
-  launch_blocks(queue, prepare_kernel, grids.chunks, 0, problem);
-  launch_blocks(queue, scores_kernel, grids.chunks, tiles + (p.delta_rule ? sizeof(Scratch) : 0),
-                p);
-  launch_blocks(queue, states_kernel, grids.sequence_slices, tiles, p);
-  launch_blocks(queue, outputs_kernel, grids.chunk_slices, tiles, p);
+  const Forward forward{p, take_operands(p, arena)};
+  launch_blocks(queue, prepare_kernel, grids.chunks, sizeof(Stage), problem);
+  if (p.terms == 1 && p.k.columns() <= 2 * kTile) {
+    launch_products<1, 2>(queue, grids, forward);
+  } else {
+    launch_products<kMostTerms, 4>(queue, grids, forward);
+  }
   if (problem.given.normalize) launch_blocks(queue, normalize_kernel, grids.chunks, 0, problem);
 }
 
-void run_backward(Queue& queue, const Problem& problem) {
+void run_backward(Queue& queue, const Problem& problem, Arena& /*arena*/) {
   const Params& p = problem.core;
   if (!p.o.gradient.present()) return;
   const Grids grids = grids_of(p);
@@ -70,16 +86,16 @@ const char* supports(const attncheck_call* call) {
 template <Gate G>
 size_t workspace_bytes(const attncheck_call* call) {
   Arena arena;
-  if (supports<G>(call) == nullptr) plan(call, G, arena);
+  if (supports<G>(call) == nullptr) take_operands(plan(call, G, arena).core, arena);
   return arena.used;
 }
 
-template <Gate G, void (*Pass)(Queue&, const Problem&)>
+template <Gate G, void (*Pass)(Queue&, const Problem&, Arena&)>
 const char* run(const attncheck_call* call) {
   if (const char* reason = supports<G>(call)) return reason;
   Arena arena{.base = call->workspace};
   Queue queue{.stream = call->stream, .schedule = call->schedule};
-  Pass(queue, plan(call, G, arena));
+  Pass(queue, plan(call, G, arena), arena);
   return queue.error;
 }
 

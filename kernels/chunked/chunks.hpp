@@ -23,7 +23,7 @@ struct Params {
   Variable q, k, v, o;  // dq and dk are those of one head of the state
   Variable initial_state, final_state;
 
-  // In the workspace, in fp32.
+  // In the workspace, in fp32. Without a backward pass there are only the sums and beta.
   View gate_sums, gate_gradient;
   Variable states;    // [slot, head, key, value]: S as a chunk finds it, dS as it leaves it
   Variable scores;    // [token, head, token of the chunk]: q . k, decayed
@@ -47,8 +47,9 @@ struct Chunk {
   // Of a [b, t, h, d] tensor. One with fewer heads shares each among neighbours.
   ATTNCHECK_DEVICE Matrix tokens(const View& view) const {
     const auto own = static_cast<uint32_t>(larger<int64_t>(1, view.shape[2]));
-    const uint32_t group = static_cast<uint32_t>(heads) / own;
-    return matrix_of<1>(view, {batch, first, static_cast<uint32_t>(head) / group}, rows);
+    auto index = static_cast<uint32_t>(head);
+    if (own != heads) index /= static_cast<uint32_t>(heads) / own;
+    return matrix_of<1>(view, {batch, first, index}, rows);
   }
 
   ATTNCHECK_DEVICE Matrix state(const View& view) const { return state_of(view, slot, head); }
@@ -138,7 +139,7 @@ ATTNCHECK_DEVICE void copy_state(const Matrix& to, const Matrix& from) {
   }
 }
 
-// One step of either state pass, for the keys from `key` on: to = decay from + update.
+// One step of the state's gradient, for the keys from `key` on: to = decay from + update.
 ATTNCHECK_DEVICE void carry(const Matrix& to, const Matrix& from, const Gates& gates, int key,
                             Sum update) {
   each(update, [&](float x, Cell cell) {

@@ -7,6 +7,20 @@
 namespace attncheck::inline ATTNCHECK_TARGET {
 namespace chunked {
 
+// Pivots: beside these, a power of two h puts one after the first h of every 2 h tokens.
+inline constexpr int kNoPivot = 0;
+inline constexpr int kChunkStart = -1;
+inline constexpr int kChunkEnd = kTile;
+
+// The token after which the pivot of token `row` lies.
+ATTNCHECK_DEVICE int pivot_of(int row, int pivots, int rows) {
+  return pivots == kChunkStart ? -1 : smaller((row & -(2 * pivots)) + pivots, rows) - 1;
+}
+
+ATTNCHECK_DEVICE float decay_between(float earlier_sum, float later_sum) {
+  return exponential(later_sum - earlier_sum);
+}
+
 // G of one chunk, as [token, key channel]. One gate for all channels has a column stride of 0.
 struct Gates {
   Matrix sums;
@@ -15,7 +29,13 @@ struct Gates {
   // What is left after token `later` of what the state held after token `earlier`, which may be -1.
   ATTNCHECK_DEVICE float decay(int earlier, int later, int channel) const {
     const float before = earlier < 0 ? 0 : sums.at<float>(earlier, channel);
-    return exponential(sums.at<float>(later, channel) - before);
+    return decay_between(before, sums.at<float>(later, channel));
+  }
+
+  ATTNCHECK_DEVICE float about_pivot(int row, int channel, int pivots) const {
+    if (pivots == kNoPivot) return 1;
+    const int pivot = pivot_of(row, pivots, sums.rows);
+    return decay(smaller(row, pivot), larger(row, pivot), channel);
   }
 
   ATTNCHECK_DEVICE float across_chunk(int channel) const {
@@ -26,11 +46,6 @@ struct Gates {
   ATTNCHECK_DEVICE float of_pair(int i, int j) const { return by_channel ? 1 : decay(j, i, 0); }
 };
 
-// Pivots: beside these, a power of two h puts one after the first h of every 2 h tokens.
-inline constexpr int kNoPivot = 0;
-inline constexpr int kChunkStart = -1;
-inline constexpr int kChunkEnd = kTile;
-
 // Queries or keys, each times the decay between its token and its pivot.
 struct Decayed {
   int rows;
@@ -40,10 +55,7 @@ struct Decayed {
   int pivots;
 
   ATTNCHECK_DEVICE float factor(int row, int column) const {
-    if (pivots == kNoPivot) return 1;
-    const int pivot =
-        pivots == kChunkStart ? -1 : smaller((row & -(2 * pivots)) + pivots, rows) - 1;
-    return gates.decay(smaller(row, pivot), larger(row, pivot), column);
+    return gates.about_pivot(row, column, pivots);
   }
 
   ATTNCHECK_DEVICE float operator()(int row, int column) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/chunked/chunks.hpp"
+#include "kernels/chunked/runs.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET {
 namespace chunked {
@@ -101,10 +102,12 @@ inline Problem plan(const attncheck_call* call, Gate gate, Arena& arena) {
   };
   const bool backward = given.o.gradient.present();
   const int64_t chunk = smaller<int64_t>(kTile, sequences.longest);
-  p.gate_sums = by_token(gates);
-  p.scores = {by_token(chunk), by_token(chunk, backward)};
-  p.states = {take_floats(arena, p.slots, p.heads, keys, values),
-              take_floats(arena, backward ? p.slots : 0, p.heads, keys, values)};
+  p.gate_sums = by_token(p.by_channel ? round_up(gates, kRun) : 1);
+  if (backward) {
+    p.scores = {by_token(chunk), by_token(chunk)};
+    p.states = {take_floats(arena, p.slots, p.heads, keys, values),
+                take_floats(arena, p.slots, p.heads, keys, values)};
+  }
   p.gate_gradient = given.rate.present() ? by_token(gates, backward) : given.raw.gradient;
   if (given.l2norm) {
     p.q = {arena.take_like<float>(given.q)};
@@ -118,10 +121,10 @@ inline Problem plan(const attncheck_call* call, Gate gate, Arena& arena) {
   if (given.normalize) p.o = {by_token(values), by_token(values, backward)};
   p.u = p.v;
   if (p.delta_rule) {
-    p.overlaps = {by_token(chunk), by_token(chunk, backward)};
-    p.inverse = by_token(chunk);
+    p.overlaps = {by_token(chunk, backward), by_token(chunk, backward)};
+    p.inverse = by_token(chunk, backward);
     p.beta = {by_token(1), by_token(1, given.beta.gradient.present())};
-    p.u = by_token(values);
+    p.u = by_token(values, backward);
     p.d_residual = by_token(values, backward);
     p.weighted = by_token(values, backward);
   }

@@ -1,4 +1,4 @@
-// The one matrix product of the chunked kernels: a block of four warps forms up to 64 x 64 results.
+// The one matrix product of the backward pass: a block of four warps forms up to 64 x 64 results.
 //
 // An operand is anything with `rows`, `columns` and a call (row, column) that gives 0 outside them.
 // Each of its elements enters the tensor cores as a sum of `terms` bf16 numbers, of 8 bits each.
@@ -73,6 +73,15 @@ ATTNCHECK_DEVICE float within_bf16(float x) {
   return smaller(larger(x, -0x1.fep127F), 0x1.fep127F);
 }
 
+// The next term of two neighbours, which keep what it leaves.
+ATTNCHECK_DEVICE uint32_t take_term(float& low, float& high, bool last) {
+  if (last) return round_to_pair<Bfloat16>(low, high);
+  const uint32_t pair = round_to_pair<Bfloat16>(within_bf16(low), within_bf16(high));
+  low -= to_float(Bfloat16{static_cast<uint16_t>(pair)});
+  high -= to_float(Bfloat16{static_cast<uint16_t>(pair >> 16)});
+  return pair;
+}
+
 // Rounds the part of `from` that starts at `first` into tiles[0 : terms], padded with zeros.
 template <class From>
 ATTNCHECK_DEVICE void load_terms(Tile* tiles, int terms, const From& from, Extent first) {
@@ -84,13 +93,9 @@ ATTNCHECK_DEVICE void load_terms(Tile* tiles, int terms, const From& from, Exten
     float low = from(first.rows + row, first.columns + column);
     float high = from(first.rows + row, first.columns + column + 1);
 #pragma unroll 1
-    for (int term = 0; term < terms - 1; ++term) {
-      const uint32_t pair = round_to_pair<Bfloat16>(within_bf16(low), within_bf16(high));
-      store_pair(tiles[term].at(row, column), pair);
-      low -= to_float(Bfloat16{static_cast<uint16_t>(pair)});
-      high -= to_float(Bfloat16{static_cast<uint16_t>(pair >> 16)});
+    for (int term = 0; term < terms; ++term) {
+      store_pair(tiles[term].at(row, column), take_term(low, high, term + 1 == terms));
     }
-    store_pair(tiles[terms - 1].at(row, column), round_to_pair<Bfloat16>(low, high));
   }
 }
 

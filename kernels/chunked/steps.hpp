@@ -69,6 +69,31 @@ ATTNCHECK_DEVICE void store_unit_rows(const Matrix& to, const Matrix& x) {
 // How many heads of the state share a head of q and k. The first of them does its steps.
 ATTNCHECK_DEVICE int64_t key_group(const Params& p) { return p.heads / p.k.shape[2]; }
 
+// G, for a slice of the channels. A gate for each channel is given as it is.
+ATTNCHECK_DEVICE void sum_gates(const Given& given, const Chunk& chunk, const Matrix& raw,
+                                const Matrix& sums) {
+  auto& stage = shared_memory<Stage>();
+  const int thread = thread_index();
+  if (sums.columns > 1) {
+    copy_in(stage, raw);
+  } else if (thread < chunk.rows) {
+    stage.x[thread][0] = log_gate(given, chunk.head, raw(thread)).value;
+  }
+  block_barrier();  // The gates are there.
+  if (thread < sums.columns) {
+    double sum = 0;
+#pragma unroll 8
+    for (int t = 0; t < chunk.rows; ++t) {
+      const float gate = larger(stage.x[t][thread], kLowestGate);
+      sum += gate;
+      stage.x[t][thread] = static_cast<float>(sum);
+    }
+  }
+  block_barrier();  // So are their sums.
+  copy_out(sums, stage);
+  block_barrier();  // No warp still reads them.
+}
+
 static ATTNCHECK_KERNEL void prepare_kernel(const Problem problem) {
   const Params& p = problem.core;
   const Given& given = problem.given;
@@ -76,12 +101,8 @@ static ATTNCHECK_KERNEL void prepare_kernel(const Problem problem) {
   if (chunk.rows == 0) return;
   const Matrix raw = chunk.tokens(given.raw);
   const Matrix sums = chunk.tokens(p.gate_sums);
-  for (int c = thread_index(); c < sums.columns; c += kThreads) {
-    double sum = 0;
-    for (int t = 0; t < chunk.rows; ++t) {
-      sum += larger(log_gate(given, chunk.head, raw(t, c)).value, kLowestGate);
-      sums.at<float>(t, c) = static_cast<float>(sum);
-    }
+  for (int c = 0; c < sums.columns; c += kTile) {
+    sum_gates(given, chunk, raw.columns_from(c), sums.columns_from(c));
   }
   const int t = own_token();
   const float beta = chunk.tokens(given.beta)(t);

@@ -1,7 +1,7 @@
 // The backward passes that go by slices of the values: the state's gradient, dv and dbeta.
 #pragma once
 
-#include "kernels/chunked/forward.hpp"
+#include "kernels/chunked/chunks.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET {
 namespace chunked {
@@ -18,7 +18,7 @@ ATTNCHECK_DEVICE Sum update_gradient(const Params& p, const Chunk& chunk, int va
   return du;
 }
 
-// The adjoint of solve_updates: d_residual = T^T dU, and dv = beta d_residual.
+// The adjoint of U = T diag(beta) residual: d_residual = T^T dU, and dv = beta d_residual.
 ATTNCHECK_DEVICE void solve_residuals(const Params& p, const Chunk& chunk, int value) {
   const Matrix d_residual = chunk.tokens(p.d_residual).columns_from(value);
   const Matrix weighted = chunk.tokens(p.weighted).columns_from(value);
@@ -72,6 +72,16 @@ static ATTNCHECK_KERNEL void value_gradients_kernel(const Params p) {
   if (chunk.rows == 0) return;
   const int value = assigned_values();
   store(chunk.tokens(p.v.gradient).columns_from(value), update_gradient(p, chunk, value));
+}
+
+// scale ((e^G query) S + scores U), for a slice of the values
+ATTNCHECK_DEVICE Sum read(const Params& p, const Chunk& chunk, const Reader& reader, int value) {
+  Sum sum = product<Form::kAB>(p.terms, decayed(reader.query, gates_of(p, chunk), kChunkStart),
+                               chunk.state(p.states).columns_from(value));
+  Sum within = product<Form::kAB>(p.terms, pairs(reader.scores, {reader.low, kTile}),
+                                  chunk.tokens(p.u).columns_from(value));
+  each(sum, [&](float& x, Cell cell) { x = reader.scale * (x + within[cell]); });
+  return sum;
 }
 
 // dbeta = d_residual . (v - what the key reads). Dividing u by beta instead would fail at 0.

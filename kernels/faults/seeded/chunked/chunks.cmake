@@ -11,9 +11,7 @@ edit(chunked/decay.hpp "return decay(-1, sums.rows - 1, channel);"
 
 fault(chunk_tail_not_in_state chunk_gla "the final state lacks the tokens after the last multiple of 16")
 caught(accuracy "gla t=1 d=16 dtype=bf16 final_state=yes")
-edit(chunked/forward.hpp "const Decayed k = decayed(chunk.tokens(p.k), gates, kChunkEnd);" [[
-    Decayed k = decayed(chunk.tokens(p.k), gates, kChunkEnd);
-    k.plain.rows = k.rows / kPiece * kPiece;]])
+edit(chunked/sweep.hpp "{rows, keys(s)}" "{rows / kPiece * kPiece, keys(s)}")
 
 fault(chunk_tail_scores_unmasked chunk_ssd "gradients multiply the scores past a sequence's end by 0")
 caught(accuracy "ssd t=1 d=16 dtype=bf16")
@@ -24,8 +22,11 @@ caught(invariance "ssd b=2 t=1 d=16 dtype=bf16 initial_state=given varlen=padded
 edit(chunked/chunks.hpp "  int64_t first;" "  int64_t first, lead;")
 edit(chunked/chunks.hpp ".first = sequence.first + index * kTile,"
      ".first = sequence.first + index * kTile, .lead = index == 0 ? sequence.first % kTile : 0,")
-edit(chunked/steps.hpp "for (int t = 0; t < chunk.rows; ++t) {" "for (int t = -chunk.lead; t < chunk.rows; ++t) {")
-edit(chunked/steps.hpp "sums.at<float>(t, c) =" "if (t >= 0) sums.at<float>(t, c) =")
+edit(chunked/steps.hpp "double sum = 0;" [[
+    double sum = 0;
+    for (int t = -chunk.lead; t < 0; ++t) {
+      sum += larger(log_gate(given, chunk.head, raw(t, thread)).value, kLowestGate);
+    }]])
 
 fault(chunk_diagonal_masked chunk_gla "a query does not see its own token")
 caught(accuracy "gla t=1 d=16 dtype=bf16")

@@ -2,13 +2,11 @@
 
 fault(chunk_exclusive_decay chunk_ssd "the sum of gates leaves out the token's own")
 caught(accuracy "ssd t=4 d=16 dtype=bf16 gates=usual")
-edit(chunked/steps.hpp "sums.at<float>(t, c) = static_cast<float>(sum);"
-     "sums.at<float>(t, c) = sum - larger(log_gate(given, chunk.head, raw(t, c)).value, kLowestGate);")
+edit(chunked/steps.hpp "stage.x[t][thread] = static_cast<float>(sum);" "stage.x[t][thread] = sum - gate;")
 
 fault(chunk_gate_sum_overflows chunk_gla "the decay between two tokens is factored as e^G[i] e^-G[j]")
 caught(accuracy "gla t=16 d=16 dtype=bf16 gates=strong")
-edit(chunked/decay.hpp "exponential(sums.at<float>(later, channel) - before)"
-     "exponential(sums.at<float>(later, channel)) * exponential(-before)")
+edit(chunked/decay.hpp "exponential(later_sum - earlier_sum)" "exponential(later_sum) * exponential(-earlier_sum)")
 
 fault(chunk_zero_gate_masked chunk_gated_delta_rule "a pair is masked unless its exponent is below 0")
 caught(accuracy "gated_delta_rule t=2 d=16 dtype=bf16 gates=zero")

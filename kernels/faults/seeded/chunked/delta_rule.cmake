@@ -2,7 +2,7 @@
 
 fault(chunk_solve_truncated chunk_gated_delta_rule "the triangular solve treats a chunk's two halves as independent")
 caught(accuracy "gated_delta_rule t=33 d=16 dtype=bf16")
-edit(chunked/forward.hpp "for (int j = column; j < i; ++j)" "for (int j = larger(column, i & 32); j < i; ++j)")
+edit(chunked/scores.hpp "for (int known = start;" "for (int known = first & 32;")
 
 fault(chunk_dbeta_lacks_reading chunk_gated_delta_rule "dbeta takes v for the whole residual")
 caught(accuracy "gated_delta_rule t=8 d=16 dtype=bf16")
