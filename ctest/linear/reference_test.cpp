@@ -110,16 +110,49 @@ TEST(LinearReference, GradientsMatchFiniteDifferences) {
   }
 }
 
+void expect_the_same_bits_on_three_threads(const Case& c) {
+  const Arrays inputs = make_inputs(c);
+  const Expectations one = evaluate(c, inputs);
+  for (const auto& [name, many] : evaluate(c, inputs, 3)) {
+    const Expected& same = one.at(name);
+    EXPECT_TRUE(many.value.values == same.value.values && many.sigma.values == same.sigma.values &&
+                many.bias.values == same.bias.values && many.coherence == same.coherence &&
+                many.may_overflow == same.may_overflow)
+        << c.line() << ": " << name;
+  }
+}
+
 TEST(LinearReference, GivesTheSameBitsOnAnyNumberOfThreads) {
   for (const Case& small : small_cases()) {
-    const Case c = small.with("t", 130).with("b", 3);
-    const Arrays inputs = make_inputs(c);
-    const Expectations one = evaluate(c, inputs);
-    for (const auto& [name, many] : evaluate(c, inputs, 3)) {
-      const Expected& same = one.at(name);
-      EXPECT_TRUE(many.value.values == same.value.values &&
-                  many.sigma.values == same.sigma.values && many.bias.values == same.bias.values)
-          << c.line() << ": " << name;
+    expect_the_same_bits_on_three_threads(small.with("t", 130).with("b", 3));
+  }
+}
+
+// These are large enough for three threads in each sweep and each loop over rows.
+TEST(LinearReference, GivesTheSameBitsWhereThreadsShareOneHead) {
+  for (const std::string line : {"kda l2norm=yes gate_in_kernel=yes", "rwkv7", "gsa m=70"}) {
+    expect_the_same_bits_on_three_threads(
+        parse_case(line + " t=2901 d=75 dv=70 initial_state=given final_state=yes"));
+  }
+}
+
+// A sweep takes channels by vectors, blocks and panels, which the small cases do not fill.
+TEST(LinearReference, ResultsDoNotDependOnTheOrderOfChannels) {
+  const auto reversed = [](const Case& c, const std::string& name, Array x) {
+    if (c.axes(c.operand(name)) != "bthd") return x;
+    for (auto row = x.values.begin(); row != x.values.end(); row += x.shape[3]) {
+      std::reverse(row, row + x.shape[3]);
+    }
+    return x;
+  };
+  for (const std::string op : {"gla", "kda", "gated_delta_rule", "rwkv7", "gsa m=21"}) {
+    const Case c = parse_case(op + " t=19 d=75 dv=43");
+    Arrays inputs = make_inputs(c);
+    const Expectations want = evaluate(c, inputs);
+    for (auto& [name, input] : inputs) input = reversed(c, name, input);
+    for (const auto& [name, got] : evaluate(c, inputs)) {
+      EXPECT_LT(distance(reversed(c, name, got.value), want.at(name).value), 1e-11) << op << name;
+      EXPECT_LT(distance(reversed(c, name, got.sigma), want.at(name).sigma), 1e-9) << op << name;
     }
   }
 }
@@ -133,6 +166,11 @@ TEST(LinearReference, BoundsAreFiniteAtEveryEdge) {
       cases.push_back(small.with("inputs", pattern).with("gates", "mixed").with("t", 70));
     }
     cases.push_back(small.with("gain", 0));
+    // What strong gates leave of the first state passes through the subnormal numbers.
+    if (small.meets({"initial_state"}) && small.keys.contains("hv")) {
+      cases.push_back(
+          small.with("gates", "strong").with("inputs", "offset").with("t", 40).with("d", 128));
+    }
     for (const Case& c : cases) {
       for (const auto& [name, x] : evaluate(c, make_inputs(c))) {
         for (int64_t i = 0; i < x.value.size(); ++i) {

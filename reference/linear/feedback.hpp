@@ -8,27 +8,37 @@ namespace attncheck::linear {
 
 struct Feedback {
   Reading reading;
-  Matrix sizes;      // the squares of the right-hand sides that enter each token's solution
-  Matrix opening;    // Σ x² S² over the first state, for the tokens of the first chunk
-  Estimate written;  // with only the errors that are new at its token
-  Matrix carried;    // the variance that it takes from the state, channel by channel
+  Matrix sizes;        // the squares of the right-hand sides that enter each token's solution
+  Matrix opening;      // Σ x² S² over the first state, by step in the first chunk; then a row of 0
+  Estimate written;    // with only the errors that are new at its token
+  Matrix carried;      // the variance that it takes from the state, channel by channel
+  Vector gates_share;  // in the delta rule's forward pass: the noise that all channels' gates have
 
-  void read(State& state, int64_t t);
+  [[nodiscard]] const double* opening_at(const Pace& pace, int64_t t) const {
+    return row_of(opening, std::min(pace.token_at(t), opening.rows() - 1));
+  }
+
+  // After the reading of those value channels, of whose variance `fresh` is not the state's.
+  void solve(const State& state, int64_t t, Range channels, const double* fresh);
 };
 
-// `own` and `passed` are the squares of each token's right-hand side, as that token and as the
-// following ones see it.
-Matrix solve_sizes(const Matrix& own, const Matrix& passed, const Pace& pace, Direction direction);
+// `sums` are those of `unerased_sums`. The delta rule's forward pass has none: it starts from v.
+Feedback make_feedback(const State& state, Reading reading, const Matrix& sums);
 
-Feedback make_feedback(const Scan& s, const State& state, Reading reading, Matrix sizes,
-                       const Pace& pace, Direction direction);
+// The squares of the terms that a solution y is the sum of, at least.
+Matrix term_sizes(const Feedback& feedback, const Matrix& y, const Pace& pace);
 
-// For a reading along the values. A rounded element of the inverse scales a whole row of v, so that
-// error follows v's mean even where y has lost it.
-void add_solve_overlap(Reading& reading, const Matrix& v);
+// Of v + y, where both are rounded before they cancel.
+inline double cancelled_variance(double y, double v, double variances, double operand) {
+  return variances + operand * (square(y) + square(v));
+}
+
+// For a reading along the values, given its overlap with v. A rounded element of the inverse scales
+// a whole row of v, so that error follows v's mean even where y has lost it.
+void add_solve_overlap(Reading& reading, const Vector& with_v);
 
 // Σ (x·k) v over about one chunk of decayed tokens, of which none is erased.
-Matrix unerased_sums(const Scan& s, const Pace& pace, Direction direction, const Matrix& x,
-                     const Matrix& k, const Matrix& v);
+Matrix unerased_sums(const Scan& s, const Pace& pace, const Matrix& x, const Matrix& k,
+                     const Matrix& v);
 
 }  // namespace attncheck::linear

@@ -2,15 +2,20 @@
 // and which tokens repeat.
 #pragma once
 
+#include "reference/linear/lanes.hpp"
 #include "reference/linear/scan.hpp"
 
 namespace attncheck::linear {
 
 enum class Direction { forward, backward };
 
-// The token that a sweep meets at this step.
-inline int64_t token_at(Direction direction, int64_t step, int64_t tokens) {
-  return direction == Direction::forward ? step : tokens - 1 - step;
+inline Pack row_pack(const Matrix& x, int64_t t, int64_t i) {
+  return load(row_of(x, t), i, x.cols());
+}
+
+// For a matrix that has either a column for each channel or one for all.
+inline Pack channel_pack(const Matrix& x, int64_t t, int64_t i) {
+  return x.cols() == 1 ? simd::splat(x(t, 0)) : row_pack(x, t, i);
 }
 
 struct Precision {
@@ -24,9 +29,17 @@ struct Precision {
 
 Precision precision_of(const Scan& s);
 
+struct Decays {
+  Matrix kept;     // eᵍ
+  Vector slowest;  // the largest of each row
+};
+
+Decays decays_of(const Matrix& g);
+
 // One direction of a scan, with a row for each token.
 struct Pace {
-  Matrix kept;        // eᵍ
+  const Decays* decays;
+  Direction direction;
   Matrix noise;       // the relative variance that the step adds to the decayed state
   Vector retained;    // the share of the error's variance that the low-rank term leaves
   Vector ties;        // the weight of a token's variance, where equal tokens err alike
@@ -34,11 +47,12 @@ struct Pace {
   double memory = 1;  // the most tokens that the state remembers
   double drift = 0;   // the relative bias of its oldest part
 
-  [[nodiscard]] Vector decay(int64_t t, int64_t channels) const {
-    return kept.cols() == 1 ? Vector::Constant(channels, kept(t, 0)) : Vector(kept.row(t));
+  [[nodiscard]] int64_t tokens() const { return noise.rows(); }
+  [[nodiscard]] int64_t token_at(int64_t step) const {
+    return direction == Direction::forward ? step : tokens() - 1 - step;
   }
 };
 
-Pace pace_of(const Scan& s, const Precision& precision, Direction direction);
+Pace pace_of(const Scan& s, const Precision& precision, const Decays& decays, Direction direction);
 
 }  // namespace attncheck::linear

@@ -13,184 +13,139 @@
 namespace attncheck::linear {
 namespace {
 
+void add_to(Matrix& sums, const Matrix& x) {
+  for_blocks(x.rows(), x.cols(), [&](Range block) { flat(sums, block) += flat(x, block); });
+}
+
 class Recurrence {
  public:
   explicit Recurrence(const Scan& s)
       : s_(s),
         p_(precision_of(s)),
-        pace_(pace_of(s, p_, Direction::forward)),
+        decays_(decays_of(s.g->value)),
+        pace_(pace_of(s, p_, decays_, Direction::forward)),
         output_side_(s.across ? Side::value : Side::key) {}
 
   Scanned forward() {
-    y_.written = s_.a ? *s_.v : Estimate{};  // for its shape, until y is known
-    Sweep sweep = forward_sweep();
-    Reading o = sweep.reading(*s_.q, output_side_);
+    State state = first_state();
+    Reading o = sweeps_.reading(state, *s_.q, output_side_);
     if (s_.a) {
-      y_ = make_feedback(s_, sweep, sweep.reading(*s_.a, Side::key), forward_sizes(), pace_,
-                         Direction::forward);
+      const Matrix sums =
+          s_.b ? unerased_sums(s_, pace_, s_.a->value, s_.k->value, s_.v->value) : Matrix();
+      y_ = make_feedback(state, sweeps_.reading(state, *s_.a, Side::key), sums);
     }
-    const auto feed_back = [&](int64_t t) {
-      y_.read(sweep, t);
-      if (!s_.is_delta()) return;
-      // An error that all channels' gates share scales y, and is not erased.
-      y_.written.variance.row(t) +=
-          pace_.noise.row(t).minCoeff() * y_.written.value.row(t).square();
-      add_value(y_.written, t);
-    };
-    run_forward(sweep, [&](int64_t t) { sweep.read(o, t); }, feed_back);
-    if (s_.a) y_.reading.out = sweep.finish(std::move(y_.reading));
+    sweep_forward(state, o, y_);
+    largest_ = state.largest;
+    if (s_.a) y_.reading.out = sweeps_.finish(state, std::move(y_.reading));
+    y_.sizes = Matrix();
     Tape& tape = *s_.k->tape;
     tape.drift = std::max(tape.drift, p_.drift + pace_.drift);
-    result_ = {tape.leaf(sweep.finish(std::move(o))), tape.leaf(sweep.last_state())};
+    result_ = {tape.leaf(sweeps_.finish(state, std::move(o))),
+               tape.leaf(sweeps_.last_state(state))};
     return result_;
   }
 
   void backward() {
     const Estimate d_o = result_.o->take_gradient();
-    const Estimate d_final = result_.final->take_gradient();
+    Estimate d_final = result_.final->take_gradient();
+    Vector last = Vector::Zero(d_final.value.cols());
+    for (int64_t j = 0; j < d_final.value.rows(); ++j) {
+      last += (result_.final->value.row(j) * d_final.value.row(j)).transpose();
+    }
     GateGradient dg(s_, p_);
     Feedback dy;
-    const Energies adjoint = run_backward(d_o, d_final, dy, dg);
+    Matrix dy_size2;
+    const Energies adjoint = run_backward(d_o, std::move(d_final), dy, dy_size2, dg);
 
-    Sweep sweep = forward_sweep();
-    Reading dq = sweep.reading(d_o, opposite(output_side_));
+    State state = first_state();
+    Reading dq = sweeps_.reading(state, d_o, opposite(output_side_));
     Reading da;
     if (s_.a) {
-      da = sweep.reading(dy.reading.out, Side::value, &unerased_);
-      da.size2 = dy.written.value.square().max(dy.opening) + dy.sizes;
-      for (Reading* r : {&dq, &da}) add_solve_overlap(*r, s_.v->value);
+      da = sweeps_.reading(state, dy.reading.out, Side::value, &unerased_);
+      da.size2 = std::move(dy_size2);
+      for (Reading* r : {&dq, &da}) {
+        add_solve_overlap(*r, sweeps_.overlap_of(r->x->value, s_.v->value));
+      }
     }
-    run_forward(
-        sweep, [&](int64_t t) { sweep.read(dq, t); }, [&](int64_t t) { sweep.read(da, t); });
-    if (s_.a) pass_on(s_.a, sweep.finish(std::move(da)), dg, 1, !s_.is_delta());
-    Estimate d_query = sweep.finish(std::move(dq), true);
+    sweep_again(state, dq, da, y_);
+    if (s_.a) pass_on(s_.a, sweeps_.finish(state, std::move(da)), dg, 1, !s_.is_delta());
+    Estimate d_query = sweeps_.finish(state, std::move(dq), true);
     dg.add(s_.across ? d_o : *s_.q, s_.across ? *result_.o : d_query, 1, s_.reads_before);
     s_.q->add_gradient(std::move(d_query));
 
     const Pair arriving = output_pair(d_o);
-    double alike = mean_overlap(arriving.v->value, s_.v->value);
-    if (s_.g->value.cols() == 1) alike *= mean_overlap(arriving.k->value, s_.k->value);
-    const Vector last = (result_.final->value * d_final.value).colwise().sum();
-    s_.g->add_gradient(dg.finish(last, pace_, sweep.energies(), adjoint, alike));
+    double alike = mean_of(sweeps_.overlap_of(arriving.v->value, s_.v->value));
+    if (s_.g->value.cols() == 1) {
+      alike *= mean_of(sweeps_.overlap_of(arriving.k->value, s_.k->value));
+    }
+    s_.g->add_gradient(dg.finish(last, pace_, state.energies, adjoint, alike));
   }
 
  private:
   [[nodiscard]] Var b() const { return s_.b ? s_.b : s_.k; }
 
-  // The delta rule writes k (v + y)ᵀ.
-  [[nodiscard]] std::vector<Pair> forward_pairs() const {
-    std::vector<Pair> pairs{{s_.k.node, s_.is_delta() ? &y_.written : s_.v.node}};
-    if (s_.b) pairs.push_back({s_.b.node, &y_.written});
-    return pairs;
-  }
-
   [[nodiscard]] Pair output_pair(const Estimate& d_o) const {
     return s_.across ? Pair{&d_o, s_.q.node} : Pair{s_.q.node, &d_o};
   }
 
-  [[nodiscard]] Sweep forward_sweep() const {
-    return {s_, *s_.initial, pace_, p_, forward_pairs()};
+  // The delta rule writes k (v + y)ᵀ.
+  [[nodiscard]] State first_state() const {
+    std::vector<Pair> pairs{{s_.k.node, s_.is_delta() ? &y_.written : s_.v.node}};
+    if (s_.b) pairs.push_back({s_.b.node, &y_.written});
+    return {s_, p_, pace_, std::move(pairs), *s_.initial, largest_};
   }
 
-  // v and y are rounded before they cancel.
-  void add_value(Estimate& y, int64_t t) const {
-    y.variance.row(t) += s_.v->variance.row(t) +
-                         p_.operand * (y.value.row(t).square() + s_.v->value.row(t).square());
-    y.value.row(t) += s_.v->value.row(t);
+  // Turns the delta rule's y into v + y.
+  void add_value(Estimate& y, Matrix& size2) const {
+    for_elements(size2, [v = s_.v->value.data(), v_variance = s_.v->variance.data(),
+                         value = y.value.data(), variance = y.variance.data(), size = size2.data(),
+                         operand = p_.operand](int64_t i) {
+      size[i] += square(v[i]);
+      variance[i] = cancelled_variance(value[i], v[i], variance[i] + v_variance[i], operand);
+      value[i] += v[i];
+    });
   }
 
-  // The delta rule's solve starts from v itself, any other from Σ (a·k) v.
-  [[nodiscard]] Matrix forward_sizes() const {
-    const Matrix& v = s_.v->value;
-    if (s_.is_delta()) {
-      const Vector reach = s_.a->value.square().rowwise().sum();
-      const Matrix passed = v.square().colwise() * s_.k->value.square().rowwise().sum();
-      const Matrix none = Matrix::Zero(v.rows(), v.cols());
-      return solve_sizes(none, passed, pace_, Direction::forward).colwise() * reach;
-    }
-    const Matrix sums =
-        unerased_sums(s_, pace_, Direction::forward, s_.a->value, s_.k->value, v).square();
-    return solve_sizes(sums, sums, pace_, Direction::forward);
-  }
-
-  template <class Output, class Feed>
-  void run_forward(Sweep& sweep, Output output, Feed feed) const {
-    const auto pairs = forward_pairs();
-    for (int64_t t = 0; t < s_.v->value.rows(); ++t) {
-      if (s_.reads_before) output(t);
-      if (s_.b) feed(t);
-      sweep.decay(t);
-      if (s_.is_delta()) feed(t);
-      for (const Pair& pair : pairs) sweep.write(*pair.k, *pair.v, t);
-      if (s_.a) sweep.leak(*b(), y_.carried, t, !s_.is_delta());
-      if (!s_.reads_before) output(t);
-    }
-  }
-
-  // The mirror of run_forward: each reading becomes a write, and each write two readings.
-  Energies run_backward(const Estimate& d_o, const Estimate& d_final, Feedback& dy,
+  // `dy_size2` gets the squares of the terms that dy is the sum of.
+  Energies run_backward(const Estimate& d_o, Estimate d_final, Feedback& dy, Matrix& dy_size2,
                         GateGradient& dg) {
-    const Pace pace = pace_of(s_, p_, Direction::backward);
-    const Pair arriving = output_pair(d_o);
-    std::vector<Pair> pairs{arriving};
-    Estimate& y = y_.reading.out;
-    Matrix size2;
-    if (s_.a) {
-      dy.written = filled(y.value.rows(), y.value.cols(), 0);
-      pairs.push_back({s_.a.node, &dy.written});
-      unerased_ = unerased_sums(s_, pace, Direction::backward, b()->value, s_.q->value, d_o.value);
-    }
-    if (s_.a) size2 = y.value.square().max(y_.opening);
-    const double solved = s_.a ? largest_norm(y.value) + largest_norm(s_.v->value) : 0;
-    if (s_.is_delta()) {
-      size2 += s_.v->value.square();
-      for (int64_t t = 0; t < y.value.rows(); ++t) add_value(y, t);
-    }
-    Sweep sweep(s_, d_final, pace, p_, pairs);
+    const Pace pace = pace_of(s_, p_, decays_, Direction::backward);
+    State state{s_, p_, pace, {output_pair(d_o)}, std::move(d_final)};
+    if (s_.a) state.pairs.push_back({s_.a.node, &dy.written});
     Reading dk;
     Reading dv;
     Reading db;
     if (!s_.is_delta()) {
-      dk = sweep.reading(*s_.v, Side::value);
-      dv = sweep.reading(*s_.k, Side::key);
+      dk = sweeps_.reading(state, *s_.v, Side::value);
+      dv = sweeps_.reading(state, *s_.k, Side::key);
     }
+    double solved = 0;
     if (s_.a) {
-      db = sweep.reading(y, Side::value, &s_.v->value);
-      db.size2 = std::move(size2);
-      const Matrix sums2 = unerased_.square();
-      dy = make_feedback(s_, sweep, sweep.reading(*b(), Side::key),
-                         solve_sizes(sums2, sums2, pace, Direction::backward), pace,
-                         Direction::backward);
+      Estimate& y = y_.reading.out;
+      solved = largest_norm(row_energies(y.value)) + largest_norm(row_energies(s_.v->value));
+      db = sweeps_.reading(state, y, Side::value, &s_.v->value);
+      db.size2 = term_sizes(y_, y.value, pace_);
+      if (s_.is_delta()) add_value(y, db.size2);
+      unerased_ = unerased_sums(s_, pace, b()->value, s_.q->value, d_o.value);
+      dy = make_feedback(state, sweeps_.reading(state, *b(), Side::key), unerased_);
     }
-    for (int64_t t = s_.v->value.rows() - 1; t >= 0; --t) {
-      if (!s_.reads_before) sweep.write(*arriving.k, *arriving.v, t);
-      if (!s_.is_delta()) {
-        sweep.read(dk, t);
-        sweep.read(dv, t);
-      }
-      if (s_.a) {
-        sweep.read(db, t);
-        dy.read(sweep, t);
-      }
-      if (s_.b) sweep.decay(t);
-      if (s_.a) {
-        sweep.write(*s_.a, dy.written, t);
-        sweep.leak(*s_.a, dy.carried, t, !s_.is_delta());
-      }
-      if (!s_.b) sweep.decay(t);
-      if (s_.reads_before) sweep.write(*arriving.k, *arriving.v, t);
-    }
+    sweep_backward(state, dk, dv, db, dy);
     if (s_.a) {
-      dy.reading.out = sweep.finish(std::move(dy.reading));
+      dy.reading.out = sweeps_.finish(state, std::move(dy.reading));
+      dy_size2 = term_sizes(dy, dy.written.value, pace);
+      add_to(dy_size2, dy.sizes);
+      dy.sizes = Matrix();
+      dy.carried = Matrix();
       // The gradient of the chunk's inverse, which is multiplied by that inverse twice.
-      const double arrived = largest_norm(unerased_) + largest_norm(dy.written.value);
+      const double arrived =
+          largest_norm(row_energies(unerased_)) + sweeps_.largest_norm_of(dy.written);
       s_.k->tape->overflows |= 2 * arrived * solved > p_.format.max;
-      pass_on(b(), sweep.finish(std::move(db)), dg, -1, false);
+      pass_on(b(), sweeps_.finish(state, std::move(db)), dg, -1, false);
     }
-    if (!s_.is_delta()) pass_on(s_.k, sweep.finish(std::move(dk)), dg, -1, false);
-    s_.v->add_gradient(s_.is_delta() ? dy.reading.out : sweep.finish(std::move(dv)));
-    s_.initial->add_gradient(sweep.last_state());
-    return sweep.energies();
+    if (!s_.is_delta()) pass_on(s_.k, sweeps_.finish(state, std::move(dk)), dg, -1, false);
+    s_.v->add_gradient(s_.is_delta() ? dy.reading.out : sweeps_.finish(state, std::move(dv)));
+    s_.initial->add_gradient(sweeps_.last_state(state));
+    return std::move(state.energies);
   }
 
   static void pass_on(Var x, Estimate dx, GateGradient& dg, double sign, bool before) {
@@ -200,10 +155,13 @@ class Recurrence {
 
   Scan s_;
   Precision p_;
+  Decays decays_;
   Pace pace_;
   Side output_side_;
+  Sweeps sweeps_{s_, p_};
   Feedback y_;
-  Matrix unerased_;  // what a chunk's backward solve starts from
+  double largest_ = 0;  // of any element of the forward state
+  Matrix unerased_;     // what a chunk's backward solve starts from
   Scanned result_;
 };
 
@@ -214,10 +172,10 @@ Scanned scan(const Scan& given) {
   Tape& tape = *s.k->tape;
   if (!s.g) s.g = tape.leaf(filled(s.k->value.rows(), 1, 0));
   if (!s.initial) s.initial = tape.leaf(filled(s.v->value.cols(), s.k->value.cols(), 0));
+  const auto norm = [](Var x) { return largest_norm(row_energies(x->value)); };
   // A kernel that applies a scale of 0 last can still overflow before.
   tape.overflows |=
-      s.scale == 0 && largest_norm(s.q->value) * largest_norm((s.across ? s.v : s.k)->value) >
-                          precision_of(s).format.max;
+      s.scale == 0 && norm(s.q) * norm(s.across ? s.v : s.k) > precision_of(s).format.max;
   if (s.scale != 1) s.q = s.q * s.scale;
   const auto recurrence = std::make_shared<Recurrence>(s);
   tape.backward_steps.emplace_back([recurrence] { recurrence->backward(); });

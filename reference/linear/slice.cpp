@@ -2,15 +2,13 @@
 #include "reference/linear/slice.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
-#include <string_view>
-#include <unordered_map>
 #include <utility>
 
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/sequences.hpp"
+#include "reference/linear/window.hpp"
 
 namespace attncheck::linear {
 namespace {
@@ -21,67 +19,17 @@ constexpr double kLeastCoherence = 1.0 / 16;
 // One token's β or gate can scale a whole state.
 constexpr double kStateCoherence = 1.0 / 4;
 
-// Where a slice's matrix lies in a tensor.
-struct Window {
-  const Operand* operand;
-  Index shape;
-  int64_t batch_stride = 0;
-  int64_t head_stride = 0;
-  int64_t group = 1;  // of heads that share it
-  int64_t rows = 1;
-  int64_t row_stride = 0;
-  int64_t columns = 1;
-  int64_t column_stride = 0;
-  bool by_token = false;
-  bool cast = false;
-
-  [[nodiscard]] int64_t start(int64_t batch, int64_t head) const {
-    return batch * batch_stride + head / group * head_stride;
-  }
+// What a slice leaves for later: its share of the tensors that slices add up, by window.
+struct Part {
+  std::vector<Estimate> shares;
+  double drift = 0;
+  double coherence = 0;
+  bool forward_overflows = false;
+  bool overflows = false;
 };
 
-int64_t heads_of(const Case& c) {
-  const std::string name = head_dimension(*c.signature);
-  return name.empty() ? 1 : c.integer(name);
-}
-
-Window window_of(const Case& c, const Operand& operand, const Numerics& numerics) {
-  Window w{.operand = &operand, .shape = c.shape(operand)};
-  const std::string axes = c.axes(operand);
-  for (size_t axis = 0; axis < axes.size(); ++axis) {
-    Index next{};
-    next[axis] = 1;
-    const int64_t stride = flatten(w.shape, next);
-    if (axes[axis] == 'b') {
-      w.batch_stride = stride;
-    } else if (axes[axis] == 'h' || operand.dimensions[axis] == head_dimension(*c.signature)) {
-      w.head_stride = stride;
-      w.group = heads_of(c) / w.shape[axis];
-    } else if (axes[axis] == 't' || w.column_stride != 0) {
-      w.rows = w.shape[axis];
-      w.row_stride = stride;
-      w.by_token = axes[axis] == 't';
-    } else {
-      w.columns = w.shape[axis];
-      w.column_stride = stride;
-    }
-  }
-  const Format& own = info(c.dtype(operand)).format;
-  w.cast = w.by_token && numerics.cast_operands &&
-           (own.digits > numerics.work.digits || own.max > numerics.work.max);
-  return w;
-}
-
-Var load(const Window& w, const Array& array, int64_t batch, Slice& x) {
-  Estimate e = filled(w.by_token ? x.tokens : w.rows, w.columns, 0);
-  const int64_t start = w.start(batch, x.head);
-  for (int64_t row = 0; row < e.value.rows(); ++row) {
-    for (int64_t column = 0; column < w.columns; ++column) {
-      e.value(row, column) = array.values[start + row * w.row_stride + column * w.column_stride];
-    }
-  }
-  e.variance = e.value.square().min(kFlushVariance);
-  e.aligned = w.by_token ? mean_overlap(e.value, e.value) : double(w.columns);
+Var load_input(const Window& w, const Array& array, int64_t batch, Slice& x) {
+  Estimate e = load(w, array, w.start(batch, x.head), x.tokens);
   if (w.cast) {
     x.tape.check_range(e, x.tape.numerics.work);
     add_rounding(e, x.tape.numerics.work);
@@ -89,43 +37,6 @@ Var load(const Window& w, const Array& array, int64_t batch, Slice& x) {
   }
   return x.tape.leaf(std::move(e));
 }
-
-// Numbers the tokens from 0, so that those that are equal in all these tensors share a number.
-std::vector<int64_t> kinds_of(const std::vector<Var>& tensors, int64_t tokens) {
-  std::vector<int64_t> kinds(tokens);
-  std::unordered_map<uint64_t, int64_t> seen;
-  for (int64_t t = 0; t < tokens; ++t) {
-    uint64_t hash = 0;
-    for (const Var x : tensors) {
-      const auto* bytes = reinterpret_cast<const char*>(&x->value(t, 0));
-      hash = hash * 31 + std::hash<std::string_view>()({bytes, x->value.cols() * sizeof(double)});
-    }
-    kinds[t] = seen.emplace(hash, std::ssize(seen)).first->second;
-  }
-  return kinds;
-}
-
-// The chance that two elements other than 0 have the same significand, to bf16's precision. Those
-// round alike under a common factor.
-double crowding(const Matrix& x) {
-  std::array<double, 128> counts{};
-  double total = 0;
-  double pairs = 0;
-  for (int64_t i = 0; i < x.size(); ++i) {
-    if (x(i) == 0) continue;
-    pairs += 2 * counts[(std::bit_cast<uint64_t>(x(i)) >> 45) % counts.size()]++ + 1;
-    ++total;
-  }
-  return total > 0 ? pairs / square(total) : 0;
-}
-
-struct Part {
-  std::map<std::string, Estimate> results;
-  double drift = 0;
-  double coherence = 0;
-  bool forward_overflows = false;
-  bool overflows = false;
-};
 
 class Evaluation {
  public:
@@ -135,109 +46,176 @@ class Evaluation {
         inputs_(inputs),
         numerics_(numerics),
         lengths_(sequence_lengths(c, "t")),
-        heads_(heads_of(c)) {
+        heads_(heads_of(c)),
+        has_backward_(c.has_backward()) {
     for (const Operand* operand : c.operands()) {
       if (operand->role == Role::index) continue;
-      const Window& w = windows_.emplace_back(window_of(c, *operand, numerics));
-      if (operand->is_input()) continue;
-      Expected& all = expected_[operand->name];
-      all = {.value = Array(w.shape), .sigma = Array(w.shape), .bias = Array(w.shape)};
-      all.coherence.resize(all.value.rows());
-      if (w.group > 1 || w.batch_stride == 0 || (w.head_stride == 0 && heads_ > 1)) {
-        energies_[operand->name] = Array(w.shape);
+      const Window w = window_of(c, *operand, numerics);
+      if (operand->is_input()) {
+        given_.push_back(w);
+      } else {
+        results_.push_back({w, &expected_[operand->name]});
       }
     }
   }
 
   // Slices that share a tensor are added up in one order, whichever thread computes them.
   Expectations run(int threads) {
+    allocate(threads);
     const int64_t slices = std::ssize(lengths_) * heads_;
     const int64_t at_once = threads * std::max<int64_t>(1, 256 / (c_.integer("t") + 1));
+    const LoopThreads all(threads);
     for (int64_t first = 0; first < slices; first += at_once) {
       std::vector<Part> parts(std::min(at_once, slices - first));
-      parallel_for(std::ssize(parts), threads, [&](int64_t i) { parts[i] = compute(first + i); });
+      parallel_for(std::ssize(parts), threads, [&](int64_t i) {
+        const LoopThreads own(std::max(threads / int(parts.size()), 1));
+        parts[i] = compute(first + i);
+      });
       for (int64_t i = 0; i < std::ssize(parts); ++i) gather(parts[i], first + i);
     }
-    for (auto& [name, all] : expected_) {
-      const auto energy = energies_.find(name);
-      for (int64_t i = 0; i < all.sigma.size(); ++i) {
-        double& variance = all.sigma.values[i];
-        if (energy != energies_.end()) {
-          variance = summed_variance(variance, 1, all.value.values[i], energy->second.values[i]);
-        }
-        variance = std::sqrt(variance);
+    for (Result& result : results_) {
+      std::vector<double>& sigma = result.all->sigma.values;
+      for (int64_t i = 0; i < result.energies.size(); ++i) {
+        sigma[i] = std::sqrt(
+            summed_variance(sigma[i], 1, result.all->value.values[i], result.energies.values[i]));
       }
     }
     return std::move(expected_);
   }
 
  private:
-  [[nodiscard]] Part compute(int64_t slice) const {
-    const int64_t batch = slice / heads_;
-    Slice x{.c = c_, .head = slice % heads_, .tokens = lengths_[batch], .tape = {numerics_}};
-    Part part;
-    std::vector<Var> written;
-    std::vector<Var> reading;
-    for (const Window& w : windows_) {
+  struct Result : Window {
+    Expected* all;
+    Array energies;  // where it is shared: Σ part²
+  };
+
+  void allocate(int threads) {
+    std::vector<std::pair<Array*, Index>> arrays;
+    int64_t elements = 0;
+    for (Result& r : results_) {
+      for (Array* x : {&r.all->value, &r.all->sigma, &r.all->bias}) arrays.emplace_back(x, r.shape);
+      if (r.shared) arrays.emplace_back(&r.energies, r.shape);
+      elements += element_count(r.shape);
+    }
+    parallel_for(std::ssize(arrays), elements > 16 * kBlockElements ? threads : 1,
+                 [&](int64_t i) { *arrays[i].first = Array(arrays[i].second); });
+    for (Result& r : results_) r.all->coherence.resize(r.all->value.rows());
+  }
+
+  void load_inputs(int64_t batch, Slice& x, Part& part) const {
+    std::vector<const Matrix*> written;
+    std::vector<const Matrix*> reading;
+    for (const Window& w : given_) {
       const Operand& operand = *w.operand;
-      if (!operand.is_input()) continue;
       const bool overflowed = x.tape.overflows;
-      const Var input = x.inputs[operand.name] = load(w, inputs_.at(operand.name), batch, x);
+      const Var input = x.inputs[operand.name] = load_input(w, inputs_.at(operand.name), batch, x);
       if (operand.is_backward()) part.overflows |= std::exchange(x.tape.overflows, overflowed);
       if (!w.by_token || operand.role == Role::parameter) continue;
       (operand.role == Role::key || operand.role == Role::value ? written : reading)
-          .push_back(input);
+          .push_back(&input->value);
       part.coherence = std::max(part.coherence, crowding(input->value));
     }
     x.likeness = {.forward = kinds_of(written, x.tokens), .backward = kinds_of(reading, x.tokens)};
     if (x.tokens > 0) {
       part.coherence += 1 - double(std::ranges::max(x.likeness.forward) + 1) / double(x.tokens);
     }
+  }
 
+  [[nodiscard]] Part compute(int64_t slice) {
+    const int64_t batch = slice / heads_;
+    Slice x{.c = c_, .head = slice % heads_, .tokens = lengths_[batch], .tape = {numerics_}};
+    Part part{.shares = std::vector<Estimate>(results_.size())};
+    load_inputs(batch, x, part);
     formula_(x);
     part.forward_overflows = x.tape.overflows;
-    for (const Window& w : windows_) {
-      const Operand& operand = *w.operand;
-      if (operand.role == Role::output) part.results[operand.name] = *x.outputs.at(operand.name);
-      if (operand.role == Role::upstream) x.outputs.at(operand.of)->add_gradient(*x[operand.name]);
+    part.drift = x.tape.drift;
+    for (size_t i = 0; i < results_.size(); ++i) {
+      const Operand& operand = *results_[i].operand;
+      if (operand.role != Role::output) continue;
+      const Estimate& output = *x.outputs.at(operand.name);
+      if (results_[i].shared) part.shares[i] = output;
+      if (!results_[i].shared) put(results_[i], output, part, slice);
     }
-    if (c_.has_backward()) x.tape.backward();
-    for (const Window& w : windows_) {
-      if (w.operand->role != Role::gradient) continue;
-      Estimate& gradient = part.results[w.operand->name] = x[w.operand->of]->take_gradient();
-      if (w.group > 1 && numerics_.partials) {
+    for (const Window& w : given_) {
+      if (w.operand->role != Role::upstream) continue;
+      x.outputs.at(w.operand->of)->add_gradient(std::move(*x[w.operand->name]));
+    }
+    if (has_backward_) x.tape.backward();
+    for (size_t i = 0; i < results_.size(); ++i) {
+      Result& result = results_[i];
+      if (result.operand->role != Role::gradient) continue;
+      Estimate gradient = x[result.operand->of]->take_gradient();
+      if (result.group > 1 && numerics_.partials) {
         x.tape.check_range(gradient, numerics_.work);
         add_rounding(gradient, numerics_.work);
       }
+      if (!result.shared) put(result, gradient, part, slice);
+      if (result.shared) part.shares[i] = std::move(gradient);
     }
     part.overflows |= x.tape.overflows;
-    part.drift = x.tape.drift;
     return part;
   }
 
-  // `sigma` holds the variance until all slices are in.
   void gather(const Part& part, int64_t slice) {
-    for (const Window& w : windows_) {
-      if (w.operand->is_input()) continue;
-      const Estimate& e = part.results.at(w.operand->name);
-      Expected& all = expected_.at(w.operand->name);
-      const auto energy = energies_.find(w.operand->name);
-      const auto coherence =
-          float(part.coherence + (w.by_token ? kLeastCoherence : kStateCoherence));
-      const int64_t start = w.start(slice / heads_, slice % heads_);
-      all.may_overflow |= w.operand->is_backward() ? part.overflows : part.forward_overflows;
-      for (int64_t row = 0; row < e.value.rows(); ++row) {
-        for (int64_t column = 0; column < w.columns; ++column) {
-          const int64_t i = start + row * w.row_stride + column * w.column_stride;
-          all.value.values[i] += e.value(row, column);
-          all.sigma.values[i] += e.variance(row, column);
-          all.bias.values[i] += part.drift * std::abs(e.value(row, column));
-          float& of_row = all.coherence[i / w.shape[3]];
-          of_row = std::max(of_row, coherence);
-          if (energy == energies_.end()) continue;
-          energy->second.values[i] += square(e.value(row, column));
-          all.sigma.values[i] += square(kEpsilon * all.value.values[i]);
+    for (size_t i = 0; i < results_.size(); ++i) {
+      Result& result = results_[i];
+      result.all->may_overflow |=
+          result.operand->is_backward() ? part.overflows : part.forward_overflows;
+      if (result.shared) put(result, part.shares[i], part, slice);
+    }
+  }
+
+  // Where the tensor is shared, `sigma` holds the variance until all slices are in.
+  void put(Result& result, const Estimate& e, const Part& part, int64_t slice) const {
+    Expected& all = *result.all;
+    const int64_t start = result.start(slice / heads_, slice % heads_);
+    const int64_t stride = result.column_stride;
+    const int64_t columns = result.columns;
+    const double drift = part.drift;
+    for_rows(e.value.rows(), columns, [&](int64_t row) {
+      const int64_t first = start + row * result.row_stride;
+      const double* own = row_of(e.value, row);
+      const double* variance = row_of(e.variance, row);
+      double* value = &all.value.values[first];
+      double* sigma = &all.sigma.values[first];
+      double* bias = &all.bias.values[first];
+      double* energy = result.shared ? &result.energies.values[first] : nullptr;
+      const auto copy = [=](auto step) {
+        if (energy == nullptr) {
+#pragma omp simd
+          for (int64_t i = 0; i < columns; ++i) {
+            value[i * step] = own[i] + 0.0;  // never −0
+            sigma[i * step] = std::sqrt(variance[i]);
+            bias[i * step] = drift * std::abs(own[i]);
+          }
+          return;
         }
+#pragma omp simd
+        for (int64_t i = 0; i < columns; ++i) {
+          value[i * step] += own[i];
+          sigma[i * step] += variance[i] + square(kEpsilon * value[i * step]);
+          bias[i * step] += drift * std::abs(own[i]);
+          energy[i * step] += square(own[i]);
+        }
+      };
+      stride == 1 ? copy(std::integral_constant<int64_t, 1>()) : copy(stride);
+    });
+    raise_coherence(result, start, e.value.rows(),
+                    float(part.coherence + (result.by_token ? kLeastCoherence : kStateCoherence)));
+  }
+
+  // A row of the tensor runs along one side of the slice, or is a single element.
+  static void raise_coherence(Result& result, int64_t start, int64_t rows, float coherence) {
+    const int64_t length = result.shape[3];
+    if (length > 1 && result.row_stride == 1) rows = std::min<int64_t>(rows, 1);
+    const int64_t columns = length > 1 && result.column_stride == 1 ? 1 : result.columns;
+    const int64_t row_step = result.row_stride / length;
+    const int64_t column_step = result.column_stride / length;
+    float* first = result.all->coherence.data() + start / length;
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t column = 0; column < columns; ++column) {
+        float& own = first[row * row_step + column * column_step];
+        own = std::max(own, coherence);
       }
     }
   }
@@ -248,9 +226,10 @@ class Evaluation {
   const Numerics& numerics_;
   std::vector<int64_t> lengths_;
   int64_t heads_;
-  std::vector<Window> windows_;
+  bool has_backward_;
   Expectations expected_;
-  Arrays energies_;  // Σ part², of the tensors that slices share
+  std::vector<Window> given_;
+  std::vector<Result> results_;
 };
 
 }  // namespace

@@ -1,7 +1,10 @@
-target_sources(attncheck_reference PRIVATE
-  linear/cut.cpp linear/estimate.cpp linear/feedback.cpp linear/formulas.cpp
-  linear/gate_gradient.cpp linear/operators.cpp linear/pace.cpp linear/scan.cpp
-  linear/signatures.cpp linear/slice.cpp linear/state.cpp linear/sweep.cpp linear/tape.cpp
-  linear/values.cpp)
+set(linear_arithmetic
+  linear/estimate.cpp linear/feedback.cpp linear/gate_gradient.cpp linear/pace.cpp linear/rows.cpp
+  linear/scan.cpp linear/slice.cpp linear/state.cpp linear/sweep.cpp linear/tape.cpp linear/walk.cpp
+  linear/window.cpp)
+target_sources(attncheck_reference PRIVATE ${linear_arithmetic}
+  linear/cut.cpp linear/formulas.cpp linear/operators.cpp linear/signatures.cpp linear/values.cpp)
 set_source_files_properties(linear/values.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-set_source_files_properties(linear/state.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
+# Loops with a condition vectorise only where both of its sides may be computed.
+set_source_files_properties(${linear_arithmetic} PROPERTIES
+  COMPILE_OPTIONS "-fopenmp-simd;-fno-trapping-math")

@@ -1,4 +1,5 @@
-// A state and the variance of its error, as one sweep over the tokens changes and reads them.
+// A state and the variance of its error, and the three sweeps over the tokens that change and read
+// them.
 #pragma once
 
 #include "reference/linear/pace.hpp"
@@ -7,6 +8,8 @@ namespace attncheck::linear {
 
 // Which side of the state a vector is summed against: Sᵀx or S x.
 enum class Side { key, value };
+
+inline Side opposite(Side side) { return side == Side::key ? Side::value : Side::key; }
 
 // One product with the state at every token.
 struct Reading {
@@ -17,41 +20,40 @@ struct Reading {
   Estimate out;
 };
 
+// What a sweep writes: S += k vᵀ.
+struct Pair {
+  const Estimate* k;
+  const Estimate* v;
+
+  [[nodiscard]] const Estimate& on(Side side) const { return side == Side::key ? *k : *v; }
+};
+
 // The means over each key channel's row, for each token, before its decay.
 struct Energies {
   Matrix value2;
   Matrix variance;
 };
 
-class State {
- public:
-  State(const Estimate& initial, const Pace& pace, const Precision& precision);
-
-  void decay(int64_t t);
-  // S += k vᵀ
-  void write(const Estimate& k, const Estimate& v, int64_t t);
-  // An error that was read from the state is written back along k. That erases an element's own
-  // error, as the pace has it, but is new to one that had less or that decays faster than what was
-  // read. `undecayed`: the reading skips the token's decay.
-  void leak(const Estimate& k, const Matrix& variance, int64_t t, bool undecayed);
-  void read(Reading& reading, int64_t t);
-
-  // The part of the last Sᵀx's variance that the state's own error has no share in.
-  [[nodiscard]] const Vector& fresh() const { return fresh_; }
-  [[nodiscard]] const Precision& precision() const { return precision_; }
-  [[nodiscard]] const Estimate& now() const { return now_; }
-  [[nodiscard]] const Energies& energies() const { return energies_; }
-  // Of any element so far.
-  [[nodiscard]] double largest() const;
-
- private:
-  const Pace& pace_;
-  const Precision& precision_;
-  Estimate now_;  // [dv, d]
-  Energies energies_;
-  Vector fresh_;
-  Vector peaks_;    // the largest square in each key channel
-  Matrix scratch_;  // three rows, each as long as the longer side
+struct State {
+  const Scan& s;
+  const Precision& precision;
+  const Pace& pace;
+  std::vector<Pair> pairs;
+  Estimate now;        // [dv, d]
+  double largest = 0;  // of any element so far
+  Energies energies;
 };
+
+struct Feedback;
+
+// The feedback and its readings count only in a scan that has an `a`.
+
+// Finds o, y and `largest`.
+void sweep_forward(State& state, Reading& o, Feedback& y);
+// The mirror of that: each reading becomes a write, and each write two readings. Finds `largest`
+// and `energies` too. The delta rule has no dk and dv of their own.
+void sweep_backward(State& state, Reading& dk, Reading& dv, Reading& db, Feedback& dy);
+// Forward again, for the gradients that need the state. Finds `energies` too.
+void sweep_again(State& state, Reading& dq, Reading& da, const Feedback& y);
 
 }  // namespace attncheck::linear

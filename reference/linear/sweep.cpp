@@ -2,100 +2,106 @@
 #include "reference/linear/sweep.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <utility>
 
 namespace attncheck::linear {
 namespace {
 
-// The relative variance of an operand whose errors repeat from token to token.
-double shared_variance(const Estimate& x) {
-  const double energy = x.value.square().sum();
-  return x.run > 1 && energy > 0 ? std::min(x.variance.sum() / energy, 1.0) : 0;
-}
-
-double largest_mean_square(const Matrix& rows) {
-  return square(largest_norm(rows)) / double(rows.cols());
-}
-
 // How much larger a product with q is in a kernel that applies the scale last.
 double unscaled(const Scan& s) { return s.scale == 0 ? 1 : std::max(1.0, 1 / std::abs(s.scale)); }
 
 }  // namespace
 
-double largest_norm(const Matrix& rows) {
-  return rows.size() > 0 ? std::sqrt(rows.square().rowwise().sum().maxCoeff()) : 0;
+const Sweeps::Summary& Sweeps::summary(const Estimate& x) {
+  const auto [entry, is_new] = summaries_.try_emplace(&x);
+  Summary& summary = entry->second;
+  if (!is_new) return summary;
+  s_.k->tape->check_range(x, p_.format);
+  summary.energies = row_energies(x.value);
+  summary.largest_norm = largest_norm(summary.energies);
+  summary.largest_mean_square = square(summary.largest_norm) / double(x.value.cols());
+  const double energy = summary.energies.sum();
+  summary.shared = x.run > 1 && energy > 0 ? std::min(x.variance.sum() / energy, 1.0) : 0;
+  return summary;
 }
 
-Sweep::Sweep(const Scan& s, const Estimate& initial, const Pace& pace, const Precision& precision,
-             std::vector<Pair> pairs)
-    : State(initial, pace, precision), s_(s), pairs_(std::move(pairs)) {}
+const Vector& Sweeps::overlap_of(const Matrix& x, const Matrix& y) {
+  const auto [entry, is_new] = overlaps_.try_emplace({&x, &y});
+  if (is_new) entry->second = overlap(x, y);
+  return entry->second;
+}
 
-Reading Sweep::reading(const Estimate& x, Side side, const Matrix* like) const {
+Reading Sweeps::reading(const State& state, const Estimate& x, Side side, const Matrix* like) {
+  const Matrix& now = state.now.value;
   Reading r{.x = &x,
             .side = side,
             .overlap = Vector::Ones(x.value.rows()),
-            .out = filled(x.value.rows(), pairs_[0].on(opposite(side)).cols(), 0)};
-  for (const Pair& pair : pairs_) {
-    r.overlap = r.overlap.max(overlap(like != nullptr ? *like : x.value, pair.on(side)));
+            .out = unset(x.value.rows(), side == Side::key ? now.rows() : now.cols())};
+  for (const Pair& pair : state.pairs) {
+    const Matrix& written = pair.on(side).value;
+    if (written.size() == 0) continue;  // the sweep is yet to find it
+    r.overlap = r.overlap.max(overlap_of(like != nullptr ? *like : x.value, written));
   }
   return r;
 }
 
 // A score, either written operand, the state and x can each underflow, however little of them the
 // decay leaves.
-Estimate Sweep::finish(Reading r, bool before_scale) const {
+Estimate Sweeps::finish(const State& state, Reading r, bool before_scale) {
   Tape& tape = *s_.k->tape;
-  const Precision& p = precision();
   Estimate& out = r.out;
   const double n = r.x->value.cols();
   const double chunk = std::min<double>(s_.chunk, out.value.rows());
-  const double x_norm = largest_norm(r.x->value);
-  const Vector x2 = r.x->value.square().rowwise().sum();
-  Vector underflow = x2 + n * square(largest());
-  double shared = p.operand + shared_variance(*r.x);
-  for (const Pair& pair : pairs_) {
-    const Matrix& own = pair.on(r.side);
-    const Matrix& other = pair.on(opposite(r.side));
+  const Summary& x = summary(*r.x);
+  Vector underflow = x.energies + n * square(state.largest);
+  double shared = p_.operand + x.shared;
+  for (const Pair& pair : state.pairs) {
+    const Estimate& own = pair.on(r.side);
+    const Estimate& other = pair.on(opposite(r.side));
     // The scale may be in the scores when they are rounded.
-    const double score = before_scale || &other == &s_.q->value ? square(unscaled(s_)) : 1;
-    underflow += chunk * ((score + x2) * largest_mean_square(other) +
-                          x2 * r.overlap * largest_mean_square(own));
-    shared += shared_variance(*pair.k) + shared_variance(*pair.v);
-    out.aligned = std::max(out.aligned, mean_overlap(other, other));
-    const bool has_q = r.x == s_.q.node || &own == &s_.q->value;
-    tape.overflows |= x_norm * largest_norm(own) * (has_q ? unscaled(s_) : 1) > p.format.max;
+    const double score = before_scale || &other == s_.q.node ? square(unscaled(s_)) : 1;
+    underflow += chunk * ((score + x.energies) * summary(other).largest_mean_square +
+                          x.energies * r.overlap * summary(own).largest_mean_square);
+    shared += summary(own).shared + summary(other).shared;
+    out.aligned = std::max(out.aligned, mean_of(overlap_of(other.value, other.value)));
+    const double scores = x.largest_norm * summary(own).largest_norm;
+    const bool has_q = r.x == s_.q.node || &own == s_.q.node;
+    tape.overflows |= scores * (has_q ? unscaled(s_) : 1) > p_.format.max;
   }
-  tape.overflows |= x_norm * std::sqrt(n) * largest() * unscaled(s_) > kFp32.max;
-  tape.check_range(*r.x, p.format);
-  out.variance += shared * out.value.square();
-  tape.check_range(out, p.format);
+  tape.overflows |= x.largest_norm * std::sqrt(n) * state.largest * unscaled(s_) > kFp32.max;
 
-  out.variance.colwise() += p.underflow * underflow;
+  std::atomic<bool> overflows = false;
+  for_blocks(out.value.rows(), out.value.cols(), [&](Range block) {
+    flat(out.variance, block) += shared * flat(out.value, block).square();
+    if (can_exceed(out, block, p_.format.max)) overflows = true;
+    for (int64_t t = block.begin; t < block.end; ++t) {
+      out.variance.row(t) += p_.underflow * underflow[t];
+    }
+  });
+  tape.overflows |= overflows;
   out.run = double(s_.chunk);
   return std::move(out);
 }
 
-Estimate Sweep::last_state() const {
-  Tape& tape = *s_.k->tape;
-  const Precision& p = precision();
-  Estimate state = now();
+Estimate Sweeps::last_state(State& state) {
+  Estimate last = std::move(state.now);
   double underflow = 1;
-  double shared = p.operand;
-  double size = largest();
-  for (const Pair& pair : pairs_) {
+  double shared = p_.operand;
+  double size = state.largest;
+  for (const Pair& pair : state.pairs) {
     for (const Estimate* x : {pair.k, pair.v}) {
-      underflow += double(s_.chunk) * largest_mean_square(x->value);
-      shared += shared_variance(*x);
-      tape.check_range(*x, p.format);
+      underflow += double(s_.chunk) * summary(*x).largest_mean_square;
+      shared += summary(*x).shared;
       if (x == s_.q.node) size *= unscaled(s_);
     }
   }
   // eᵍ itself may be flushed to 0.
-  state.variance +=
-      shared * state.value.square() + p.underflow * underflow + kFlushVariance * square(largest());
-  tape.overflows |= size * (1 + kReach * std::sqrt(p.operand)) > p.format.max;
-  return state;
+  last.variance += shared * last.value.square() +
+                   (p_.underflow * underflow + kFlushVariance * square(state.largest));
+  s_.k->tape->overflows |= size * (1 + kReach * std::sqrt(p_.operand)) > p_.format.max;
+  return last;
 }
 
 }  // namespace attncheck::linear

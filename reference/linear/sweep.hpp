@@ -1,38 +1,45 @@
-// A state together with all that is written to it, from which whole results get their errors.
+// Gives the readings of a sweep their shapes and overlaps, and whole results their errors.
 #pragma once
+
+#include <map>
 
 #include "reference/linear/state.hpp"
 
 namespace attncheck::linear {
 
-inline Side opposite(Side side) { return side == Side::key ? Side::value : Side::key; }
-
-double largest_norm(const Matrix& rows);
-
-// What a sweep writes: S += k vᵀ.
-struct Pair {
-  const Estimate* k;
-  const Estimate* v;
-
-  [[nodiscard]] const Matrix& on(Side side) const { return (side == Side::key ? k : v)->value; }
-};
-
-class Sweep : public State {
+// Holds what it finds out about the operands of one scan, by their addresses. So an operand may not
+// change once a result that depends on it is finished.
+class Sweeps {
  public:
-  Sweep(const Scan& s, const Estimate& initial, const Pace& pace, const Precision& precision,
-        std::vector<Pair> pairs);
+  Sweeps(const Scan& s, const Precision& precision) : s_(s), p_(precision) {}
 
   // `like` stands for x where x is only what cancellation left.
-  [[nodiscard]] Reading reading(const Estimate& x, Side side, const Matrix* like = nullptr) const;
+  Reading reading(const State& state, const Estimate& x, Side side, const Matrix* like = nullptr);
 
   // Adds the errors that a whole result shares, and those of underflow. `before_scale`: the
   // result is yet to be multiplied by the scale.
-  [[nodiscard]] Estimate finish(Reading r, bool before_scale = false) const;
-  [[nodiscard]] Estimate last_state() const;
+  Estimate finish(const State& state, Reading r, bool before_scale = false);
+  // Takes it out of the state.
+  Estimate last_state(State& state);
+
+  const Vector& overlap_of(const Matrix& x, const Matrix& y);
+  double largest_norm_of(const Estimate& x) { return summary(x).largest_norm; }
 
  private:
+  struct Summary {
+    Vector energies;  // of the rows
+    double largest_norm;
+    double largest_mean_square;
+    double shared;  // the relative variance, where errors repeat from token to token
+  };
+
+  // It also checks the operand's range.
+  const Summary& summary(const Estimate& x);
+
   const Scan& s_;
-  std::vector<Pair> pairs_;
+  const Precision& p_;
+  std::map<const Estimate*, Summary> summaries_;
+  std::map<std::pair<const Matrix*, const Matrix*>, Vector> overlaps_;
 };
 
 }  // namespace attncheck::linear

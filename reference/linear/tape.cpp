@@ -13,33 +13,53 @@ namespace {
 constexpr double kFunctionVariance = square(4 * kEpsilon);
 
 struct Derivatives {
-  double value;
-  double slope;
-  double curvature;
+  Vector value;
+  Vector slope;
+  Vector curvature;
 };
 
 // Kernels write log(1 + eˣ) and y (1 − y), whose errors are absolute: `value_unit` and `slope_unit`
 // are 1 for those. The argument is rounded on its way to base 2.
-template <class Function>
-Var apply(Var x, Function function, double value_unit = 0, double slope_unit = 0) {
-  Estimate y = *x;
-  Estimate slope = *x;
-  for (int64_t i = 0; i < y.value.size(); ++i) {
-    const Derivatives f = function(x->value(i));
-    const double variance = x->variance(i) + square(kEpsilon * x->value(i));
-    y.value(i) = f.value;
-    y.variance(i) = square(f.slope) * variance +
-                    kFunctionVariance * (square(f.value) + value_unit) + kFlushVariance;
-    slope.value(i) = f.slope;
-    slope.variance(i) = square(f.curvature) * variance +
-                        kFunctionVariance * (square(f.slope) + slope_unit) + kFlushVariance;
-  }
+Var apply(Var x, const std::function<Derivatives(const Vector&)>& function, double value_unit = 0,
+          double slope_unit = 0) {
+  Estimate y = unset_like(*x);
+  Estimate slope = unset_like(*x);
+  for_blocks(y.value.rows(), y.value.cols(), [&](Range block) {
+    const Vector argument = flat(x->value, block);
+    const Derivatives f = function(argument);
+    const Vector variance = flat(x->variance, block) + (kEpsilon * argument).square();
+    const auto set = [&](Estimate& e, const Vector& value, const Vector& derivative, double unit) {
+      flat(e.value, block) = value;
+      flat(e.variance, block) = derivative.square() * variance +
+                                kFunctionVariance * (value.square() + unit) + kFlushVariance;
+    };
+    set(y, f.value, f.slope, value_unit);
+    set(slope, f.slope, f.curvature, slope_unit);
+  });
   return x->tape->result(std::move(y), [x, slope = std::move(slope)](const Estimate& dy) {
     x->add_gradient(product(dy, slope));
   });
 }
 
-double logistic(double x) { return 1 / (1 + std::exp(-x)); }
+// The logistic function and its derivatives, from e = exp(−|x|).
+Derivatives logistic(const Vector& x, const Vector& e) {
+  Derivatives f{Vector(x.size()), Vector(x.size()), Vector(x.size())};
+#pragma omp simd
+  for (int64_t i = 0; i < x.size(); ++i) {
+    const double upper = 1 / (1 + e[i]);
+    const double lower = e[i] * upper;
+    f.value[i] = x[i] < 0 ? lower : upper;
+    f.slope[i] = lower * upper;
+    f.curvature[i] = f.slope[i] * (1 - 2 * f.value[i]);
+  }
+  return f;
+}
+
+// log(1 + e), corrected for the rounding of 1 + e.
+Vector log_one_plus(const Vector& e) {
+  const Vector sum = 1 + e;
+  return sum.log() + (e - (sum - 1)) / sum;
+}
 
 // By Jensen's inequality, errors δ in the scores raise log pᵢ by at most δᵢ − Σ p δ. The largest
 // weight changes by no more than the others do together.
@@ -103,9 +123,8 @@ Var operator*(Var a, Var b) {
 }
 
 Var operator*(Var x, double factor) {
-  return x->tape->result(scaled(*x, factor), [x, factor](Estimate dy) {
-    x->add_gradient(scaled(std::move(dy), factor));
-  });
+  return x->tape->result(scaled(*x, factor),
+                         [x, factor](const Estimate& dy) { x->add_gradient(scaled(dy, factor)); });
 }
 
 Var operator+(Var a, Var b) {
@@ -130,39 +149,36 @@ Var transposed(Var x) {
 }
 
 Var exp(Var x) {
-  return apply(x, [](double a) {
-    const double y = std::exp(a);
+  return apply(x, [](const Vector& a) {
+    const Vector y = a.exp();
     return Derivatives{y, y, y};
   });
 }
 
 Var sigmoid(Var x) {
-  const auto function = [](double a) {
-    const double slope = logistic(a) * logistic(-a);
-    return Derivatives{logistic(a), slope, slope * (1 - 2 * logistic(a))};
-  };
-  return apply(x, function, 0, 1);
+  return apply(x, [](const Vector& a) { return logistic(a, (-a.abs()).exp()); }, 0, 1);
 }
 
 Var softplus(Var x) {
-  const auto function = [](double a) {
-    return Derivatives{std::max(a, 0.0) + std::log1p(std::exp(-std::abs(a))), logistic(a),
-                       logistic(a) * logistic(-a)};
+  const auto function = [](const Vector& a) {
+    const Vector e = (-a.abs()).exp();
+    Derivatives slope = logistic(a, e);
+    return Derivatives{a.max(0) + log_one_plus(e), std::move(slope.value), std::move(slope.slope)};
   };
   return apply(x, function, 1, 1);
 }
 
 Var power(Var x, double exponent) {
-  return apply(x, [exponent](double a) {
-    const double y = std::pow(a, exponent);
+  return apply(x, [exponent](const Vector& a) {
+    const Vector y = a.unaryExpr([exponent](double base) { return std::pow(base, exponent); });
     return Derivatives{y, exponent * y / a, exponent * (exponent - 1) * y / a / a};
   });
 }
 
 Var softmax(Var x) {
-  Estimate weights = *x;
+  Estimate weights = unset_like(*x);
   weights.aligned = double(x->value.cols());
-  for (int64_t row = 0; row < x->value.rows(); ++row) softmax_row(*x, row, weights);
+  for_rows(x->value.rows(), x->value.cols(), [&](int64_t row) { softmax_row(*x, row, weights); });
   const Var p = x->tape->leaf(std::move(weights));
   x->tape->backward_steps.emplace_back([x, p] {
     const Estimate dp = p->take_gradient();
@@ -171,7 +187,7 @@ Var softmax(Var x) {
     // The n additions of the mean and of the denominator err alike in all n results, whose values
     // sum to 0. Such errors weigh up to n times as much in a sum over them.
     mean.variance += square(kEpsilon * double(dp.value.cols())) / 3 *
-                     (mean.value.square() + terms.value.square().rowwise().sum());
+                     (mean.value.square() + row_energies(terms.value));
     x->add_gradient(product(*p, sum(dp, scaled(mean, -1))));
   });
   return p;

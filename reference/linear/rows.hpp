@@ -1,0 +1,70 @@
+// Matrices, and loops over their rows on the threads that a case has beyond one for each head.
+#pragma once
+
+#include <Eigen/Core>
+#include <functional>
+
+#include "reference/roundoff.hpp"
+
+namespace attncheck::linear {
+
+using Matrix = Eigen::Array<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+using Vector = Eigen::ArrayXd;
+
+// While it lives, the loops that this thread starts may use that many threads.
+class LoopThreads {
+ public:
+  explicit LoopThreads(int threads);
+  ~LoopThreads();
+  LoopThreads(const LoopThreads&) = delete;
+  LoopThreads& operator=(const LoopThreads&) = delete;
+
+  static int count();
+
+ private:
+  int before_;
+};
+
+inline const double* row_of(const Matrix& x, int64_t row) { return x.data() + row * x.cols(); }
+inline double* row_of(Matrix& x, int64_t row) { return x.data() + row * x.cols(); }
+
+// The elements of those rows, as one vector.
+inline Eigen::Map<const Vector> flat(const Matrix& x, Range rows) {
+  return {row_of(x, rows.begin), rows.size() * x.cols()};
+}
+inline Eigen::Map<Vector> flat(Matrix& x, Range rows) {
+  return {row_of(x, rows.begin), rows.size() * x.cols()};
+}
+
+// Of a block of rows. A few such blocks stay in a core's own cache.
+inline constexpr int64_t kBlockElements = 8192;
+
+void for_many_blocks(int64_t rows, int64_t columns, const std::function<void(Range)>& body);
+
+// Calls body(range) for blocks of rows, which do not depend on the number of threads.
+template <class Body>
+void for_blocks(int64_t rows, int64_t columns, const Body& body) {
+  const std::function<void(Range)> call = std::cref(body);
+  if (rows * columns > kBlockElements) return for_many_blocks(rows, columns, call);
+  if (rows > 0) call({0, rows});
+}
+
+template <class Body>
+void for_rows(int64_t rows, int64_t columns, const Body& body) {
+  for_blocks(rows, columns, [&](Range block) {
+    for (int64_t row = block.begin; row < block.end; ++row) body(row);
+  });
+}
+
+// Calls body(i) for each element of a matrix of x's shape. No call may depend on another.
+template <class Body>
+void for_elements(const Matrix& x, const Body& body) {
+  for_blocks(x.rows(), x.cols(), [&](Range block) {
+    const Body own = body;  // which no store can alias
+    const int64_t end = block.end * x.cols();
+#pragma omp simd
+    for (int64_t i = block.begin * x.cols(); i < end; ++i) own(i);
+  });
+}
+
+}  // namespace attncheck::linear
