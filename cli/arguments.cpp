@@ -2,6 +2,7 @@
 #include "cli/arguments.hpp"
 
 #include <fmt/core.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -9,6 +10,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
+#include "kernels/bundled.hpp"
 
 namespace attncheck {
 namespace {
@@ -77,7 +79,7 @@ std::vector<Kernel> KernelArguments::kernels() const {
   if (!contains(devices, device)) throw unknown_name("device", device, devices);
   const Operator* wanted = op.empty() ? nullptr : &find_operator(op);
   std::vector<Kernel> all;
-  for (const auto& name : names.empty() ? bundled_kernel_names() : names) {
+  for (const auto& name : names.empty() ? runnable(bundled_kernel_names()) : names) {
     for (Kernel& kernel : find_kernels({.name = name,
                                         .executable = own_executable(),
                                         .device = device,
@@ -95,6 +97,20 @@ std::vector<Kernel> KernelArguments::kernels() const {
     }
   }
   return all;
+}
+
+std::vector<std::string> KernelArguments::runnable(std::vector<std::string> defaults) const {
+  std::erase_if(defaults, [&](const std::string& name) {
+    if (!is_gpu_only(name)) return false;
+    try {
+      find_kernels({.name = name, .executable = own_executable(), .device = device});
+      return false;
+    } catch (const EnvironmentError& error) {
+      spdlog::info("left out: {}", error.what());
+      return true;
+    }
+  });
+  return defaults;
 }
 
 Conditions KernelArguments::conditions() const {

@@ -21,6 +21,8 @@ struct KernelArguments {
   // All but the one for `names`.
   std::vector<Flag> flags();
   [[nodiscard]] std::vector<Kernel> kernels() const;
+  // Of kernels that nobody named, all but the GPU-only ones that cannot run here, which it logs.
+  [[nodiscard]] std::vector<std::string> runnable(std::vector<std::string> defaults) const;
   [[nodiscard]] Conditions conditions() const;
 };
 

@@ -1,6 +1,8 @@
 // The list of bundled kernels.
 #include "kernels/bundled.hpp"
 
+#include "kernels/hopper/hopper.hpp"
+
 namespace attncheck {
 
 // Each compilation of a family defines its own target's function.
@@ -25,7 +27,14 @@ std::vector<const attncheck_kernel*> bundled_kernels() {
 #define ATTNCHECK_FAMILY(name) add(on_host::name##_kernels());
 #endif
 #include "families.inc"
+  all.push_back(&hopper::kKernel);
   return all;
+}
+
+bool is_gpu_only(std::string_view name) { return name == hopper::kKernel.name; }
+
+const char* gpu_obstacle(std::string_view name) {
+  return is_gpu_only(name) ? hopper::obstacle() : nullptr;
 }
 
 }  // namespace attncheck

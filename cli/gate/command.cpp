@@ -63,7 +63,10 @@ int run(Arguments& arguments, const std::string& command_line) {
   const Baseline baseline = open_baseline(arguments);
   const Plan plan = arguments.plan.plan(arguments.kernel.conditions());
   auto& names = arguments.kernel.names;
-  if (names.empty()) names = default_names(baseline, arguments.kernel.op);
+  if (names.empty()) {
+    names = default_names(baseline, arguments.kernel.op);
+    if (auto here = arguments.kernel.runnable(names); !here.empty()) names = std::move(here);
+  }
   auto kernels = arguments.kernel.kernels();
   if (kernels.empty()) throw UsageError("no kernel computes " + arguments.kernel.op);
   // A mistake in the file shows before any kernel runs.

@@ -18,6 +18,7 @@ class KernelTest : public testing::Test {
 
   void TestBody() override {
     if (on_gpu_ && !gpu_is_installed()) GTEST_SKIP() << "this machine has no GPU";
+    if (const char* why = gpu_obstacle(kernel_)) GTEST_SKIP() << why;
     // The linear family's kernels are many, and share two implementations.
     const bool linear = kernel_.starts_with("recurrent_") || kernel_.starts_with("chunk_");
     const int for_linear = std::min(24, 5 * property_.weight);
@@ -28,7 +29,9 @@ class KernelTest : public testing::Test {
     const auto ran = test::attncheck({"verify", kernel_, "--property", std::string(property_.name),
                                       "--device", on_gpu_ ? "cuda" : "host", "--cases",
                                       std::to_string(cases), "--seed", "1"});
-    EXPECT_EQ(ran.status, 0) << ran;
+    // It refuses every mix of dtypes, so nothing is checked.
+    const bool refuses = kernel_ == "hopper" && property_.name == "mixed_dtype";
+    EXPECT_EQ(ran.status, refuses ? 3 : 0) << ran;
   }
 
  private:
@@ -48,7 +51,7 @@ void register_tests() {
   for (const auto& kernel : bundled_kernel_names()) {
     for (const Property& property : properties()) {
       for (const bool on_gpu : {false, true}) {
-        if (!on_gpu && property.name == "sanitizer") continue;
+        if (!on_gpu && (property.name == "sanitizer" || is_gpu_only(kernel))) continue;
         if (property.name == "dropout" && !takes_dropout(kernel)) continue;
         const std::string name = kernel + "." + std::string(property.name);
         testing::RegisterTest(on_gpu ? "gpu" : "host", name.c_str(), nullptr, nullptr, __FILE__,

@@ -126,6 +126,9 @@ Loaded load_kernel(const std::string& name, const std::string& device) {
   }
   const char* kind = gpu ? "cuda" : "host";
   if (!built_for(kind)) throw EnvironmentError(fmt::format("{} is not built for {}", name, kind));
+  if (const char* why = gpu_obstacle(name)) {
+    throw EnvironmentError(fmt::format("{} cannot run here: {}", name, why));
+  }
   return {
       .kernel = built_for(kind), .device = gpu ? std::move(gpu) : open_host(), .bundled = !plugin};
 }

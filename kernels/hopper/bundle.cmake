@@ -1,0 +1,10 @@
+# wgmma exists on sm_90a alone, so this library ignores CMAKE_CUDA_ARCHITECTURES.
+if(ATTNCHECK_HAVE_CUDA)
+  add_library(attncheck_hopper STATIC hopper/hopper.cu)
+  set_target_properties(attncheck_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(attncheck_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  target_link_libraries(attncheck_hopper PRIVATE CUDA::cudart_static dlpack::dlpack)
+  target_link_libraries(attncheck_kernels PRIVATE attncheck_hopper)
+else()
+  target_sources(attncheck_kernels PRIVATE hopper/absent.cpp)
+endif()
