@@ -11,12 +11,15 @@
 #include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
 #include "kernels/bundled.hpp"
+#include "properties/cache.hpp"
 
 namespace attncheck {
 namespace {
 
 constexpr int64_t kSanitizedCases = 8;
 constexpr int64_t kMostThreads = 1024;
+constexpr double kCacheBytes =
+    1 << 30;  // for given cases, which other kernels and reruns meet again
 
 // A number and one of the units, or nothing.
 std::optional<double> parse_quantity(const std::string& text,
@@ -116,7 +119,8 @@ std::vector<std::string> KernelArguments::runnable(std::vector<std::string> defa
 Conditions KernelArguments::conditions() const {
   Conditions conditions{
       .schedule = uint64_t(schedule),
-      .threads = threads > 0 ? int(std::min(threads, kMostThreads)) : available_threads()};
+      .threads = threads > 0 ? int(std::min(threads, kMostThreads)) : available_threads(),
+      .cache = std::make_shared<Cache>(std::min(kCacheBytes, memory_available() / 16))};
   if (!timeout.empty()) conditions.timeout = parse_seconds("--timeout", timeout);
   return conditions;
 }

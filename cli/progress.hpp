@@ -16,6 +16,7 @@ class ProgressBar {
   void show(double share, const std::string& status);
   // Frees the line for other output.
   void clear();
+  void relabel(const std::string& label) { label_ = label; }
 
  private:
   std::string label_;

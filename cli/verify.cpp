@@ -4,6 +4,8 @@
 #include <fmt/core.h>
 #include <spdlog/spdlog.h>
 
+#include <deque>
+
 #include "cli/arguments.hpp"
 #include "cli/console.hpp"
 #include "cli/progress.hpp"
@@ -26,96 +28,142 @@ struct Arguments {
 
 // A bundled kernel that nobody named is asked only for what it has: its own dtypes, and nothing
 // where the conditions speak of another operator's keys or leave it no case.
-std::optional<Plan> own_plan(const Kernel& kernel, Plan plan, std::string& complaint) {
+std::optional<Plan> own_plan(const Kernel& kernel, Plan plan, Where clauses) {
   const Signature& signature = kernel.op->signature;
-  try {
-    Where clauses = parse_where(signature, plan.where);
-    const bool names_dtypes = std::ranges::count(clauses, "dtype", &Clause::key) > 0;
-    clauses.insert(clauses.end(), kernel.domain.begin(), kernel.domain.end());
-    auto dtypes = names_of(kDTypes);
-    std::erase_if(dtypes, [&](const auto& x) { return !allows(clauses, signature, "dtype", x); });
-    if (names_dtypes && !dtypes.empty()) plan.where += " dtype=" + join(dtypes, ",");
-    if (!draw_cases(kernel, plan, 1).empty()) return plan;
-  } catch (const UsageError& error) {
-    if (complaint.empty()) complaint = error.what();
+  const bool names_dtypes = std::ranges::count(clauses, "dtype", &Clause::key) > 0;
+  clauses.insert(clauses.end(), kernel.domain.begin(), kernel.domain.end());
+  auto dtypes = names_of(kDTypes);
+  std::erase_if(dtypes, [&](const auto& x) { return !allows(clauses, signature, "dtype", x); });
+  if (names_dtypes && !dtypes.empty()) plan.where += " dtype=" + join(dtypes, ",");
+  return can_draw(kernel, plan) ? std::optional(plan) : std::nullopt;
+}
+
+std::vector<Verification> pick_bundled(const std::vector<Kernel>& kernels, const Plan& plan) {
+  std::vector<Verification> picked;
+  std::vector<std::string> complaints;
+  for (const Kernel& kernel : kernels) {
+    Where clauses;
+    try {
+      clauses = parse_where(kernel.op->signature, plan.where);
+    } catch (const UsageError& error) {
+      complaints.emplace_back(error.what());
+      continue;
+    }
+    if (const auto own = own_plan(kernel, plan, clauses)) picked.push_back({kernel, *own});
   }
-  return std::nullopt;
+  if (picked.empty()) {
+    throw UsageError(complaints.empty() || complaints.size() < kernels.size()
+                         ? "no bundled kernel has a case that meets '" + plan.where + "'"
+                         : complaints[0]);
+  }
+  // A look at everything takes a minute or two, and not ten.
+  if (picked.size() > kManyKernels && plan.cases == 0 && plan.seconds == 0) {
+    for (Verification& each : picked) {
+      each.plan.cases = each.kernel.device == "host" ? kBriefHostCases : kBriefGpuCases;
+    }
+  }
+  return picked;
 }
 
 int run(const Arguments& arguments, const std::string& command_line) {
   const Plan plan = arguments.plan.plan(arguments.kernel.conditions());
-  std::vector<Kernel> kernels;
-  std::vector<Plan> plans;
-  std::string complaint;
-  for (const Kernel& kernel : arguments.kernel.kernels()) {
-    if (const auto own =
-            arguments.kernel.names.empty() ? own_plan(kernel, plan, complaint) : plan) {
-      kernels.push_back(kernel);
-      plans.push_back(*own);
-    }
+  const std::vector<Kernel> found = arguments.kernel.kernels();
+  std::vector<Verification> all;
+  if (arguments.kernel.names.empty()) {
+    all = pick_bundled(found, plan);
+  } else {
+    for (const Kernel& kernel : found) all.push_back({kernel, plan});
   }
-  if (kernels.empty()) {
-    throw UsageError(complaint.empty()
-                         ? "no bundled kernel has a case that meets '" + plan.where + "'"
-                         : complaint);
-  }
-  // A look at everything takes a minute or two, and not ten.
-  const bool brief = arguments.kernel.names.empty() && kernels.size() > kManyKernels &&
-                     plan.cases == 0 && plan.seconds == 0;
-  for (size_t i = 0; brief && i < kernels.size(); ++i) {
-    plans[i].cases = kernels[i].device == "host" ? kBriefHostCases : kBriefGpuCases;
-  }
+  std::vector<Kernel> kernels(all.size());
+  std::ranges::transform(all, kernels.begin(), [](const auto& x) { return x.kernel; });
   ResultsFolder folder(arguments.out,
                        {command_line, ATTNCHECK_VERSION, plan.seed, plan.shard, plan.shards,
                         describe_selection(plan)},
                        kernels);
   Verdict verdict = Verdict::passed;
-  for (size_t i = 0; i < kernels.size(); ++i) {
-    verdict = worse(verdict, verify_aloud(kernels[i], plans[i], folder).verdict());
-  }
+  for (const Summary& summary : verify_aloud(all, folder))
+    verdict = worse(verdict, summary.verdict());
   write_reports(folder);
   return static_cast<int>(verdict);
 }
 
-}  // namespace
+// Prints and records what one kernel's run gives.
+class Announcer {
+ public:
+  Announcer(const Verification& verification, ResultsFolder& folder, ProgressBar& bar)
+      : verification_(verification), kernel_(verification.kernel), folder_(folder), bar_(bar) {}
 
-Summary verify_aloud(const Kernel& kernel, const Plan& plan, ResultsFolder& folder,
-                     const Review& review) {
-  spdlog::info("checking {} on {}, seed {}", printable(kernel.name), kernel.place(), plan.seed);
-  ProgressBar bar(kernel.name);
-  int64_t cases = 0;
-  int64_t failed = 0;
-  const auto on_result = [&](const Result& result, double progress) {
-    folder.add(result);
+  Observer observer() {
+    return {.on_start = [this] { start(); },
+            .on_result = [this](const Result& result, double progress) { add(result, progress); },
+            .on_failure = [this](const Failure& failure) { add(failure); },
+            .amend = verification_.review.result,
+            .on_end = [this](Summary& summary) { end(summary); }};
+  }
+
+ private:
+  void start() {
+    spdlog::info("checking {} on {}, seed {}", printable(kernel_.name), kernel_.place(),
+                 verification_.plan.seed);
+    folder_.open();
+  }
+
+  void add(const Result& result, double progress) {
+    folder_.add(result);
     if (spdlog::should_log(spdlog::level::debug)) {
       spdlog::debug("{} {} {}", to_string(result.outcome), result.property, result.c.line());
     }
-    if (result.outcome == Outcome::fail && failed++ == 0) {
-      bar.clear();
+    if (result.outcome == Outcome::fail && failed_++ == 0) {
+      bar_.clear();
       const Finding& finding = result.findings.front();
-      print(fmt::format("{} fails {}; it will be shrunk\n", kernel.name, result.property) +
+      print(fmt::format("{} fails {}; it will be shrunk\n", kernel_.name, result.property) +
             field("case", result.c.line()) +
             field(finding.tensor.empty() ? to_string(finding.symptom) : finding.tensor,
                   finding.message) +
             "\n");
     }
-    bar.show(progress, fmt::format("{} cases, {} failed", ++cases, failed));
-  };
-  const auto on_failure = [&](const Failure& failure) {
-    folder.add(failure);
-    bar.clear();
-    print(format_failure(kernel, failure));
-  };
-  Summary summary = verify(kernel, plan,
-                           {.on_start = [&] { folder.open(); },
-                            .on_result = on_result,
-                            .on_failure = on_failure,
-                            .amend = review.result});
-  review.summary(summary);
-  folder.finish(kernel, summary);
-  bar.clear();
-  print(format_summary(kernel, summary));
-  return summary;
+    bar_.relabel(kernel_.name);
+    bar_.show(progress, fmt::format("{} cases, {} failed", ++cases_, failed_));
+  }
+
+  void add(const Failure& failure) {
+    folder_.add(failure);
+    bar_.clear();
+    print(format_failure(kernel_, failure));
+  }
+
+  void end(Summary& summary) {
+    verification_.review.summary(summary);
+    folder_.finish(kernel_, summary);
+    bar_.clear();
+    print(format_summary(kernel_, summary));
+  }
+
+  const Verification& verification_;
+  const Kernel& kernel_;
+  ResultsFolder& folder_;
+  ProgressBar& bar_;
+  int64_t cases_ = 0;
+  int64_t failed_ = 0;
+};
+
+}  // namespace
+
+std::vector<Summary> verify_aloud(const std::vector<Verification>& all, ResultsFolder& folder) {
+  ProgressBar bar("");
+  std::deque<Announcer> announcers;
+  std::vector<Task> tasks;
+  tasks.reserve(all.size());
+  for (const Verification& each : all) {
+    tasks.push_back(
+        {each.kernel, each.plan, announcers.emplace_back(each, folder, bar).observer()});
+  }
+  return verify(tasks);
+}
+
+Summary verify_aloud(const Kernel& kernel, const Plan& plan, ResultsFolder& folder,
+                     const Review& review) {
+  return verify_aloud({{kernel, plan, review}}, folder)[0];
 }
 
 Command verify_command() {

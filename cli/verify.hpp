@@ -12,7 +12,14 @@ struct Review {
   std::function<void(Summary&)> summary = [](Summary&) {};
 };
 
-// Shows progress, prints each failure and the kernel's verdict, and records every result.
+struct Verification {
+  const Kernel& kernel;
+  Plan plan;
+  Review review;
+};
+
+// Shows progress, prints each failure and each kernel's verdict, and records every result.
+std::vector<Summary> verify_aloud(const std::vector<Verification>& all, ResultsFolder& folder);
 Summary verify_aloud(const Kernel& kernel, const Plan& plan, ResultsFolder& folder,
                      const Review& review = {});
 

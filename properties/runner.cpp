@@ -1,33 +1,34 @@
-// Draws and checks the cases of one kernel on several threads.
+// Checks the cases of one kernel, or of several side by side, on several threads.
 #include "properties/runner.hpp"
-
-#include <fmt/core.h>
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <deque>
 
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
+#include "properties/cache.hpp"
 #include "properties/causes.hpp"
+#include "properties/deal.hpp"
 
 namespace attncheck {
 namespace {
 
-constexpr int64_t kHostCases = 500;
-constexpr int64_t kGpuCases = 2000;
-constexpr size_t kMostCauses = 4;  // that are shrunk; the rest stay in the results
+using Clock = std::chrono::steady_clock;
 
-struct Job {
-  const Property* property;
-  int64_t index;  // among the cases of that property
-};
+constexpr size_t kMostCauses = 4;    // that are shrunk; the rest stay in the results
+constexpr size_t kMostTogether = 8;  // kernels, each of which keeps a worker on the device
 
-struct Finished {
-  std::optional<Result> result;
-  std::shared_ptr<History> history;
-};
+// A case gets a thread for each so many bytes, or so much Operator::work. Otherwise the few largest
+// would still run long after all others had ended.
+constexpr double kBytesPerThread = 64 << 20;
+constexpr double kWorkPerThread = 5e7;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
 
 // Failures that look alike, before they are shrunk.
 struct Group {
@@ -36,169 +37,86 @@ struct Group {
   int64_t cases = 1;
 };
 
+// One kernel's results so far.
 class Run {
  public:
-  Run(const Kernel& kernel, const Plan& plan, const Observer& observer)
-      : plan_(plan),
-        observer_(observer),
-        setting_{.kernel = kernel,
-                 .conditions = plan.conditions,
-                 .where = parse_where(kernel.op->signature, plan.where),
-                 .shrink_seconds = plan.shrink_seconds},
-        pool_(kernel.command, std::min(kernel.max_workers, plan.conditions.threads)),
-        cases_(plan.cases > 0            ? plan.cases
-               : plan.seconds > 0        ? INT64_MAX / 2
-               : kernel.device == "host" ? kHostCases
-                                         : kGpuCases) {
-    plan_rotation();
+  explicit Run(const Task& task)
+      : kernel(task.kernel),
+        plan(task.plan),
+        observer(task.observer),
+        deal(kernel, plan),
+        next(plan.shard) {}
+
+  const Kernel& kernel;
+  const Plan& plan;
+  const Observer& observer;
+  const Deal deal;
+  std::unique_ptr<WorkerPool> pool;
+  int64_t next;        // the index of the first case that no thread has taken
+  bool late = false;   // its time is up
+  double busy = 0;     // seconds that threads have spent on it
+  double seconds = 0;  // its part of the wall time, once its cases have ended
+  std::atomic<bool> stopped = false;
+
+  [[nodiscard]] bool has_next() const {
+    return !stopped && next < (late ? std::ssize(plan.given) : deal.end());
   }
 
-  Summary run() && {
-    observer_.on_start();
-    parallel_for(plan_.conditions.threads, plan_.conditions.threads, [&](int64_t) {
-      try {
-        work();
-      } catch (...) {
-        stopped_ = true;
-        throw;
-      }
-    });
-    report_failures();
-    note_omissions();
-    summary_.seconds = elapsed();
-    return std::move(summary_);
-  }
-
-  [[nodiscard]] std::vector<GivenCase> draw(int64_t count) const {
-    std::vector<GivenCase> drawn;
-    for (int64_t i = 0; i < count && !rotation_.empty(); ++i) {
-      const auto [property, c] = case_at(std::ssize(plan_.given) + plan_.sanitized_cases + i);
-      if (c) drawn.push_back({property, *c});
-    }
-    return drawn;
-  }
-
- private:
-  [[nodiscard]] double elapsed() const {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-  }
-
-  // Each property takes as many turns in the rotation as its weight, and all take one early.
-  void plan_rotation() {
-    const Kernel& kernel = setting_.kernel;
-    const auto can_draw = [&](const Property& property) {
-      return generate({.op = kernel.op, .has_backward = true}, property, setting_.where, 0, 0)
-          .has_value();
-    };
-    if (std::ranges::none_of(properties(), can_draw)) {
-      throw UsageError(
-          fmt::format("no case of {} meets '{}'", kernel.op->signature.name, plan_.where));
-    }
-    for (const auto& name : plan_.properties) find_property(name);
-    for (const Property& property : properties()) {
-      const bool named = std::ranges::count(plan_.properties, property.name) > 0;
-      if (!named && (!plan_.properties.empty() || property.weight == 0)) continue;
-      if (const auto first = generate(kernel, property, setting_.where, plan_.seed, 0)) {
-        require_memory(*first);
-        for (int turn = 0; turn < std::max(property.weight, 1); ++turn)
-          rotation_.push_back({&property, turn});
-      } else {
-        summary_.inapplicable.emplace_back(property.name);
-      }
-    }
-    std::ranges::sort(rotation_, {}, [](const Job& j) { return std::pair(j.index, j.property); });
-    if (rotation_.empty() || plan_.only_given) cases_ = 0;
-  }
-
-  [[nodiscard]] Job job(int64_t index) const {
-    if (index < plan_.sanitized_cases) return {&find_property("sanitizer"), index};
-    const auto [round, turn] = std::div(index - plan_.sanitized_cases, std::ssize(rotation_));
-    const auto [property, first] = rotation_[turn];
-    return {property, first + round * std::max(property->weight, 1)};
-  }
-
-  [[nodiscard]] std::pair<const Property*, std::optional<Case>> case_at(int64_t index) const {
-    if (index < std::ssize(plan_.given)) return {plan_.given[index].property, plan_.given[index].c};
-    const auto [property, own_index] = job(index - std::ssize(plan_.given));
-    return {property, generate(setting_.kernel, *property, setting_.where, plan_.seed, own_index)};
-  }
-
-  Finished check_case(int64_t index) {
-    const auto [property, c] = case_at(index);
-    if (!c) return {};
-    Conditions conditions = plan_.conditions;
-    conditions.threads = 1;
-    Trial trial(setting_.kernel, pool_, *c, conditions);
-    trial.result.index = index;
-    if (memory_needed(*c) * plan_.conditions.threads <= memory_available()) {
-      return {.result = check(*property, trial), .history = trial.history};
-    }
-    const std::lock_guard one_at_a_time(large_case_);
-    if (memory_needed(*c) > memory_available()) return {};
-    return {.result = check(*property, trial), .history = trial.history};
-  }
-
-  void work() {
-    const int64_t end = cases_ + plan_.sanitized_cases + std::ssize(plan_.given);
-    while (!stopped_) {
-      const bool late = plan_.seconds > 0 && elapsed() >= plan_.seconds;
-      if (late && plan_.shard + next_ * plan_.shards >= std::ssize(plan_.given)) return;
-      const int64_t position = next_++;
-      const int64_t index = plan_.shard + position * plan_.shards;
-      if (index >= end) return;
-      Finished finished = check_case(index);
-      const std::lock_guard lock(mutex_);
-      waiting_.emplace(position, std::move(finished));
-      for (; !stopped_ && waiting_.contains(delivered_); ++delivered_) {
-        const double share = double((delivered_ + 1) * plan_.shards) / double(end);
-        deliver(std::move(waiting_.extract(delivered_).mapped()),
-                std::max(share, plan_.seconds > 0 ? elapsed() / plan_.seconds : 0));
-      }
-    }
-  }
-
-  void deliver(Finished finished, double progress) {
-    if (!finished.result) return;
-    observer_.amend(*finished.result);
-    const Result& result = *finished.result;
+  void deliver(Result result, std::shared_ptr<History> history, double elapsed) {
+    const double progress = std::max(double(result.index + plan.shards) / double(deal.end()),
+                                     plan.seconds > 0 ? elapsed / plan.seconds : 0);
+    observer.amend(result);
     summary_.add(result);
-    observer_.on_result(result, std::min(progress, 1.0));
+    observer.on_result(result, std::min(progress, 1.0));
     if (result.outcome != Outcome::fail) return;
     // Each further hang would cost a whole timeout.
-    stopped_ =
-        summary_.cases.failed >= plan_.max_failures || result.findings[0].symptom == Symptom::hang;
+    stopped =
+        summary_.cases.failed >= plan.max_failures || result.findings[0].symptom == Symptom::hang;
     const auto group =
         std::ranges::find_if(groups_, [&](const Group& g) { return look_alike(g.first, result); });
     if (group != groups_.end()) {
       ++group->cases;
     } else {
-      groups_.push_back({.first = result, .history = std::move(finished.history)});
+      groups_.push_back({.first = std::move(result), .history = std::move(history)});
     }
   }
 
+  Summary conclude() {
+    const auto start = Clock::now();
+    summary_.inapplicable = deal.inapplicable;
+    report_failures();
+    note_omissions();
+    summary_.seconds = seconds + seconds_since(start);
+    observer.on_end(summary_);
+    return std::move(summary_);
+  }
+
+ private:
   // What the conditions ask for by name must have been compared.
   void note_omissions() {
-    const Signature& signature = setting_.kernel.op->signature;
+    const Signature& signature = kernel.op->signature;
     const auto allowed = [&](const std::string& key, const std::string& value) {
-      return allows(setting_.where, signature, key, value);
+      return allows(deal.where, signature, key, value);
     };
     Asked& asked = summary_.asked;
-    asked = {.properties = plan_.properties, .gradients = !allowed("grad", "none")};
-    if (plan_.sanitized_cases > 0) asked.properties.emplace_back("sanitizer");
+    asked = {.properties = plan.properties, .gradients = !allowed("grad", "none")};
+    if (plan.sanitized_cases > 0) asked.properties.emplace_back("sanitizer");
     const bool names_dtypes = std::ranges::any_of(
-        setting_.where, [](const Clause& x) { return x.key == "dtype" && x.relation == "="; });
+        deal.where, [](const Clause& x) { return x.key == "dtype" && x.relation == "="; });
     for (const auto& name : names_of(kDTypes)) {
       if (names_dtypes && allowed("dtype", name)) asked.dtypes.push_back(name);
     }
     // Another shard may hold it: `report` judges them together.
-    if (plan_.shards == 1) summary_.hold_to_asked(signature);
+    if (plan.shards == 1) summary_.hold_to_asked(signature);
   }
 
   void report_failures() {
+    Setting setting{kernel, plan.conditions, deal.where, plan.shrink_seconds};
+    setting.conditions.cache = nullptr;  // shrinking would fill it with cases that never return
     auto& failures = summary_.failures;
     for (const Group& group : groups_) {
       if (failures.size() == kMostCauses) break;
-      Failure failure = triage(setting_, group.first, group.history.get());
+      Failure failure = triage(setting, group.first, group.history.get());
       failure.cases = group.cases;
       const auto same = std::ranges::find_if(
           failures, [&](const Failure& f) { return have_one_cause(f, failure); });
@@ -208,49 +126,176 @@ class Run {
         failures.push_back(std::move(failure));
       }
     }
-    for (const Failure& failure : failures) observer_.on_failure(failure);
+    for (const Failure& failure : failures) observer.on_failure(failure);
   }
 
-  const Plan& plan_;
-  const Observer& observer_;
-  Setting setting_;
-  WorkerPool pool_;
-  int64_t cases_;
-  std::vector<Job> rotation_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  std::atomic<int64_t> next_ = 0;
-  std::atomic<bool> stopped_ = false;
-  std::mutex large_case_;
-
-  std::mutex mutex_;  // guards the rest
-  std::map<int64_t, Finished> waiting_;
-  int64_t delivered_ = 0;
   std::vector<Group> groups_;
   Summary summary_;
 };
 
+// One case of one kernel.
+struct Job {
+  Run* run;
+  int64_t index;
+  std::optional<GivenCase> given;
+  std::optional<Result> result;
+  std::shared_ptr<History> history;
+  double seconds = 0;
+};
+
+// Takes kernels through their cases in steps. A step is one turn of each, and falls to one thread,
+// which holds a case's inputs and reference just until the last kernel has used them.
+class Lockstep {
+ public:
+  explicit Lockstep(const std::vector<Run*>& runs)
+      : runs_(runs), threads_(runs[0]->plan.conditions.threads) {}
+
+  void run() {
+    const bool on_host = runs_[0]->kernel.device == "host";
+    for (Run* run : runs_) {
+      // Together they take no more of a GPU than one alone, as far as they can.
+      const int workers = run->kernel.max_workers / (on_host ? 1 : int(runs_.size()));
+      run->pool =
+          std::make_unique<WorkerPool>(run->kernel.command, std::clamp(workers, 1, threads_));
+      run->observer.on_start();
+    }
+    // A thread that waits for the GPU leaves its core to another.
+    lanes_ = on_host ? threads_ : threads_ + threads_ / 2;
+    parallel_for(lanes_, lanes_, [&](int64_t) {
+      try {
+        while (step()) {
+        }
+      } catch (...) {
+        for (Run* run : runs_) run->stopped = true;
+        throw;
+      }
+    });
+    for (Run* run : runs_) run->seconds = seconds(*run);
+    parallel_for(std::ssize(runs_), lanes_, [&](int64_t i) { runs_[i]->pool.reset(); });
+  }
+
+ private:
+  // Its part of the time since the start.
+  [[nodiscard]] double seconds(const Run& run) const {
+    return seconds_since(start_) * (busy_ > 0 ? run.busy / busy_ : 1.0 / double(runs_.size()));
+  }
+
+  std::vector<Job> take_jobs() {
+    std::optional<Turn> first;
+    for (Run* run : runs_) {
+      run->late |= run->plan.seconds > 0 && seconds(*run) >= run->plan.seconds;
+      if (!run->has_next()) continue;
+      const Turn turn = run->deal.turn(run->next);
+      first = std::min(first.value_or(turn), turn);
+    }
+    std::vector<Job> jobs;
+    for (Run* run : runs_) {
+      if (!run->has_next() || run->deal.turn(run->next) != first) continue;
+      jobs.push_back({.run = run, .index = run->next});
+      run->next += run->plan.shards;
+    }
+    return jobs;
+  }
+
+  // Of jobs that have one case.
+  void check_jobs(const Case& c, const std::vector<Job*>& jobs) {
+    const double bytes = memory_needed(c);
+    if (bytes > memory_) return;
+    std::unique_lock one_at_a_time(large_case_, std::defer_lock);
+    if (bytes * lanes_ > memory_) one_at_a_time.lock();
+    const double wanted =
+        std::max(bytes / kBytesPerThread, operator_of(c).work(c) / kWorkPerThread);
+    std::unique_ptr<Trial> holder;  // of what the next kernel can share
+    for (Job* job : jobs) {
+      Run& run = *job->run;
+      if (run.stopped) continue;
+      const auto start = Clock::now();
+      Conditions conditions = run.plan.conditions;
+      conditions.threads = int(std::min<double>(1 + wanted, threads_));
+      // A drawn case does not come back, so there is no use in keeping it.
+      if (!conditions.cache || job->index >= std::ssize(run.plan.given)) conditions.cache = cache_;
+      auto trial = std::make_unique<Trial>(run.kernel, *run.pool, c, conditions);
+      trial->result.index = job->index;
+      job->result = check(*job->given->property, *trial);
+      job->history = trial->history;
+      job->seconds = seconds_since(start);
+      if (!holder || !trial->result.tensors.empty()) holder = std::move(trial);
+    }
+  }
+
+  bool step() {
+    std::unique_lock lock(mutex_);
+    std::vector<Job> jobs = take_jobs();
+    if (jobs.empty()) return false;
+    const int64_t position = taken_++;
+    lock.unlock();
+
+    std::map<decltype(Case::keys), std::vector<Job*>> by_case;
+    for (Job& job : jobs) {
+      job.given = job.run->deal.at(job.index);
+      if (job.given) by_case[job.given->c.keys].push_back(&job);
+    }
+    for (const auto& [keys, same] : by_case) check_jobs(same[0]->given->c, same);
+
+    lock.lock();
+    for (const Job& job : jobs) {
+      job.run->busy += job.seconds;
+      busy_ += job.seconds;
+    }
+    waiting_.emplace(position, std::move(jobs));
+    for (; waiting_.contains(delivered_); waiting_.erase(delivered_++)) {
+      for (Job& job : waiting_.at(delivered_)) {
+        if (!job.result || job.run->stopped) continue;
+        job.run->deliver(*std::exchange(job.result, {}), std::move(job.history), seconds(*job.run));
+      }
+    }
+    return true;
+  }
+
+  const std::vector<Run*>& runs_;
+  const int threads_;
+  int lanes_ = 1;
+  const double memory_ = memory_available();
+  const Clock::time_point start_ = Clock::now();
+  const std::shared_ptr<Cache> cache_ = std::make_shared<Cache>();
+  std::mutex large_case_;
+
+  std::mutex mutex_;  // guards the rest, and the runs
+  int64_t taken_ = 0;
+  int64_t delivered_ = 0;
+  std::map<int64_t, std::vector<Job>> waiting_;
+  double busy_ = 0;
+};
+
+bool can_share(const Kernel& a, const Kernel& b) {
+  return a.op == b.op && a.device == b.device &&
+         parse_profile(a.profile) == parse_profile(b.profile);
+}
+
 }  // namespace
 
+std::vector<Summary> verify(const std::vector<Task>& tasks) {
+  std::deque<Run> runs;
+  std::vector<std::vector<Run*>> parties;
+  for (const Task& task : tasks) {
+    auto party = std::ranges::find_if(parties, [&](const auto& x) {
+      return x.size() < kMostTogether && can_share(x[0]->kernel, task.kernel);
+    });
+    (party != parties.end() ? *party : parties.emplace_back()).push_back(&runs.emplace_back(task));
+  }
+  std::map<const Run*, Summary> ended;
+  for (const auto& party : parties) {
+    Lockstep(party).run();
+    for (Run* run : party) ended[run] = run->conclude();
+  }
+  std::vector<Summary> summaries;
+  summaries.reserve(runs.size());
+  for (const Run& run : runs) summaries.push_back(std::move(ended.at(&run)));
+  return summaries;
+}
+
 Summary verify(const Kernel& kernel, const Plan& plan, const Observer& observer) {
-  return Run(kernel, plan, observer).run();
-}
-
-std::vector<GivenCase> draw_cases(const Kernel& kernel, const Plan& plan, int64_t count) {
-  return Run(kernel, plan, {}).draw(count);
-}
-
-std::string describe_selection(const Plan& plan) {
-  return fmt::format("properties={} cases={} seconds={} sanitized={} where={}",
-                     join(plan.properties, ","), plan.cases, plan.seconds, plan.sanitized_cases,
-                     join(split(plan.where), " "));
-}
-
-void require_memory(const Case& c) {
-  if (memory_needed(c) <= memory_available()) return;
-  throw UsageError(
-      fmt::format("the case is too large for memory: checking '{}' takes about {:.1f} GiB, and "
-                  "this machine has {:.1f}",
-                  c.line(), memory_needed(c) / 0x1p30, memory_available() / 0x1p30));
+  return verify({{kernel, plan, observer}})[0];
 }
 
 }  // namespace attncheck

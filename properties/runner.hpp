@@ -1,5 +1,5 @@
-// Draws and checks the cases of one kernel on several threads. Results come out in the order of
-// their cases, whatever the number of threads.
+// Draws and checks the cases of kernels on several threads. Results come out in the order of their
+// cases, whatever the number of threads.
 #pragma once
 
 #include <functional>
@@ -43,10 +43,24 @@ struct Observer {
   std::function<void(const Failure&)> on_failure = [](const Failure&) {};
   // May change a result before it counts, as to make a failure a known one.
   std::function<void(Result&)> amend = [](Result&) {};
+  std::function<void(Summary&)> on_end = [](Summary&) {};  // may add to it
 };
 
 // Throws UsageError where no case of the operator meets `where`, or one is too large.
 Summary verify(const Kernel& kernel, const Plan& plan, const Observer& observer = {});
+
+struct Task {
+  const Kernel& kernel;
+  Plan plan;
+  Observer observer;
+};
+
+// Each gets the results that it would get alone. Kernels of one operator, device and profile run
+// side by side, and share the inputs and the reference of each case that they have in common.
+std::vector<Summary> verify(const std::vector<Task>& tasks);
+
+// Whether the plan has a case for the kernel. Throws UsageError for conditions that do not parse.
+bool can_draw(const Kernel& kernel, const Plan& plan);
 
 // The first cases that `verify` would draw, without running them.
 std::vector<GivenCase> draw_cases(const Kernel& kernel, const Plan& plan, int64_t count);

@@ -9,8 +9,8 @@
 #include <deque>
 #include <nlohmann/json.hpp>
 
-#include "fixtures/inputs.hpp"
 #include "fixtures/text.hpp"
+#include "properties/cache.hpp"
 #include "properties/randomness.hpp"
 
 namespace attncheck {
@@ -48,12 +48,14 @@ Trial::Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Condit
       conditions(conditions),
       result{.kernel = kernel.name, .device = kernel.device, .c = this->c},
       pool_(pool),
-      given_(given) {}
+      given_(given),
+      cache_(conditions.cache && given == nullptr ? conditions.cache : std::make_shared<Cache>()) {}
 
 const Arrays& Trial::inputs() {
-  if (given_ != nullptr && !inputs_) return *given_;
-  if (!inputs_) inputs_ = make_inputs(c, conditions.threads);
-  return *inputs_;
+  if (observed_) return *observed_;
+  if (given_ != nullptr) return *given_;
+  if (!drawn_) drawn_ = cache_->inputs(c, conditions.threads);
+  return *drawn_;
 }
 
 const Expectations& Trial::expected() {
@@ -64,10 +66,11 @@ const Expectations& Trial::expected() {
             judge_mask(observed->name, c.axes(*observed), mask, c.real(observed->needs[0]))) {
       object(std::move(*finding));
     }
-    if (!inputs_) inputs_ = inputs();
-    (*inputs_)[observed->name] = std::move(mask);
+    Arrays all = inputs();
+    all[observed->name] = std::move(mask);
+    observed_ = std::move(all);
   }
-  expected_ = kernel.op->evaluate(c, inputs(), numerics_for(c, kernel.profile), conditions.threads);
+  expected_ = cache_->expected(kernel, c, inputs(), conditions.threads);
   return *expected_;
 }
 

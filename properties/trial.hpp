@@ -8,10 +8,13 @@
 
 namespace attncheck {
 
+class Cache;
+
 struct Conditions {
   uint64_t schedule = 0;  // added to the case's seed to seed the host executor
   double timeout = 20;    // seconds for a small case; a large one gets more
   int threads = 1;
+  std::shared_ptr<Cache> cache;  // null: nothing is shared with other trials
 };
 
 class Trial {
@@ -59,8 +62,10 @@ class Trial {
 
   WorkerPool& pool_;
   const Arrays* given_;
-  std::optional<Arrays> inputs_;
-  std::optional<Expectations> expected_;
+  std::shared_ptr<Cache> cache_;
+  std::shared_ptr<const Arrays> drawn_;
+  std::optional<Arrays> observed_;  // the inputs, with what was observed
+  std::shared_ptr<const Expectations> expected_;
 };
 
 // How many elements differ in their bits, and the first of them. NaNs count as equal.

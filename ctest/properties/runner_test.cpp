@@ -1,0 +1,226 @@
+// What kernels share in a run, and that neither sharing nor shards change a result.
+#include "properties/runner.hpp"
+
+#include <gmock/gmock.h>
+
+#include <atomic>
+#include <set>
+
+#include "ctest/support/command.hpp"
+#include "fixtures/text.hpp"
+#include "properties/cache.hpp"
+#include "properties/results_file.hpp"
+
+namespace attncheck::test {
+namespace {
+
+std::atomic<int> evaluations = 0;
+
+const Operator& counting_operator() {
+  static const Operator op = [] {
+    Operator copy = find_operator("softmax_attention");
+    copy.evaluate = [](const Case& c, const Arrays& inputs, const Numerics& numerics, int threads) {
+      ++evaluations;
+      return operator_of(c).evaluate(c, inputs, numerics, threads);
+    };
+    return copy;
+  }();
+  return op;
+}
+
+Kernel load(const std::string& name) {
+  Kernel kernel = find_kernels({.name = name, .executable = executable(), .device = "host"}).at(0);
+  kernel.op = &counting_operator();
+  return kernel;
+}
+
+Case small_case(const std::string& keys) {
+  return parse_case(counting_operator().signature, split("tq=9 tk=20 d=16 " + keys));
+}
+
+Plan small_plan() {
+  return {.where = "b<=2 hq<=2 tq<20 tk<40 d<=32 dv<=32",
+          .cases = 48,
+          .shrink_seconds = 0,
+          .conditions = {.threads = 3}};
+}
+
+// Only a run's first failure is stored with its heat maps.
+std::string without_heat(std::string line) {
+  for (size_t at = 0; (at = line.find("\"heat\":")) != std::string::npos;) {
+    line.erase(at, line.find("]]", at) + 3 - at);
+  }
+  return line;
+}
+
+struct Record {
+  std::map<std::string, std::map<int64_t, std::string>> lines;  // by kernel and index
+  std::set<std::string> compared;                               // case lines
+  std::set<std::string> properties;
+  int evaluations = 0;
+};
+
+Record run(const std::vector<Kernel>& kernels, const Plan& plan) {
+  const Scratch scratch;
+  ResultsFolder folder(scratch / "out", {}, kernels);
+  folder.open();
+  Record record;
+  std::vector<std::string*> places;
+  const auto add = [&](const Result& result, double /*progress*/) {
+    folder.add(result);
+    places.push_back(&record.lines[result.kernel][result.index]);
+    if (!result.tensors.empty()) record.compared.insert(result.c.line());
+    record.properties.insert(result.property);
+  };
+  std::vector<Task> tasks;
+  tasks.reserve(kernels.size());
+  for (const Kernel& kernel : kernels) tasks.push_back({kernel, plan, {.on_result = add}});
+  evaluations = 0;
+  verify(tasks);
+  record.evaluations = evaluations;
+  const auto lines = read_lines(scratch / "out/results.jsonl");
+  for (size_t i = 0; i < places.size(); ++i) *places[i] = without_heat(lines.at(i));
+  return record;
+}
+
+TEST(Sharing, KernelsOfOneProfileHaveOneReferenceAndTheirOwnResults) {
+  const std::vector kernels{load("flash"), load("plain"), load("flash_deterministic")};
+  const Record together = run(kernels, small_plan());
+  std::vector<int> alone;
+  for (const Kernel& kernel : kernels) {
+    const Record own = run({kernel}, small_plan());
+    EXPECT_EQ(own.properties.size(), properties().size() - 1);
+    EXPECT_EQ(own.evaluations, own.compared.size()) << "once, whatever the property";
+    EXPECT_EQ(together.lines.at(kernel.name), own.lines.at(kernel.name));
+    alone.push_back(own.evaluations);
+  }
+  EXPECT_GT(alone[2], 40);
+  EXPECT_EQ(together.evaluations, alone[0] + alone[1]);
+}
+
+TEST(Sharing, KernelsStayInStepWhereAPropertyDoesNotApply) {
+  std::vector kernels{load("flash"), load("flash_deterministic")};
+  kernels[1].domain.push_back(parse_where(kernels[1].op->signature, "dropout=0").at(0));
+  const Record together = run(kernels, small_plan());
+  EXPECT_EQ(together.evaluations, together.compared.size());
+  EXPECT_LT(together.evaluations, 80);
+}
+
+TEST(Sharing, AKernelThatStopsDoesNotStopAnother) {
+  const std::vector kernels{load(BROKEN_KERNELS ":drops_last_key"), load(ROUNDING_KERNELS ":fp32")};
+  Plan plan = small_plan();
+  plan.max_failures = 2;
+  const Record together = run(kernels, plan);
+  EXPECT_LT(together.lines.at(kernels[0].name).size(), 10);
+  EXPECT_EQ(together.lines.at(kernels[1].name).size(), plan.cases);
+  for (const Kernel& kernel : kernels) {
+    EXPECT_EQ(together.lines.at(kernel.name), run({kernel}, plan).lines.at(kernel.name));
+  }
+}
+
+TEST(Sharing, AGivenCaseServesEveryPropertyAndALaterRun) {
+  Plan plan{.conditions = {.threads = 2, .cache = std::make_shared<Cache>(1e8)},
+            .only_given = true};
+  for (const char* name : {"accuracy", "determinism", "memory", "invariance"}) {
+    plan.given.push_back({&find_property(name), small_case("b=2")});
+  }
+  EXPECT_EQ(run({load("flash")}, plan).evaluations, 1);
+  EXPECT_EQ(run({load("flash_deterministic")}, plan).evaluations, 0);
+  EXPECT_EQ(run({load("plain")}, plan).evaluations, 1);
+}
+
+TEST(Cache, HoldsNoMoreThanItsRoom) {
+  Cache cache(4e6);
+  std::vector<std::weak_ptr<const Arrays>> all;
+  all.reserve(30);
+  for (int seed = 0; seed < 30; ++seed) {
+    all.emplace_back(cache.inputs(small_case("hq=64").with("seed", seed), 1));
+  }
+  double bytes = 0;
+  for (const auto& each : all) {
+    if (const auto inputs = each.lock()) {
+      for (const auto& [name, array] : *inputs) bytes += 8 * double(array.size());
+    }
+  }
+  EXPECT_FALSE(all.back().expired());
+  EXPECT_LE(bytes, 4e6);
+}
+
+TEST(Cache, TellsDropoutMasksApart) {
+  Cache cache;
+  const Kernel kernel{.op = &counting_operator()};
+  const Case c = small_case("dropout=0.5");
+  Arrays inputs = *cache.inputs(c, 1);
+  inputs["keep"] = Array(c.shape(c.operand("keep")), 1);
+  const auto first = cache.expected(kernel, c, inputs, 1);
+  EXPECT_EQ(cache.expected(kernel, c, inputs, 1), first);
+  inputs["keep"].values.back() = 0;
+  EXPECT_NE(cache.expected(kernel, c, inputs, 1)->at("o").value.values,
+            first->at("o").value.values);
+}
+
+std::map<int64_t, std::string> run_shards(const Kernel& kernel, Plan plan, int64_t shards) {
+  std::map<int64_t, std::string> merged;
+  plan.shards = shards;
+  for (plan.shard = 0; plan.shard < shards; ++plan.shard) {
+    Record record = run({kernel}, plan);
+    for (const auto& [index, line] : record.lines[kernel.name]) {
+      EXPECT_EQ(index % shards, plan.shard);
+      merged[index] = line;
+    }
+  }
+  return merged;
+}
+
+TEST(Shards, SplitGivenSanitizedAndDrawnCasesAlike) {
+  // A stand-in for the tool, which runs the worker and finds nothing.
+  const Scratch scratch;
+  const std::string tool = scratch.write("compute-sanitizer", R"(#!/bin/sh
+while [ "$2" != worker ]; do shift; done
+"$@"
+echo '========= ERROR SUMMARY: 0 errors'
+)");
+  std::filesystem::permissions(tool, std::filesystem::perms::owner_all);
+  setenv("PATH", (scratch / "" + ":" + std::getenv("PATH")).c_str(), 1);
+  Kernel kernel = load(ROUNDING_KERNELS ":fp32");
+  kernel.device = "cuda";
+  Plan plan = small_plan();
+  plan.sanitized_cases = 2;
+  for (const char* keys : {"b=2", "hq=2"}) {
+    plan.given.push_back({&find_property("memory"), small_case(keys)});
+  }
+  const Record whole = run({kernel}, plan);
+  EXPECT_EQ(whole.lines.at(kernel.name).size(), 52);
+  EXPECT_TRUE(whole.properties.contains("sanitizer"));
+  EXPECT_EQ(run_shards(kernel, plan, 3), whole.lines.at(kernel.name));
+}
+
+TEST(Shards, OfAFailingKernelHoldTheWholeRunAndGoOnToTheirOwnLimit) {
+  const Kernel kernel = load(BROKEN_KERNELS ":reports_an_error");
+  Plan plan = small_plan();
+  plan.max_failures = plan.cases;
+  const auto whole = run({kernel}, plan).lines.at(kernel.name);
+  EXPECT_EQ(run_shards(kernel, plan, 3), whole);
+
+  plan.max_failures = 3;
+  const auto stopped = run({kernel}, plan).lines.at(kernel.name);
+  const auto merged = run_shards(kernel, plan, 3);
+  EXPECT_LT(stopped.size(), merged.size());
+  EXPECT_TRUE(std::ranges::includes(merged, stopped));
+  EXPECT_TRUE(std::ranges::includes(whole, merged));
+}
+
+TEST(Shards, WithATimeEachGoesAsFarAsItGetsInTheSameSequence) {
+  const Kernel kernel = load(ROUNDING_KERNELS ":fp32");
+  Plan plan = small_plan();
+  plan.cases = 0;
+  plan.seconds = 0.1;
+  const auto merged = run_shards(kernel, plan, 2);
+  ASSERT_FALSE(merged.empty());
+  plan.cases = merged.rbegin()->first + 1;
+  plan.seconds = 0;
+  EXPECT_TRUE(std::ranges::includes(run({kernel}, plan).lines.at(kernel.name), merged));
+}
+
+}  // namespace
+}  // namespace attncheck::test
