@@ -57,7 +57,7 @@ std::string other_value(Draw& draw, const Case& c, const Option& option) {
     const int64_t edge = 64 * draw.between(1, std::max<int64_t>(tokens / 64, 1));
     if (tokens > edge + 2) return std::to_string(tokens - edge - draw.pick({0, 1, 1, 2}));
   }
-  return draw.pick(std::span(option.choices).subspan(1));
+  return draw.alternative(option);
 }
 
 // None of the kernel's opt-in options, a few, or about half of them.
@@ -140,13 +140,20 @@ std::vector<const Operand*> Draw::placed_operands(const Case& c) const {
   return operands;
 }
 
-const Operand* Draw::optional_input(Case& c) {
+bool Draw::has(Axis axis) const { return !dimensions_along(signature, {axis}).empty(); }
+
+std::vector<const Operand*> Draw::optional_inputs() const {
   std::vector<const Operand*> inputs;
   for (const Operand& x : signature.operands) {
     if (x.role == Role::parameter && !x.needs.empty() && contains(kernel.options, x.needs[0])) {
       inputs.push_back(&x);
     }
   }
+  return inputs;
+}
+
+const Operand* Draw::optional_input(Case& c) {
+  const auto inputs = optional_inputs();
   if (inputs.empty() || attempt >= 10 || one_in(2)) return nullptr;
   const Operand* input = pick(inputs);
   c.keys[input->needs[0]] =

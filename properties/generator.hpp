@@ -45,7 +45,14 @@ class Draw {
   // The tensors whose place in memory the caller of this kernel decides.
   [[nodiscard]] std::vector<const Operand*> placed_operands(const Case& c) const;
   const Operand& placed_operand(const Case& c) { return *pick(placed_operands(c)); }
-  // Now and then switches on an optional input that the kernel takes, and returns it; else null.
+  [[nodiscard]] bool has(Axis axis) const;
+  // One of an option's usual values, but not its default.
+  std::string alternative(const Option& option) {
+    return pick(std::span(option.choices).subspan(1));
+  }
+  // The optional inputs that the kernel takes.
+  [[nodiscard]] std::vector<const Operand*> optional_inputs() const;
+  // Now and then switches one of them on, and returns it; else null.
   const Operand* optional_input(Case& c);
   // Dimensions, dtype, options, gradients, inputs and seed. It may hold keys that `settled` prunes.
   Case any_case();

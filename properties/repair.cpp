@@ -88,9 +88,7 @@ bool meet_needs(Case& c, const Clause& clause, Draw& draw) {
   if (c.meets(needs) || clause.holds(c.without(clause.key))) return false;
   const auto need = split(draw.pick(needs), "=");
   c.keys[need[0]] =
-      need.size() > 1
-          ? need[1]
-          : draw.pick(std::span(find_named(signature.options, "", need[0]).choices).subspan(1));
+      need.size() > 1 ? need[1] : draw.alternative(find_named(signature.options, "", need[0]));
   return true;
 }
 

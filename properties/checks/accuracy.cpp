@@ -51,10 +51,9 @@ Case few_steps(Draw& draw, int64_t turn) {
   draw.budget *= 4;
   Case c = draw.plain_case(kind == three_tokens ? 3 : 1, 16).with("dtype", "bf16");
   c = c.with("inputs", turn % 2 == 0 ? "uniform" : "positive");
-  const auto& dimensions = draw.signature.dimensions;
-  const bool has_heads = std::ranges::count(dimensions, Axis::head, &Dimension::axis) > 0;
+  const bool has_heads = draw.has(Axis::head);
   const int64_t count = (has_heads ? 512 : 128) * int64_t{kind == small_scale ? 2 : 1};
-  for (const auto& [name, axis, fallback] : dimensions) {
+  for (const auto& [name, axis, fallback] : draw.signature.dimensions) {
     if (axis == (has_heads ? Axis::head : Axis::batch)) c = c.with(name, count);
   }
   for (const Option& option : draw.signature.options) {

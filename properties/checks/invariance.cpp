@@ -22,7 +22,7 @@ Case draw_case(Draw& draw) {
     const bool has_equivalent = contains(draw.kernel.op->equivalent_names, option.name) &&
                                 contains(draw.kernel.options, option.name);
     if ((has_equivalent || (option.list && !draw.kernel.options.empty())) && draw.one_in(2)) {
-      c.keys[option.name] = draw.pick(std::span(option.choices).subspan(1));
+      c.keys[option.name] = draw.alternative(option);
     }
   }
   // A dropout mask may depend on the shape of the call.

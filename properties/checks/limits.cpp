@@ -122,13 +122,8 @@ Case far_offsets(Draw& draw) {
 
 // Each optional input that has a batch axis, in turn, with its second sequence past 2^31.
 std::optional<Case> far_optional_input(Draw& draw, int64_t turn) {
-  std::vector<const Operand*> inputs;
-  for (const Operand& x : draw.signature.operands) {
-    if (x.role == Role::parameter && x.dimensions.size() == 4 && !x.needs.empty() &&
-        contains(draw.kernel.options, x.needs[0])) {
-      inputs.push_back(&x);
-    }
-  }
+  auto inputs = draw.optional_inputs();
+  std::erase_if(inputs, [](const Operand* x) { return x->dimensions.size() != 4; });
   if (inputs.empty()) return std::nullopt;
   const Operand& input = *inputs[turn % std::ssize(inputs)];
   const Option& option = find_named(draw.signature.options, "option", input.needs[0]);
@@ -146,9 +141,7 @@ Case draw_case(Draw& draw) {
   const int64_t seldom = draw.attempt < 20 ? draw.index % 256 : -1;
   if (seldom == 6) return past_16_bits(draw, Axis::token, 0);
   if (seldom == 10) return past_16_bits(draw, Axis::batch, 0);
-  const bool has_heads =
-      std::ranges::count(draw.signature.dimensions, Axis::head, &Dimension::axis) > 0;
-  if (seldom == 14 && has_heads) return past_16_bits(draw, Axis::head, draw.index / 256);
+  if (seldom == 14 && draw.has(Axis::head)) return past_16_bits(draw, Axis::head, draw.index / 256);
   if (seldom == 18) return past_16_bits(draw, Axis::token, 1);
   if (seldom == 22 && draw.kernel.device != "host") return long_both_ways(draw);
   if ((seldom == 29 || seldom == 33) && draw.attempt < 10) {
