@@ -63,12 +63,10 @@ std::vector<Case> read_cases(const std::vector<std::string>& words) {
 // What a case that did not fail has left unchecked, of all that its line asks for.
 std::string omission(const Case& asked, const Result& result) {
   if (result.outcome != Outcome::pass) return asked.line() + " was not compared";
-  const auto is_gradient = [&](const TensorError& t) {
-    return asked.operand(t.name).is_backward();
-  };
-  const bool wants_gradients = asked.keys.contains("grad") && asked.has_backward();
-  if (wants_gradients && std::ranges::none_of(result.tensors, is_gradient)) {
-    return "gradients were asked for, and none was compared";
+  if (asked.keys.contains("grad") && asked.has_backward()) {
+    Summary alone{.asked = {.gradients = true}};
+    alone.add(result);
+    if (auto cause = alone.gradient_gap(*asked.signature); !cause.empty()) return cause;
   }
   for (const TensorError& tensor : result.tensors) {
     if (tensor.not_finite == 0) continue;

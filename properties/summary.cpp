@@ -104,16 +104,18 @@ void Summary::hold_to_asked(const Signature& signature) {
   for (const auto& name : asked.dtypes) {
     if (!shares.contains(parse_dtype(name))) omissions.push_back("no case in " + name + " passed");
   }
+  if (auto cause = gradient_gap(signature); !cause.empty()) omissions.push_back(std::move(cause));
+}
+
+std::string Summary::gradient_gap(const Signature& signature) const {
   const bool saw_gradient = std::ranges::any_of(signature.operands, [&](const Operand& x) {
     return x.is_backward() && evidence.contains(x.name);
   });
-  if (saw_gradient) return;
+  if (saw_gradient) return "";
   if (backward_raised) {
-    omissions.emplace_back(
-        "every backward pass raised an exception; if there is none, declare backward=False");
-  } else if (asked.gradients) {
-    omissions.emplace_back("gradients were asked for, and none was compared");
+    return "every backward pass raised an exception; if there is none, declare backward=False";
   }
+  return asked.gradients ? "gradients were asked for, and none was compared" : "";
 }
 
 std::string Summary::gap() const {

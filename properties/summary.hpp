@@ -75,6 +75,8 @@ struct Summary {
   void add(const Measurement& measurement);
   // Turns what was asked for, and not compared, into a gap.
   void hold_to_asked(const Signature& signature);
+  // Why the lack of any compared gradient is a gap; empty when it is none.
+  [[nodiscard]] std::string gradient_gap(const Signature& signature) const;
   // Why a run with no failure is still no pass; empty when it is one.
   [[nodiscard]] std::string gap() const;
   [[nodiscard]] Verdict verdict() const;
