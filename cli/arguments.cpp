@@ -77,7 +77,7 @@ std::vector<Flag> KernelArguments::flags() {
       {"--no-probe", &no_probe, "Do not call a Python function to find what it left undeclared"}};
 }
 
-std::vector<Kernel> KernelArguments::kernels() const {
+std::vector<Kernel> KernelArguments::kernels(bool keep_worker) const {
   const std::vector<std::string> devices{"auto", "cuda", "host"};
   if (!contains(devices, device)) throw unknown_name("device", device, devices);
   const Operator* wanted = op.empty() ? nullptr : &find_operator(op);
@@ -87,6 +87,7 @@ std::vector<Kernel> KernelArguments::kernels() const {
                                         .executable = own_executable(),
                                         .device = device,
                                         .profile = profile,
+                                        .keep_worker = keep_worker && all.empty(),
                                         .op = op,
                                         .declarations = declarations,
                                         .probe = !no_probe,

@@ -67,7 +67,7 @@ std::vector<Verification> pick_bundled(const std::vector<Kernel>& kernels, const
 
 int run(const Arguments& arguments, const std::string& command_line) {
   const Plan plan = arguments.plan.plan(arguments.kernel.conditions());
-  const std::vector<Kernel> found = arguments.kernel.kernels();
+  const std::vector<Kernel> found = arguments.kernel.kernels(true);
   std::vector<Verification> all;
   if (arguments.kernel.names.empty()) {
     all = pick_bundled(found, plan);

@@ -1,5 +1,6 @@
 add_library(attncheck_properties STATIC
-  arena.cpp cache.cpp deal.cpp channel.cpp explain.cpp generator.cpp hints.cpp judge.cpp kernel.cpp locate.cpp
+  arena.cpp cache.cpp deal.cpp shared_file.cpp
+  channel.cpp explain.cpp generator.cpp hints.cpp judge.cpp kernel.cpp locate.cpp
   measurement.cpp probe.cpp
   process.cpp property.cpp python.cpp randomness.cpp repair.cpp result.cpp results_file.cpp
   runner.cpp shrink.cpp statistics.cpp summary.cpp triage.cpp trial.cpp worker.cpp

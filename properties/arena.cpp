@@ -2,7 +2,6 @@
 #include "properties/arena.hpp"
 
 #include <fmt/core.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -26,10 +25,7 @@ int64_t round_up(int64_t bytes) { return (bytes + kGuardBytes - 1) / kGuardBytes
 }  // namespace
 
 Arena::Arena(const Call& call, const Kernel& kernel, int threads)
-    : call_(call),
-      kernel_(kernel),
-      threads_(threads),
-      file_(memfd_create("attncheck-tensors", MFD_CLOEXEC), "memfd_create") {
+    : call_(call), kernel_(kernel), threads_(threads), line_(call.c.line()) {
   for (const Operand* operand : call.c.operands()) {
     if (operand->role == Role::statistic && !kernel.has_lse) continue;
     Slot slot{.operand = operand,
@@ -48,11 +44,14 @@ Arena::Arena(const Call& call, const Kernel& kernel, int threads)
     bytes_ = slot.extents.back().end = round_up(slot.extents.back().end);
     slots_.push_back(std::move(slot));
   }
-  if (ftruncate(file_.get(), bytes_) != 0) throw std::bad_alloc();
-  memory_ = std::make_unique<Mapping>(file_, bytes_);
+  // Nothing of another call may show: not in a hole, nor in an array that a Python function kept.
+  const bool private_pages = extents() != std::vector{std::array<int64_t, 2>{0, bytes_}} ||
+                             (kernel.allocates && kernel.device == "host");
+  shared_ = private_pages ? std::make_shared<SharedFile>(bytes_, false) : used_file(bytes_);
+  request_ = write_request();
   for (const Slot& slot : slots_) {
     for (const auto& [begin, end] : surroundings(slot)) {
-      std::memset(memory_->data() + begin, call.fill, end - begin);
+      std::memset(shared_->memory.data() + begin, call.fill, end - begin);
     }
     store(slot);
   }
@@ -80,9 +79,23 @@ RowReader Arena::rows(const Slot& slot) const {
                      call_.fill == kNanFill ? NAN : kHugeValue);
 }
 
-std::string Arena::request() const {
+// The ranges of bytes in use, with neighbours joined.
+std::vector<std::array<int64_t, 2>> Arena::extents() const {
+  std::vector<std::array<int64_t, 2>> joined;
+  for (const Slot& slot : slots_) {
+    for (const auto& [begin, end] : slot.extents) {
+      if (joined.empty() || joined.back()[1] < begin) joined.push_back({begin, end});
+      joined.back()[1] = end;
+    }
+  }
+  return joined;
+}
+
+std::string Arena::write_request() const {
   const Case& c = call_.c;
-  nlohmann::json request{{"case", c.line()},
+  nlohmann::json request{{"case", line_},
+                         {"kept", shared_->kept ? shared_->bytes : 0},
+                         {"extents", extents()},
                          {"bytes", bytes_},
                          {"fill", call_.fill},
                          {"schedule", call_.schedule},
@@ -98,7 +111,6 @@ std::string Arena::request() const {
   for (const auto& key : sizes) {
     request["options"][key] = {{"text", c.text(key)}, {"number", c.real(key)}};
   }
-  std::vector<std::array<int64_t, 2>> extents;
   for (const Slot& slot : slots_) {
     const Placement& p = slot.placement;
     const std::string axes = c.axes(*slot.operand);
@@ -118,12 +130,7 @@ std::string Arena::request() const {
     }
     tensor["axes"] = order;
     request["tensors"].push_back(std::move(tensor));
-    for (const auto& [begin, end] : slot.extents) {
-      if (extents.empty() || extents.back()[1] < begin) extents.push_back({begin, end});
-      extents.back()[1] = end;
-    }
   }
-  request["extents"] = extents;
   return request.dump();
 }
 
@@ -145,10 +152,14 @@ void Arena::check_surroundings(const Slot& slot, std::vector<Finding>& findings)
   const int64_t size = info(p.dtype).bytes;
   if (!slot.solid) p.wipe(call_.fill, storage(slot));
   for (const auto& [begin, end] : surroundings(slot)) {
-    const std::byte* last = memory_->data() + end;
-    const std::byte* stray = std::find_if(memory_->data() + begin, memory_->data() + end,
-                                          [&](std::byte b) { return b != std::byte{call_.fill}; });
-    if (stray == last) continue;
+    const std::byte* first = shared_->memory.data() + begin;
+    const std::byte poison{call_.fill};
+    // Bytes that each equal the next are all alike.
+    if (begin == end || (*first == poison && std::memcmp(first, first + 1, end - begin - 1) == 0)) {
+      continue;
+    }
+    const std::byte* stray =
+        std::find_if(first, first + (end - begin), [&](std::byte b) { return b != poison; });
     const int64_t at = stray - storage(slot) - p.offset * size;
     const int64_t past = at - (p.span() - p.offset) * size;
     const std::string place = at < 0 ? fmt::format("{} bytes before its start", -at)

@@ -5,9 +5,9 @@
 #include <memory>
 
 #include "fixtures/placement.hpp"
-#include "properties/channel.hpp"
 #include "properties/judge.hpp"
 #include "properties/kernel.hpp"
+#include "properties/shared_file.hpp"
 
 namespace attncheck {
 
@@ -29,9 +29,10 @@ class Arena {
  public:
   Arena(const Call& call, const Kernel& kernel, int threads);
 
-  [[nodiscard]] const Fd& file() const { return file_; }
+  [[nodiscard]] const Fd& file() const { return shared_->file; }
+  [[nodiscard]] const std::string& line() const { return line_; }
   // The message that asks a worker to run the call.
-  [[nodiscard]] std::string request() const;
+  [[nodiscard]] const std::string& request() const { return request_; }
   // Reads the outputs and, once, looks for writes to anything else.
   Outputs collect(std::vector<Finding>& findings);
 
@@ -50,9 +51,13 @@ class Arena {
     bool solid = false;           // there is no gap between its elements
   };
 
-  [[nodiscard]] std::byte* storage(const Slot& slot) const { return memory_->data() + slot.start; }
+  [[nodiscard]] std::byte* storage(const Slot& slot) const {
+    return shared_->memory.data() + slot.start;
+  }
   [[nodiscard]] RowReader rows(const Slot& slot) const;
   [[nodiscard]] static std::vector<Extent> surroundings(const Slot& slot);
+  [[nodiscard]] std::vector<std::array<int64_t, 2>> extents() const;
+  [[nodiscard]] std::string write_request() const;
   void store(const Slot& slot) const;
   void check_input(const Slot& slot, std::vector<Finding>& findings) const;
   void check_surroundings(const Slot& slot, std::vector<Finding>& findings) const;
@@ -62,8 +67,10 @@ class Arena {
   int threads_;
   std::vector<Slot> slots_;
   int64_t bytes_ = 0;
-  Fd file_;
-  std::unique_ptr<Mapping> memory_;
+  std::shared_ptr<const SharedFile> shared_;
+  // Written beforehand, so that no worker waits for them.
+  std::string line_;
+  std::string request_;
 };
 
 // The rows of a tensor in memory, which must outlive the reader.

@@ -123,13 +123,14 @@ std::vector<Kernel> find_kernels(const KernelRequest& request) {
   for (const auto& text : request.declarations) {
     kernel.flags.insert(kernel.flags.end(), {"--declare", text});
   }
-  WorkerPool pool(kernel.command, 1);
-  const json hello = json::parse(pool.lease()->hello());
+  const auto pool = std::make_shared<WorkerPool>(kernel.command, 1);
+  const json hello = json::parse(pool->lease()->hello());
   if (hello.contains("choices")) {
     std::vector<Kernel> all;
     for (const auto& choice : hello.at("choices")) {
       KernelRequest one = request;
       one.name += ":" + choice.get<std::string>();
+      one.keep_worker &= all.empty();
       all.push_back(find_kernels(one).at(0));
     }
     return all;
@@ -145,10 +146,12 @@ std::vector<Kernel> find_kernels(const KernelRequest& request) {
     kernel.flags.insert(kernel.flags.end(), {"--profile", request.profile});
   }
   if (kernel.is_function) {
-    if (request.probe) probe(kernel, pool, request.timeout);
+    if (request.probe) probe(kernel, *pool, request.timeout);
     // The flags now hold what a single case needs of what was found.
     kernel.flags.emplace_back("--no-probe");
   }
+  // Probing may have left state in it that no case line would bring back.
+  if (request.keep_worker && !(kernel.is_function && request.probe)) kernel.spare = pool;
   return {kernel};
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,10 +12,13 @@
 
 namespace attncheck {
 
+class WorkerPool;
+
 struct Kernel {
-  std::string name;                  // as the user would type it
-  std::vector<std::string> command;  // starts a worker
-  std::vector<std::string> flags;    // what `repro` needs beside the name to get the same kernel
+  std::string name;                   // as the user would type it
+  std::vector<std::string> command;   // starts a worker
+  std::vector<std::string> flags;     // what `repro` needs beside the name to get the same kernel
+  std::shared_ptr<WorkerPool> spare;  // may hold the worker that declared it, still unused
 
   const Operator* op = nullptr;
   std::string summary;
@@ -54,7 +58,8 @@ struct KernelRequest {
   std::string name;        // bundled, path.so, path.so:name, or one of python.hpp
   std::string executable;  // of attncheck itself
   std::string device = "auto";
-  std::string profile;  // replaces the declared one
+  std::string profile;       // replaces the declared one
+  bool keep_worker = false;  // as Kernel::spare
 
   // For a Python function.
   std::string op;                         // where it declares none

@@ -20,6 +20,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr size_t kMostCauses = 4;    // that are shrunk; the rest stay in the results
 constexpr size_t kMostTogether = 8;  // kernels, each of which keeps a worker on the device
+constexpr int kMostWaiting = 8;      // threads beyond the cores
 
 // A case gets a thread for each so many bytes, or so much Operator::work. Otherwise the few largest
 // would still run long after all others had ended.
@@ -62,6 +63,12 @@ class Run {
     return !stopped && next < (late ? std::ssize(plan.given) : deal.end());
   }
 
+  // The cases that still wait for a worker end there.
+  void stop() {
+    stopped = true;
+    pool->close();
+  }
+
   void deliver(Result result, std::shared_ptr<History> history, double elapsed) {
     const double progress = std::max(double(result.index + plan.shards) / double(deal.end()),
                                      plan.seconds > 0 ? elapsed / plan.seconds : 0);
@@ -70,8 +77,9 @@ class Run {
     observer.on_result(result, std::min(progress, 1.0));
     if (result.outcome != Outcome::fail) return;
     // Each further hang would cost a whole timeout.
-    stopped =
-        summary_.cases.failed >= plan.max_failures || result.findings[0].symptom == Symptom::hang;
+    if (summary_.cases.failed >= plan.max_failures || result.findings[0].symptom == Symptom::hang) {
+      stop();
+    }
     const auto group =
         std::ranges::find_if(groups_, [&](const Group& g) { return look_alike(g.first, result); });
     if (group != groups_.end()) {
@@ -153,20 +161,22 @@ class Lockstep {
   void run() {
     const bool on_host = runs_[0]->kernel.device == "host";
     for (Run* run : runs_) {
-      // Together they take no more of a GPU than one alone, as far as they can.
-      const int workers = run->kernel.max_workers / (on_host ? 1 : int(runs_.size()));
+      // Together they take about as much of a GPU as one alone.
+      const int sharers = on_host ? 1 : int(runs_.size());
+      const int workers = (run->kernel.max_workers + sharers - 1) / sharers;
       run->pool =
           std::make_unique<WorkerPool>(run->kernel.command, std::clamp(workers, 1, threads_));
+      if (run->kernel.spare) run->pool->adopt(*run->kernel.spare);
       run->observer.on_start();
     }
     // A thread that waits for the GPU leaves its core to another.
-    lanes_ = on_host ? threads_ : threads_ + threads_ / 2;
+    lanes_ = on_host ? threads_ : threads_ + std::min(threads_ / 2, kMostWaiting);
     parallel_for(lanes_, lanes_, [&](int64_t) {
       try {
         while (step()) {
         }
       } catch (...) {
-        for (Run* run : runs_) run->stopped = true;
+        for (Run* run : runs_) run->stop();
         throw;
       }
     });
@@ -216,7 +226,11 @@ class Lockstep {
       if (!conditions.cache || job->index >= std::ssize(run.plan.given)) conditions.cache = cache_;
       auto trial = std::make_unique<Trial>(run.kernel, *run.pool, c, conditions);
       trial->result.index = job->index;
-      job->result = check(*job->given->property, *trial);
+      try {
+        job->result = check(*job->given->property, *trial);
+      } catch (const WorkerPool::Closed&) {
+        continue;
+      }
       job->history = trial->history;
       job->seconds = seconds_since(start);
       if (!holder || !trial->result.tensors.empty()) holder = std::move(trial);

@@ -132,7 +132,7 @@ Reply Trial::send(Worker& worker, const Call& call, const Arena& arena, double p
   const double work = kernel.op->work(call.c.without("sample"));
   const double slowest = kernel.device == "host" ? kSlowestHost : kSlowestGpu;
   const double seconds = patience * (conditions.timeout + work / slowest);
-  Reply reply = worker.call(call.c.line(), arena.request(), arena.file(), seconds);
+  Reply reply = worker.call(arena.line(), arena.request(), arena.file(), seconds);
   if (!reply.output.empty()) spdlog::debug("{} printed:\n{}", kernel.name, printable(reply.output));
   return reply;
 }

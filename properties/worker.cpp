@@ -76,7 +76,8 @@ std::shared_ptr<Worker> WorkerPool::lease() {
   std::unique_ptr<Worker> worker;
   {
     std::unique_lock lock(mutex_);
-    returned_.wait(lock, [&] { return free_slots_ > 0; });
+    returned_.wait(lock, [&] { return free_slots_ > 0 || closed_; });
+    if (closed_) throw Closed{};
     --free_slots_;
     if (!idle_.empty()) {
       worker = std::move(idle_.back());
@@ -90,6 +91,18 @@ std::shared_ptr<Worker> WorkerPool::lease() {
     throw;
   }
   return {worker.release(), [this](Worker* used) { give_back(std::unique_ptr<Worker>(used)); }};
+}
+
+void WorkerPool::adopt(WorkerPool& other) {
+  const std::scoped_lock lock(mutex_, other.mutex_);
+  std::ranges::move(other.idle_, std::back_inserter(idle_));
+  other.idle_.clear();
+}
+
+void WorkerPool::close() {
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  returned_.notify_all();
 }
 
 void WorkerPool::give_back(std::unique_ptr<Worker> worker) {

@@ -55,6 +55,12 @@ class WorkerPool {
 
   // Waits for a worker, which returns to the pool with the last copy of the pointer.
   std::shared_ptr<Worker> lease();
+  // Takes over the idle workers of another pool of the same kernel.
+  void adopt(WorkerPool& other);
+
+  struct Closed {};
+  // From now on `lease` throws Closed, also where it is waiting.
+  void close();
 
  private:
   void give_back(std::unique_ptr<Worker> worker);
@@ -64,6 +70,7 @@ class WorkerPool {
   std::condition_variable returned_;
   std::vector<std::unique_ptr<Worker>> idle_;
   int free_slots_;
+  bool closed_ = false;
 };
 
 }  // namespace attncheck

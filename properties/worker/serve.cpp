@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 #include <poll.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cmath>
@@ -71,10 +72,10 @@ json declaration(const Loaded& loaded) {
 // One request as an attncheck_call, with the memory that it points to.
 class Invocation {
  public:
-  Invocation(const json& request, const Fd& file, Device& device)
+  Invocation(const json& request, std::byte* shared, Device& device)
       : request_(request),
         device_(device),
-        shared_(file, request.at("bytes")),
+        shared_(shared),
         fill_(request.at("fill")),
         sanitized_(request.at("sanitized")),
         extents_(request.at("extents")) {
@@ -100,7 +101,7 @@ class Invocation {
              .stream = device.stream(),
              .schedule = request.at("schedule")};
     // Until the tensors are on the device, these show `supports` their alignment.
-    point_into(shared_.data());
+    point_into(shared_);
   }
 
   json run(const attncheck_kernel& kernel) {
@@ -123,7 +124,7 @@ class Invocation {
                                              : run_once(kernel.forward, backward);
     if (sanitized_ || reply.at("status") != "ok") return reply;
     for (const auto& [begin, end] : extents_) {
-      if (mirror_) device_.copy(shared_.data() + begin, mirror_.get() + begin, end - begin);
+      if (mirror_) device_.copy(shared_ + begin, mirror_.get() + begin, end - begin);
     }
     if (!workspace_guards_hold()) {
       reply["stray_write"] = fmt::format(
@@ -157,7 +158,7 @@ class Invocation {
                     .seconds = asked.at("seconds"),
                     .cpu_time = asked.at("cpu_time"),
                     .copy = asked.at("copy")};
-    std::byte* arena = mirror_ ? mirror_.get() : shared_.data();
+    std::byte* arena = mirror_ ? mirror_.get() : shared_;
     for (size_t i = 0; i < tensors_.size(); ++i) {
       if (request_.at("tensors").at(i).at("input")) continue;
       for (const auto& [begin, end] : extents_) {
@@ -198,7 +199,7 @@ class Invocation {
     mirror_ = device_.allocate(request_.at("bytes"), false);
     if (extents_.size() > 1) device_.fill(mirror_.get(), fill_, request_.at("bytes"));
     for (const auto& [begin, end] : extents_) {
-      device_.copy(mirror_.get() + begin, shared_.data() + begin, end - begin);
+      device_.copy(mirror_.get() + begin, shared_ + begin, end - begin);
     }
     point_into(mirror_.get());
   }
@@ -207,7 +208,7 @@ class Invocation {
     for (size_t i = 0; i < tensors_.size(); ++i) {
       std::byte* own = exact_.emplace_back(device_.allocate(bytes(i, "span"), true)).get();
       if (request_.at("tensors").at(i).at("input")) {
-        device_.copy(own, shared_.data() + field(i, "start"), bytes(i, "span"));
+        device_.copy(own, shared_ + field(i, "start"), bytes(i, "span"));
       }
       tensors_[i].tensor.data = own + bytes(i, "offset");
     }
@@ -232,7 +233,7 @@ class Invocation {
 
   const json& request_;
   Device& device_;
-  Mapping shared_;
+  std::byte* shared_;
   uint8_t fill_;
   bool sanitized_;
   std::vector<std::array<int64_t, 2>> extents_;
@@ -245,10 +246,21 @@ class Invocation {
   std::vector<std::shared_ptr<std::byte>> exact_;
 };
 
-json run_call(const Message& message, const Loaded& loaded) {
+// Files that the runner keeps, by inode.
+using Mappings = std::map<ino_t, Mapping>;
+
+json run_call(const Message& message, const Loaded& loaded, Mappings& kept) {
   try {
     const json request = json::parse(message.text);
-    return Invocation(request, message.attachment, *loaded.device).run(*loaded.kernel);
+    // A kernel on the host must not be able to reach the tensors of other calls.
+    const int64_t kept_bytes = loaded.device->is_host() ? 0 : request.value("kept", int64_t{0});
+    struct stat file{};
+    fstat(message.attachment.get(), &file);
+    Mappings own;
+    const auto mapped =
+        kept_bytes > 0 ? kept.try_emplace(file.st_ino, message.attachment, kept_bytes)
+                       : own.try_emplace(0, message.attachment, request.at("bytes").get<int64_t>());
+    return Invocation(request, mapped.first->second.data(), *loaded.device).run(*loaded.kernel);
   } catch (const std::bad_alloc&) {
     return answer("out_of_memory", "the device has too little memory for this case");
   } catch (const DeviceFault& fault) {
@@ -277,9 +289,10 @@ int serve(const std::string& kernel, const std::string& device) {
   try {
     const Loaded loaded = load_kernel(kernel, device);
     send(declaration(loaded));
+    Mappings kept;
     for (Message message = channel.receive(); message.status == Message::Status::received;
          message = channel.receive()) {
-      send(run_call(message, loaded));
+      send(run_call(message, loaded, kept));
     }
   } catch (const UsageError& error) {
     send(answer("usage", error.what()));
