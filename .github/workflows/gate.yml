@@ -53,9 +53,15 @@ jobs:
         with:
           fetch-depth: 0
           persist-credentials: false
+      - name: Build the base, to time against
+        if: env.BASE != ''
+        run: |
+          git worktree add --force --detach "$RUNNER_TEMP/base" "$BASE"
+          cd "$RUNNER_TEMP/base" && ./run --version
       - name: Gate
         run: >
           ./run gate --baseline ctest/gate/baseline.toml --device cuda
+          ${BASE:+--previous "$RUNNER_TEMP/base/build/attncheck"}
           --seed "$GITHUB_RUN_NUMBER" --changed-since "$BASE" --out build/gate
       - name: Summarise
         if: ${{ !cancelled() && hashFiles('build/gate/report.md') != '' }}

@@ -1,3 +1,4 @@
 target_sources(attncheck_cli PRIVATE
-  baseline.cpp changes.cpp command.cpp growth.cpp known.cpp review.cpp sources.cpp)
+  baseline.cpp changes.cpp command.cpp duel.cpp growth.cpp known.cpp previous.cpp review.cpp
+  shapes.cpp sources.cpp speed.cpp)
 target_link_libraries(attncheck_cli PRIVATE tomlplusplus::headers)

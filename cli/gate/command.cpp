@@ -1,10 +1,11 @@
-// attncheck gate: holds kernels against a baseline, for CI.
+// attncheck gate: holds kernels against a baseline and their previous build, for CI.
 #include <fmt/core.h>
 
 #include "cli/arguments.hpp"
 #include "cli/console.hpp"
 #include "cli/gate/changes.hpp"
 #include "cli/gate/review.hpp"
+#include "cli/gate/speed.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
@@ -15,6 +16,7 @@ namespace {
 struct Arguments {
   KernelArguments kernel;
   PlanArguments plan;
+  SpeedArguments speed;
   std::string baseline;
   bool update = false;
   std::string changed_since;
@@ -23,7 +25,12 @@ struct Arguments {
 
 Baseline open_baseline(const Arguments& arguments) {
   const std::filesystem::path path = arguments.baseline;
-  if (path.empty()) throw UsageError("gate needs --baseline FILE");
+  if (path.empty()) {
+    if (arguments.update) throw UsageError("--update needs --baseline FILE");
+    if (arguments.speed.previous.empty())
+      throw UsageError("gate needs --baseline FILE, --previous BUILD, or both");
+    return {};
+  }
   if (std::filesystem::exists(path)) return read_baseline(path);
   if (!arguments.update)
     throw UsageError(
@@ -72,6 +79,7 @@ int run(Arguments& arguments, const std::string& command_line) {
   // A mistake in the file shows before any kernel runs.
   for (const Kernel& kernel : kernels) static_cast<void>(KnownFailures(baseline.known, kernel));
   const auto vanished = find_vanished(baseline, names, kernels);
+  const SpeedGate speed(arguments.speed, arguments.kernel, kernels);
 
   RunInfo info{.command = command_line, .version = ATTNCHECK_VERSION, .seed = plan.seed};
   if (!arguments.changed_since.empty()) {
@@ -88,7 +96,8 @@ int run(Arguments& arguments, const std::string& command_line) {
   Verdict verdict = Verdict::passed;
   std::vector<Record> records;
   for (const Kernel& kernel : kernels) {
-    Gated gated = gate_kernel(kernel, baseline, plan, arguments.update, folder);
+    Gated gated =
+        gate_kernel(kernel, baseline, plan, arguments.update, folder, speed.run(kernel, folder));
     verdict = worse(verdict, gated.verdict);
     records.push_back(std::move(gated.record));
   }
@@ -128,7 +137,7 @@ Command gate_command() {
   // A shard would replay only a part of the baseline.
   std::erase_if(plan_flags, [](const Flag& flag) { return flag.name == "--shard"; });
   return {.name = "gate",
-          .summary = "Fail on a new failure, on lost coverage and on grown errors",
+          .summary = "Fail on a new failure, lost coverage, grown errors or a slowdown",
           .flags =
               std::vector<Flag>{
                   {"kernel", &a->kernel.names, "The kernels (those in the baseline)"},
@@ -137,7 +146,7 @@ Command gate_command() {
                   {"--changed-since", &a->changed_since,
                    "Only kernels that changes since this git revision can touch"},
                   {"--out", &a->out, "A folder for the results"}} +
-              plan_flags + a->kernel.flags(),
+              a->speed.flags() + plan_flags + a->kernel.flags(),
           .run = [a](const std::string& command_line) { return run(*a, command_line); }};
 }
 

@@ -54,10 +54,14 @@ class Gate {
     spreads_.resize(plan_.given.size());
   }
 
-  Gated run(ResultsFolder& folder) && {
+  Gated run(ResultsFolder& folder, const std::function<void(Summary&)>& amend) && {
     const Summary summary = verify_aloud(kernel_, plan_, folder,
                                          {.result = [&](Result& result) { observe(result); },
-                                          .summary = [&](Summary& whole) { conclude(whole); }});
+                                          .summary =
+                                              [&](Summary& whole) {
+                                                conclude(whole);
+                                                amend(whole);
+                                              }});
     return {.verdict = summary.verdict(), .record = record()};
   }
 
@@ -163,7 +167,7 @@ class Gate {
       rerun(run, summary);
     if (comparable_) {
       compare(summary);
-    } else if (!update_) {
+    } else if (!update_ && !baseline_.path.empty()) {
       summary.omissions.push_back(fmt::format(
           "{} has {}, so coverage and errors were not compared; --update records it here",
           baseline_.path,
@@ -221,8 +225,8 @@ class Gate {
 }  // namespace
 
 Gated gate_kernel(const Kernel& kernel, const Baseline& baseline, const Plan& plan, bool update,
-                  ResultsFolder& folder) {
-  return Gate(kernel, baseline, plan, update).run(folder);
+                  ResultsFolder& folder, const std::function<void(Summary&)>& amend) {
+  return Gate(kernel, baseline, plan, update).run(folder, amend);
 }
 
 }  // namespace attncheck

@@ -12,8 +12,8 @@ struct Gated {
 };
 
 // Replays the baseline's cases beside those of the plan, prints, and records. With `update`, lost
-// coverage and growth are accepted, and only remarked on.
+// coverage and growth are accepted, and only remarked on. `amend` has the last word on its summary.
 Gated gate_kernel(const Kernel& kernel, const Baseline& baseline, const Plan& plan, bool update,
-                  ResultsFolder& folder);
+                  ResultsFolder& folder, const std::function<void(Summary&)>& amend);
 
 }  // namespace attncheck

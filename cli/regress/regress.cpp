@@ -5,7 +5,9 @@
 
 #include "cli/arguments.hpp"
 #include "cli/console.hpp"
+#include "cli/gate/previous.hpp"
 #include "cli/regress/check.hpp"
+#include "cli/regress/cost.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/text.hpp"
 #include "properties/results_file.hpp"
@@ -16,15 +18,18 @@ namespace {
 struct Arguments {
   std::vector<std::string> words;
   KernelArguments kernel;
+  std::string previous;
   bool list = false;
   std::string out;
 };
 
 // `repro` knows nothing of a file's demands, so where there are some the file is the reproducer.
-Failure explain_failure(const Regression& regression, const Setting& setting,
-                        const Result& result) {
-  Failure failure =
-      explain(setting, {.result = result, .original = result.c, .after = regression.after});
+Failure explain_failure(const Regression& regression, const Setting& setting, const Result& result,
+                        const std::string& previous) {
+  Failure failure{.result = result, .original = result.c, .after = regression.after};
+  // An excess of time or memory is not the kernel's own error, which is what hints explain.
+  if (!regression.demands.on_cost() || result.findings.front().symptom != Symptom::error)
+    failure = explain(setting, failure);
   failure.hints.push_back("reported as " + regression.name + ": " + regression.symptom);
   if (regression.demands == Demands{}) return failure;
   if (!promises_demands(setting.kernel, regression)) {
@@ -33,6 +38,8 @@ Failure explain_failure(const Regression& regression, const Setting& setting,
   std::vector<std::string> words{"attncheck",         "regress",  regression.locator,   "--kernel",
                                  setting.kernel.name, "--device", setting.kernel.device};
   words.insert(words.end(), setting.kernel.flags.begin(), setting.kernel.flags.end());
+  if (regression.demands.time_ratio > 0 && !previous.empty())
+    words.insert(words.end(), {"--previous", previous});
   std::ranges::transform(words, words.begin(), shell_quote);
   failure.reproduce = join(words, " ");
   return failure;
@@ -41,8 +48,8 @@ Failure explain_failure(const Regression& regression, const Setting& setting,
 // One kernel's regressions.
 class KernelRun {
  public:
-  KernelRun(const Kernel& kernel, const Conditions& conditions, ResultsFolder& folder)
-      : kernel_(kernel), conditions_(conditions), folder_(folder) {
+  KernelRun(const Kernel& kernel, const Arguments& arguments, ResultsFolder& folder)
+      : kernel_(kernel), arguments_(arguments), folder_(folder) {
     print(fmt::format("{}  {}\n", kernel.name, kernel.place()));
   }
 
@@ -51,22 +58,32 @@ class KernelRun {
     if (regression.cases[0].signature != &kernel_.op->signature) {
       return skip(regression, "it is for " + regression.cases[0].signature->name);
     }
-    Setting setting{.kernel = kernel_, .conditions = conditions_};
+    const Demands& demands = regression.demands;
+    const Peer peer = demands.time_ratio > 0 ? find_peer(demands.peer) : Peer{};
+    if (!peer.gap.empty()) return skip(regression, peer.gap);
+    Setting setting{.kernel = kernel_, .conditions = arguments_.kernel.conditions()};
     setting.conditions.schedule += regression.schedule;
     const bool on_host = kernel_.device == "host";
     auto cases = regression.cases;
     if (!on_host)
       cases.insert(cases.end(), regression.gpu_cases.begin(), regression.gpu_cases.end());
 
+    // On a GPU, the small twins would show only the cost of a launch.
+    const auto& measured =
+        on_host || regression.gpu_cases.empty() ? regression.cases : regression.gpu_cases;
+
     Summary own;
     for (const Case& c : cases) {
       Result result = check_regression_case(regression, setting, c);
+      if (demands.on_cost() && std::ranges::count(measured, c) > 0)
+        take(check_cost(demands, setting, peer.kernel, result), result, own);
       result.index = summary_.cases.total();
       own.add(result);
       summary_.add(result);
       folder_.add(result);
       if (result.outcome != Outcome::fail) continue;
-      folder_.add(summary_.failures.emplace_back(explain_failure(regression, setting, result)));
+      folder_.add(summary_.failures.emplace_back(
+          explain_failure(regression, setting, result, arguments_.previous)));
     }
     std::string text = fmt::format("{} of {} cases passed", own.cases.passed, cases.size());
     if (own.cases.failed > 0) text += fmt::format(", {} failed", own.cases.failed);
@@ -76,6 +93,10 @@ class KernelRun {
     }
     for (const auto& [reason, count] : own.refusals) {
       text += fmt::format("; {} not run: {}", count, reason.substr(0, reason.find('\n')));
+    }
+    for (const auto& [kind, figure] : own.remarks) text += "; " + figure;
+    if (own.cases.failed == 0 && own.cases.passed > 0) {
+      for (const auto& gap : own.omissions) text += "; " + join(split(gap, "\n"), ": ");
     }
     own.evidence.clear();  // The file has said which tensors count.
     return record(regression, own.verdict(), text);
@@ -109,6 +130,36 @@ class KernelRun {
     return verdict == Verdict::passed ? "PASS" : "FAILED";
   }
 
+  [[nodiscard]] Peer find_peer(const std::string& bundled) const {
+    Peer peer{.gap = "it has no peer"};
+    if (bundled == kernel_.name) {
+      peer.gap = "it is the peer itself";
+    } else if (!bundled.empty()) {
+      peer = find_previous(bundled, kernel_, {});
+    }
+    if (peer.kernel) return peer;
+    if (arguments_.previous.empty())
+      return {.gap = peer.gap + "; --previous names one to time against"};
+    return find_previous(arguments_.previous, kernel_, arguments_.kernel);
+  }
+
+  void take(const Cost& cost, Result& result, Summary& own) {
+    if (cost.peer) folder_.add_peer(kernel_, *cost.peer);
+    if (cost.own) {
+      folder_.add(*cost.own);
+      summary_.add(*cost.own);
+    }
+    for (const auto& figure : cost.figures) own.remarks.push_back({"", figure});
+    if (!cost.gap.empty()) own.omissions.push_back(cost.gap);
+    // A comparison that was begun and not decided is no pass of the kernel either.
+    if (!cost.gap.empty() && cost.own) summary_.omissions.push_back(cost.gap);
+    for (const auto& excess : cost.excesses) {
+      result.outcome = Outcome::fail;
+      result.reason.clear();
+      result.findings.push_back({.symptom = Symptom::error, .message = excess});
+    }
+  }
+
   Verdict record(const Regression& regression, Verdict verdict, const std::string& text) {
     ++counts_[verdict];
     print(fmt::format("  {:<12}{:<38} {}\n", word(verdict), regression.name, text));
@@ -116,7 +167,7 @@ class KernelRun {
   }
 
   const Kernel& kernel_;
-  Conditions conditions_;
+  const Arguments& arguments_;
   ResultsFolder& folder_;
   Summary summary_;
   std::map<Verdict, int> counts_;
@@ -137,13 +188,13 @@ int run(const Arguments& arguments, const std::string& command_line) {
     list(regressions);
     return 0;
   }
-  const Conditions conditions = arguments.kernel.conditions();
   auto kernels = arguments.kernel.kernels();
   std::erase_if(kernels, [&](const Kernel& kernel) {
     return arguments.kernel.names.empty() && std::ranges::none_of(regressions, [&](const auto& x) {
              return promises_demands(kernel, x);
            });
   });
+  if (!arguments.previous.empty()) check_previous(arguments.previous, kernels);
   ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, kernels);
   folder.open();
 
@@ -153,7 +204,7 @@ int run(const Arguments& arguments, const std::string& command_line) {
   std::set<const Regression*> checked;
   Verdict verdict = Verdict::passed;
   for (const Kernel& kernel : kernels) {
-    KernelRun run(kernel, conditions, folder);
+    KernelRun run(kernel, arguments, folder);
     for (const Regression& regression : regressions) {
       const bool asked = kernels_named && !arguments.words.empty();
       if (!asked && regression.cases[0].signature != &kernel.op->signature) continue;
@@ -170,8 +221,12 @@ int run(const Arguments& arguments, const std::string& command_line) {
     if (kernels_named || own == Verdict::failed) verdict = worse(verdict, own);
   }
   write_reports(folder);
-  if (!kernels_named && checked.size() < regressions.size()) {
-    verdict = worse(verdict, Verdict::unchecked);
+  for (const Regression& regression : regressions) {
+    // One of time needs a second kernel, so it is missed only where the user has asked for it.
+    const bool wanted = regression.demands.time_ratio == 0 || !arguments.words.empty() ||
+                        !arguments.previous.empty();
+    if (!kernels_named && wanted && !checked.contains(&regression))
+      verdict = worse(verdict, Verdict::unchecked);
   }
   return static_cast<int>(verdict);
 }
@@ -186,6 +241,7 @@ Command regress_command() {
               std::vector<Flag>{{"name", &a->words,
                                  "Bundled regressions, files or folders (all the bundled ones)"},
                                 {"--kernel", &a->kernel.names, "The kernel (all the bundled ones)"},
+                                {"--previous", &a->previous, kPreviousHelp},
                                 {"--list", &a->list, "Only say what the regressions are"},
                                 {"--out", &a->out, "A folder for the results"}} +
               a->kernel.flags(),

@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 #include <toml++/toml.h>
 
+#include <cmath>
 #include <filesystem>
 #include <sstream>
 
@@ -39,6 +40,15 @@ class Table {
     const auto* value = node->as<T>();
     if (value == nullptr) reject(*node, fmt::format("{} must be {}", key, kind));
     return value->get();
+  }
+
+  // 0 where the key is left out.
+  [[nodiscard]] double ratio(const std::string& key) const {
+    const toml::node* node = table_.get(key);
+    if (node == nullptr) return 0;
+    const double value = node->value_or(0.0);
+    if (!std::isfinite(value) || value < 1) reject(*node, key + " must be a number from 1");
+    return value;
   }
 
   // An array of strings, each turned into a value by `read`, which may throw UsageError.
@@ -101,7 +111,13 @@ Words read_tensors(const Table& table, const std::string& key, const Regression&
 }
 
 Demands read_demands(const Table& table, const Regression& regression) {
-  table.allow_only({"support", "deterministic", "batch_invariant", "finite"});
+  table.allow_only({"support", "deterministic", "batch_invariant", "finite", "memory_ratio",
+                    "time_ratio", "peer"});
+  const auto peer = table.get<std::string>("peer", "a string");
+  if (!peer.empty() && table.ratio("time_ratio") == 0)
+    table.reject("peer", "a peer needs a time_ratio");
+  if (const Words known = bundled_kernel_names(); !peer.empty() && !contains(known, peer))
+    table.reject("peer", unknown_name("bundled kernel", peer, known).what());
   const auto checked_by = [&](const std::string& key, const std::string& property) {
     Words tensors = read_tensors(table, key, regression);
     if (!tensors.empty() && regression.property != property) {
@@ -112,7 +128,10 @@ Demands read_demands(const Table& table, const Regression& regression) {
   return {.support = table.get<bool>("support", "true or false"),
           .deterministic = checked_by("deterministic", "determinism"),
           .batch_invariant = checked_by("batch_invariant", "invariance"),
-          .finite = read_tensors(table, "finite", regression)};
+          .finite = read_tensors(table, "finite", regression),
+          .memory_ratio = table.ratio("memory_ratio"),
+          .time_ratio = table.ratio("time_ratio"),
+          .peer = peer};
 }
 
 Regression read_regression(const std::string& path, const toml::table& root) {
@@ -157,6 +176,10 @@ std::string entry(const std::string& key, const std::string& text) {
   return text.empty() ? "" : key + " = " + quote(text) + "\n";
 }
 
+std::string entry(const std::string& key, double ratio) {
+  return ratio == 0 ? "" : fmt::format("{} = {}\n", key, ratio);
+}
+
 std::string entry(const std::string& key, Words words) {
   std::ranges::transform(words, words.begin(), quote);
   return words.empty() ? "" : key + " = [" + join(words, ", ") + "]\n";
@@ -181,10 +204,12 @@ Regression parse_regression(const std::string& path, const std::string& text) {
 
 std::string to_toml(const Regression& regression) {
   const Regression& r = regression;
-  const std::string demands = (r.demands.support ? "support = true\n" : "") +
-                              entry("deterministic", r.demands.deterministic) +
-                              entry("batch_invariant", r.demands.batch_invariant) +
-                              entry("finite", r.demands.finite);
+  const std::string demands =
+      (r.demands.support ? "support = true\n" : "") +
+      entry("deterministic", r.demands.deterministic) +
+      entry("batch_invariant", r.demands.batch_invariant) + entry("finite", r.demands.finite) +
+      entry("memory_ratio", r.demands.memory_ratio) + entry("time_ratio", r.demands.time_ratio) +
+      entry("peer", r.demands.peer);
   return fmt::format("format = {}\n", kRegressionFormat) + entry("source", r.source) +
          entry("symptom", r.symptom) + entry("versions", r.versions) + entry("fault", r.fault) +
          entry("property", r.property) + entry("tensors", r.tensors) + entry("cases", r.cases) +

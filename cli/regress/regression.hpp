@@ -16,7 +16,11 @@ struct Demands {
   std::vector<std::string> deterministic;
   std::vector<std::string> batch_invariant;
   std::vector<std::string> finite;
+  double memory_ratio = 0;  // the most peak memory, as a multiple of the call's tensors; 0: any
+  double time_ratio = 0;    // the most time, as a multiple of the peer's; 0: any
+  std::string peer;         // a bundled kernel; the previous build stands in where it cannot
 
+  [[nodiscard]] bool on_cost() const { return memory_ratio > 0 || time_ratio > 0; }
   bool operator==(const Demands&) const = default;
 };
 

@@ -98,6 +98,16 @@ TEST_F(Regress, ANamedRegressionThatDidNotRunIsNotHiddenByOneThatPassed) {
   EXPECT_EQ(ran.status, 3) << ran;
 }
 
+TEST_F(Regress, TimeIsHeldAgainstTheFilesPeerOnlyOnTheSameDevice) {
+  // On the host executor too, plain takes several times as long as flash.
+  const std::string text = with_case("tq=128 d=32 grad=none", "[demands]\ntime_ratio = 1\n");
+  EXPECT_EQ(run(text + "peer = 'plain'\n", "flash").status, 0);
+  const Ran slow = run(text + "peer = 'flash'\n", "plain");
+  EXPECT_EQ(slow.status, 1) << slow;
+  EXPECT_THAT(slow.out, HasSubstr("slowdown against flash"));
+  EXPECT_EQ(run(text + "peer = 'plain'\n", seeded("control_decode_fp16")).status, 3);
+}
+
 TEST_F(Regress, AFolderIsRunAndItsResultsAreStored) {
   scratch.write("a.toml", with_case("tq=2 tk=5 d=16 dtype=fp16"));
   scratch.write("b.toml", with_case("tq=20 d=16 dtype=fp16"));
@@ -134,6 +144,8 @@ TEST_F(Regress, ABrokenFileGetsItsLineAndCauseNamed) {
       {with_case(keys, "proprety = 'layout'\n"), ":3: .*property"},
       {with_case(keys, "property = 'layuot'\n"), ":3: .*layout"},
       {with_case(keys + " grad=none", "tensors = ['dq']\n"), ":3: dq is no output or gradient"},
+      {with_case(keys, "[demands]\ntime_ratio = 0.1\n"), ":4: time_ratio must be a number from 1"},
+      {with_case(keys, "[demands]\npeer = 'plain'\n"), ":4: a peer needs a time_ratio"},
       {with_case(keys, "[demands]\nsupport = 'yes'\n"), ":4: support must be true or false"},
       {with_case(keys, "[demands]\ndeterministic = ['dq']\n"), ":4: only property = .determinism"}};
   for (const auto& [text, message] : files) {

@@ -11,6 +11,7 @@ using testing::Not;
 
 const std::string kVerify = "attncheck verify --property accuracy --cases 40 --shrink-time 1s ";
 const std::string kMarkup = "</script><img src=x onerror=alert(1)>&\"`|]]>";
+const std::string kBench = " attncheck bench --case d=8 --batch 1,2 --length 8,16,32 --time 0 ";
 
 class Report : public WithAdjustableKernel {
  protected:
@@ -186,6 +187,38 @@ TEST_F(Report, NamesAndErrorsStayText) {
   EXPECT_THAT(read("good/tolerances.csv"), HasSubstr("\n\"'=1+<b>`|&.so\","));
 }
 
+TEST_F(Report, MeasurementsAreShownInEveryFormat) {
+  expect(0, "cp k.so '<b>`|.so' && REFUSE=" + shell_quote(kMarkup) + kBench +
+                "k.so '<b>`|.so' --out a");
+  EXPECT_THAT(
+      expect(0, "attncheck report a a"),
+      AllOf(ContainsRegex("\n +2 +16 +k.so +[0-9.]+ [um]s"), HasSubstr("4 passed, 2 unsupported"),
+            ContainsRegex("\n +2 +32 +k.so +unsupported\n")));
+  EXPECT_THAT(read("a/report.md"), HasSubstr("| 1 | 32 | `` <b>`\\|.so `` | unsupported |"));
+  EXPECT_THAT(read("a/junit.xml"),
+              AllOf(HasSubstr(R"(tests="7" failures="0" errors="0" skipped="2")"),
+                    HasSubstr("TFLOP/s"), Not(HasSubstr("<b>"))));
+  EXPECT_THAT(expect(3, "sed -i 3d a/measurements.jsonl; attncheck report a"),
+              HasSubstr("holds 5 of its 6"));
+}
+
+TEST_F(Report, RatesFollowFromTheMedianTime) {
+  expect(0, kBench + "k.so --out a");
+  expect(0, R"(sed -i 's/"seconds":[^]]*],"flops":[^,]*,"bytes":[^,]*/"seconds":[9,0.002,0.001],)"
+            R"("flops":5e9,"bytes":3e8/' a/measurements.jsonl)");
+  EXPECT_THAT(expect(0, "attncheck report a"),
+              ContainsRegex("\n +2 +16 +k.so +2.00 ms [^ ]+ +2.50 +16.0k +150 "));
+}
+
+TEST_F(Report, TimesOfTwoRunsStandApartAndAWrongCellFails) {
+  expect(0, kBench + "k.so --out before");
+  expect(1, "WRONG=1" + kBench + "k.so --out after");
+  EXPECT_THAT(expect(1, "attncheck report before after"),
+              AllOf(ContainsRegex("32 +k.so in before +[0-9]"),
+                    ContainsRegex("32 +k.so in after +failed"), HasSubstr("attncheck repro")));
+  expect(0, kVerify + "k.so --out after && test ! -e after/measurements.jsonl");
+}
+
 TEST_F(Report, ThePageDoesNotGrowWithTheResults) {
   expect(0, kVerify + "k.so --out a && cp -r a b && for i in $(seq 100); do " +
                 R"(sed "s/\"index\":/&$i/" a/results.jsonl; done > b/results.jsonl)");
@@ -198,7 +231,8 @@ TEST_F(Report, ThePageDrawsInChromium) {
   if (shell("command -v chromium").status != 0) GTEST_SKIP() << "chromium is not installed";
   run_with_markup();
   expect(1, "WRONG=1 " + kVerify + "k.so --out wrong");
-  expect(1, "attncheck report wrong marked --out all");
+  expect(0, "REFUSE=" + shell_quote(kMarkup) + kBench + "k.so --out timed");
+  expect(1, "attncheck report wrong marked timed --out all");
   // Chromium's sandbox does not start for root, as in a container.
   const std::string dom = expect(0,
                                  "chromium --headless --no-sandbox --disable-gpu "
@@ -208,9 +242,10 @@ TEST_F(Report, ThePageDrawsInChromium) {
   EXPECT_THAT(
       dom.substr(dom.rfind("<main>")),
       AllOf(HasSubstr(">FAILED</span>2 kernels failed</h1>"), HasSubstr("class=\"heat\""),
-            HasSubstr("class=\"plot\""), HasSubstr("rtol=1.2e-07</button>"),
-            HasSubstr("attncheck repro 'softmax_attention"), HasSubstr("id=\"coverage\""),
-            HasSubstr("&lt;/script&gt;&lt;img"), Not(HasSubstr("<img")), Not(HasSubstr("NaN"))));
+            HasSubstr("class=\"plot\""), HasSubstr("forward TFLOP/s against length"),
+            HasSubstr("rtol=1.2e-07</button>"), HasSubstr("attncheck repro 'softmax_attention"),
+            HasSubstr("id=\"coverage\""), HasSubstr("&lt;/script&gt;&lt;img"),
+            Not(HasSubstr("<img")), Not(HasSubstr("NaN"))));
 }
 
 }  // namespace

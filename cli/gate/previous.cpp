@@ -1,0 +1,94 @@
+// Finds the previous build of a kernel.
+#include "cli/gate/previous.hpp"
+
+#include <fmt/core.h>
+
+#include <filesystem>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool holds_kernels(const std::string& path) {
+  return path.ends_with(".so") || path.ends_with(".py");
+}
+
+bool is_executable(const std::string& previous) {
+  return !holds_kernels(previous) && fs::is_regular_file(previous);
+}
+
+// What comes before the ":function" or ":kernel" of a name.
+std::string holder_of(const std::string& name) {
+  return holds_kernels(name) ? name : name.substr(0, name.rfind(':'));
+}
+
+std::string previous_name(const std::string& previous, const Kernel& kernel) {
+  return holds_kernels(previous) ? previous + kernel.name.substr(holder_of(kernel.name).size())
+                                 : previous;
+}
+
+bool same_file(const fs::path& a, const fs::path& b) {
+  std::error_code not_there;
+  return fs::equivalent(a, b, not_there);
+}
+
+}  // namespace
+
+void check_previous(const std::string& previous, const std::vector<Kernel>& kernels) {
+  const auto reject = [&](const std::string& cause) {
+    throw UsageError(fmt::format("--previous {}: {}", previous, cause));
+  };
+  const std::string file = holder_of(previous);
+  const bool is_path = holds_kernels(file) || file.find('/') != std::string::npos;
+  if (is_path && !fs::is_regular_file(file) && !fs::is_regular_file(previous))
+    reject("there is no such file");
+  for (const Kernel& kernel : kernels) {
+    const std::string name = previous_name(previous, kernel);
+    const std::string holder = holder_of(kernel.name);
+    if (is_executable(previous)) {
+      if (!contains(bundled_kernel_names(), kernel.name))
+        reject("an executable stands only for bundled kernels; give the old " + holder);
+      if (same_file(previous, own_executable())) reject("that is this very build");
+    } else if (holds_kernels(previous) ? holder != holder_of(kernels[0].name)
+                                       : kernels.size() > 1) {
+      reject(fmt::format("it cannot stand for both {} and {}: run them one by one", kernels[0].name,
+                         holds_kernels(previous) ? kernel.name : kernels[1].name));
+    } else if (name == kernel.name ||
+               (same_file(file, holder) &&
+                name.substr(file.size()) == kernel.name.substr(holder.size()))) {
+      reject("that is this very build");
+    }
+  }
+}
+
+Peer find_previous(const std::string& previous, const Kernel& kernel,
+                   const KernelArguments& arguments) try {
+  std::vector<Kernel> found;
+  if (is_executable(previous)) {
+    found = find_kernels({.name = kernel.name,
+                          .executable = fs::absolute(previous),
+                          .device = kernel.device,
+                          .profile = arguments.profile});
+    found.at(0).name += " of " + previous;
+  } else {
+    KernelArguments same = arguments;
+    same.names = {previous_name(previous, kernel)};
+    same.device = kernel.device;
+    found = same.kernels();
+  }
+  if (found.size() != 1)
+    return {.gap = fmt::format("{0} holds several kernels: name one, as in {0}:NAME", previous)};
+  const Kernel& peer = found[0];
+  if (peer.op != kernel.op) return {.gap = peer.name + " computes " + peer.op->signature.name};
+  // The host executor imitates a GPU, so its times say nothing of code that is meant for a CPU.
+  if (peer.place() != kernel.place()) return {.gap = peer.name + " runs on " + peer.place()};
+  return {.kernel = peer};
+} catch (const std::runtime_error& error) {
+  return {.gap = fmt::format("{} did not give this kernel: {}", previous, error.what())};
+}
+
+}  // namespace attncheck

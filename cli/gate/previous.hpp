@@ -1,0 +1,23 @@
+// Finds the previous build of a kernel, as --previous names it.
+#pragma once
+
+#include "cli/arguments.hpp"
+
+namespace attncheck {
+
+inline constexpr const char* kPreviousHelp =
+    "The build to time against: a plugin, a Python file, or another attncheck executable";
+
+struct Peer {
+  std::optional<Kernel> kernel;
+  std::string gap;  // why there is none
+};
+
+// Throws UsageError where `previous` is missing, or cannot stand for all of these kernels.
+void check_previous(const std::string& previous, const std::vector<Kernel>& kernels);
+
+// `previous` may also be the whole name of a kernel. `arguments` gave `kernel`.
+Peer find_previous(const std::string& previous, const Kernel& kernel,
+                   const KernelArguments& arguments);
+
+}  // namespace attncheck

@@ -1,0 +1,118 @@
+// Holds a kernel's time and memory against those of its previous build.
+#include "cli/gate/speed.hpp"
+
+#include <fmt/core.h>
+#include <spdlog/spdlog.h>
+
+#include "cli/gate/previous.hpp"
+#include "cli/gate/shapes.hpp"
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+// A bare 0.1 could mean either 10% or 0.1%.
+double parse_growth(const char* flag, const std::string& text, double fallback) {
+  if (text.empty()) return fallback;
+  const double percent =
+      text.ends_with('%') ? parse_real(text.substr(0, text.size() - 1)).value_or(-1) : -1;
+  if (percent < 0) throw UsageError(fmt::format("{} {}: give a percentage, as in 10%", flag, text));
+  return 1 + percent / 100;
+}
+
+std::string under(const Case& c, const std::string& text) {
+  return c.line() + "\n  " + join(split(text, "\n"), "\n  ");
+}
+
+}  // namespace
+
+std::vector<Flag> SpeedArguments::flags() {
+  return {{"--previous", &previous, kPreviousHelp},
+          {"--timed-case", &cases, "A case to time both at (a long sequence, and one query row)"},
+          {"--max-slowdown", &max_slowdown, "How much longer a pass may take (10%)"},
+          {"--max-memory-growth", &max_memory_growth, "How much its peak may grow (10%)"}};
+}
+
+SpeedGate::SpeedGate(const SpeedArguments& arguments, const KernelArguments& kernel_arguments,
+                     const std::vector<Kernel>& kernels)
+    : arguments_(arguments),
+      kernel_arguments_(kernel_arguments),
+      allowance_{.time = parse_growth("--max-slowdown", arguments.max_slowdown, Allowance{}.time),
+                 .memory = parse_growth("--max-memory-growth", arguments.max_memory_growth,
+                                        Allowance{}.memory)} {
+  if (arguments.previous.empty()) {
+    if (arguments.cases.empty() && (arguments.max_slowdown + arguments.max_memory_growth).empty())
+      return;
+    throw UsageError("time and memory are compared only with a build that --previous names");
+  }
+  check_previous(arguments.previous, kernels);
+  for (const auto& line : arguments.cases) {
+    const Case& c = cases_.emplace_back(parse_case(line));
+    const auto computes = [&](const Kernel& k) { return &k.op->signature == c.signature; };
+    if (std::ranges::none_of(kernels, computes))
+      throw UsageError(fmt::format("--timed-case '{}': no gated kernel computes it", line));
+  }
+}
+
+void SpeedGate::judge(const Duel& duel, bool named, Summary& found) const {
+  const Measurement& own = duel.own;
+  const Case& c = own.c;
+  if (is_failure(own))
+    found.alarms.push_back({"failure", under(c, own.reason + "\n" + own.reproduce)});
+  for (const auto& [kind, text] : duel.alarms) found.alarms.push_back({kind, under(c, text)});
+  auto figures = duel.figures;
+  // Nobody asked for a default case that the previous build does not take.
+  const bool excused =
+      !named && (duel.peer.cell == Cell::unsupported || duel.peer.cell == Cell::out_of_memory);
+  if (const std::string gap = duel.gap(); !gap.empty()) {
+    excused ? figures.push_back(gap) : found.omissions.push_back(under(c, gap));
+  }
+  if (duel.memory_unknown) {
+    const std::string gap = "memory was not compared: nothing shows its peak";
+    arguments_.max_memory_growth.empty() ? figures.push_back(gap)
+                                         : found.omissions.push_back(under(c, gap));
+  }
+  if (!figures.empty()) found.remarks.push_back({"speed", under(c, join(figures, "\n"))});
+}
+
+std::function<void(Summary&)> SpeedGate::run(const Kernel& kernel, ResultsFolder& folder) const {
+  if (arguments_.previous.empty()) return [](Summary&) {};
+  Summary found;
+  std::vector<Measurement> measurements;
+  const auto [peer, no_peer] = find_previous(arguments_.previous, kernel, kernel_arguments_);
+  bool compared = false;
+  if (peer) {
+    auto cases = cases_;
+    std::erase_if(cases, [&](const Case& c) { return c.signature != &kernel.op->signature; });
+    const bool named = !cases.empty();
+    // From the previous build's domain, so that a narrower one shows.
+    for (const Case& c : named ? cases : default_timed_cases(*peer)) {
+      spdlog::info("timing {} against {} at {}", printable(kernel.name), printable(peer->name),
+                   c.line());
+      const Duel duel = run_duel(kernel, *peer, c, allowance_, kernel_arguments_.conditions());
+      folder.add_peer(kernel, duel.peer);
+      folder.add(measurements.emplace_back(duel.own));
+      compared |= duel.timed();
+      judge(duel, named, found);
+    }
+  }
+  if (!compared && found.alarms.empty() && found.omissions.empty()) {
+    found.omissions.push_back("time and memory were not compared: " +
+                              (peer ? "no default case suits both; give --timed-case" : no_peer));
+  }
+  return [found, measurements](Summary& summary) {
+    const auto append = [](auto& all, const auto& more) {
+      all.insert(all.end(), more.begin(), more.end());
+    };
+    // A case that was timed must not stand in for those that were drawn.
+    if (summary.omissions.empty() && summary.verdict() == Verdict::unchecked)
+      summary.omissions.push_back(summary.gap());
+    for (const Measurement& measurement : measurements) summary.add(measurement);
+    append(summary.alarms, found.alarms);
+    append(summary.remarks, found.remarks);
+    append(summary.omissions, found.omissions);
+  };
+}
+
+}  // namespace attncheck

@@ -1,0 +1,22 @@
+// Holds a kernel to a regression's demands on time and memory.
+#pragma once
+
+#include "cli/regress/regression.hpp"
+#include "properties/measurement.hpp"
+#include "properties/triage.hpp"
+
+namespace attncheck {
+
+struct Cost {
+  std::optional<Measurement> own;
+  std::optional<Measurement> peer;
+  std::vector<std::string> figures;
+  std::vector<std::string> excesses;  // each fails the case
+  std::string gap;                    // why a demand was not decided
+};
+
+// `result` is what the case gave untimed. `peer` is set where time is demanded.
+Cost check_cost(const Demands& demands, const Setting& setting, const std::optional<Kernel>& peer,
+                const Result& result);
+
+}  // namespace attncheck
