@@ -47,23 +47,58 @@ ATTNCHECK_DEVICE LogGate log_gate(const Given& given, int64_t head, float raw) {
   return {gate, -exponential(rate) * linear::sigmoid(x), gate};
 }
 
-// The factor of l2norm. A row whose squares overflow is measured 2^70 times smaller, and its factor
-// may lie below fp32's normal range. Every lane takes part in both sums.
+// The sums of squares of a row, for l2norm. A row whose squares overflow is measured 2^70 times
+// smaller, and its factor may lie below fp32's normal range.
+struct Squares {
+  float plain = 0;
+  float shrunk = 0;
+
+  ATTNCHECK_DEVICE void add(float x) {
+    plain += x * x;
+    x *= 0x1p-70F;
+    shrunk += x * x;
+  }
+
+  // Of a row that `Lanes` lanes share. Every lane calls it.
+  template <int Lanes>
+  ATTNCHECK_DEVICE double factor() const {
+    const float sum = sum_across<Lanes>(plain);
+    const float small = sum_across<Lanes>(shrunk);
+    return sum < kInfinity ? linear::l2norm_factor(sum) : 0x1p-70 / __builtin_sqrtf(small);
+  }
+};
+
 ATTNCHECK_DEVICE double length_factor(const Matrix& x) {
-  const auto squares = [&](float shrink) {
-    return token_sum(x.columns, [&](int c) {
-      const float element = x(own_token(), c) * shrink;
-      return element * element;
-    });
-  };
-  const float plain = squares(1);
-  const float shrunk = squares(0x1p-70F);
-  return plain < kInfinity ? linear::l2norm_factor(plain) : 0x1p-70 / __builtin_sqrtf(shrunk);
+  Squares squares;
+  for (int c = own_channel(); c < x.columns; c += kTokenLanes) squares.add(x(own_token(), c));
+  return squares.factor<kTokenLanes>();
 }
 
-ATTNCHECK_DEVICE void store_unit_rows(const Matrix& to, const Matrix& x) {
-  const double factor = length_factor(x);
-  fill_token(to, [&](int c) { return x(own_token(), c) * factor; });
+// to[row][c] = value(from[row][c], c), for the thread's runs of one row.
+template <class Value>
+ATTNCHECK_DEVICE void map_row(const Matrix& to, const Matrix& from, int row, Value value) {
+#pragma unroll 1
+  for (int column = run_column(); column < to.columns; column += kTile) {
+    Run run = widen(fetch(from, row, column));
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) run.x[i] = value(run.x[i], column + i);
+    store_run(to, row, column, run);
+  }
+}
+
+ATTNCHECK_DEVICE void store_unit_rows(const Matrix& to, const Matrix& from) {
+#pragma unroll 1
+  for (int row = first_run_row(); row / kRunRows * kRunRows < from.rows; row += kRunRows) {
+    Squares squares;
+#pragma unroll 1
+    for (int column = run_column(); column < from.columns; column += kTile) {
+      const Run run = widen(fetch(from, row, column));
+#pragma unroll
+      for (const float x : run.x) squares.add(x);
+    }
+    const double factor = squares.factor<kTile / kRun>();
+    map_row(to, from, row, [&](float x, int /*c*/) { return x * factor; });
+  }
 }
 
 // How many heads of the state share a head of q and k. The first of them does its steps.
@@ -114,8 +149,12 @@ static ATTNCHECK_KERNEL void prepare_kernel(const Problem problem) {
   }
   if (given.changes_values()) {  // To normalise, one more channel of ones yields the denominator.
     const Matrix v = chunk.tokens(given.v);
-    const float step = given.gate == Gate::kStep ? raw(t) : 1;
-    fill_token(chunk.tokens(p.v), [&](int c) { return c < v.columns ? step * v(t, c) : 1; });
+    const Matrix changed = chunk.tokens(p.v);
+#pragma unroll 1
+    for (int row = first_run_row(); row < chunk.rows; row += kRunRows) {
+      const float step = given.gate == Gate::kStep ? raw(row) : 1;
+      map_row(changed, v, row, [&](float x, int c) { return c < v.columns ? step * x : 1; });
+    }
   }
 }
 
