@@ -6,7 +6,7 @@
 function(costly_plugin name inner)
   add_library(${name} MODULE ${PROJECT_SOURCE_DIR}/ctest/regress/costly_kernel.c)
   target_compile_definitions(${name} PRIVATE INNER="$<TARGET_FILE:${inner}>")
-  list(TRANSFORM ARGN PREPEND -D)
+  list(TRANSFORM ARGN REPLACE "^([A-Z]+)=(.+)$" "-D\\1=(\\2)")
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE dlpack::dlpack ${CMAKE_DL_LIBS})
   set_target_properties(${name} PROPERTIES
