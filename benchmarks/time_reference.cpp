@@ -1,11 +1,11 @@
 // Times an operator's reference on one case, and prints the result as one line of JSON.
 #include <fmt/core.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <ctime>
+#include <fstream>
 
 #include "fixtures/errors.hpp"
 #include "fixtures/inputs.hpp"
@@ -19,10 +19,13 @@ constexpr const char* kUsage =
     "usage: time_reference CASE THREADS bounds|values REPEATS [PROFILE]\n"
     "  as in: time_reference 'softmax_attention hq=4 tq=1024 d=128' 16 bounds 3";
 
+// getrusage would count the peak of the process that started this one, too.
 double peak_bytes() {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return 1024.0 * double(usage.ru_maxrss);
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "VmHWM:";) continue;
+  double kib = NAN;
+  status >> kib;
+  return 1024 * kib;
 }
 
 double bytes(const Array& array) { return double(array.size()) * sizeof(double); }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <numbers>
@@ -50,6 +51,17 @@ inline Pack min(Pack a, Pack b) { return b < a ? b : a; }
 inline Pack sqrt(Pack x) { return Pack{std::sqrt(x[0]), std::sqrt(x[1])}; }
 #endif
 
+// For a normal x, at least √x and at most 2^-12 more. The exact root of 8 lanes takes as long as 40
+// products.
+inline Pack rough_sqrt(Pack x) {
+#ifdef __AVX512F__
+  return (1 + 0x1.1p-14) * x *
+         _mm512_maskz_rsqrt14_pd(0xff, min(max(x, splat(DBL_MIN)), splat(DBL_MAX)));
+#else
+  return sqrt(x);
+#endif
+}
+
 using attncheck::square;
 inline Pack square(Pack x) { return x * x; }
 inline Pack max(Pack a, double b) { return max(a, splat(b)); }
@@ -57,6 +69,12 @@ inline Pack min(Pack a, double b) { return min(a, splat(b)); }
 inline Pack abs(Pack x) { return from_bits(bits_of(x) & (~uint64_t{0} >> 1)); }
 // The power of two at or below |x|.
 inline Pack binade(Pack x) { return from_bits(bits_of(x) & (uint64_t{0x7ff} << 52)); }
+
+inline bool all_zero(Pack x) {
+  uint64_t any = 0;
+  for (int lane = 0; lane < kLanes; ++lane) any |= bits_of(abs(x))[lane];
+  return any == 0;
+}
 
 inline double sum_of(Pack x) {
   double sum = x[0];

@@ -30,47 +30,48 @@ struct Ahead {
   int64_t bytes;
 };
 
-Ahead rows_from(const Grid& b, int64_t first, int64_t count) {
+template <class P>
+Ahead rows_from(const GridOf<P>& b, int64_t first, int64_t count) {
   return {.at = reinterpret_cast<const char*>(b[first]),
           .bytes = std::min(count, b.rows() - first) * b.stride() * kPackBytes};
 }
 
+// The chunk of terms from `first` on, for the block of sums that starts at row i and pack j.
 template <int Rows, int Packs, class P, class Finish>
 [[gnu::noinline]] void multiply_in_registers(const Operands<P>& x, int64_t i, int64_t j,
-                                             const char*& ahead, int64_t pace, Finish finish) {
+                                             int64_t first, const char*& ahead, int64_t pace,
+                                             Finish finish) {
   constexpr int64_t kPerLine = kCacheLine / sizeof(Element<P>);
   const int64_t a_stride = x.a_stride;
   const int64_t b_stride = x.b_stride;
+  const int64_t end = std::min(first + x.chunk, x.depth);
   const Element<P>* a = x.a + i * a_stride;
-  const P* b = x.b + j;
-  const char* next = ahead;
-  for (int64_t first = 0; first < x.depth; first += x.chunk) {
-    const int64_t end = std::min(first + x.chunk, x.depth);
-    if (x.cold_a && i + 2 * Rows <= x.rows) {  // each group of packs fetches its share
-      const int64_t groups = (x.packs + kPacks - 1) / kPacks;
-      for (int64_t k = first + j / kPacks * kPerLine; k < end; k += groups * kPerLine) {
-        for (int r = Rows; r < 2 * Rows; ++r) __builtin_prefetch(a + r * a_stride + k, 0, 2);
-      }
-    }
-    P sums[Rows][Packs];
-#pragma GCC unroll 24
-    for (int n = 0; n < Rows * Packs; ++n) sums[n / Packs][n % Packs] = P{};
-    int64_t k = first;
-    do {
-      __builtin_prefetch(next, 0, 2);
-      next += pace;
-#pragma GCC unroll 24
-      for (int n = 0; n < Rows * Packs; ++n) {
-        sums[n / Packs][n % Packs] += a[n / Packs * a_stride + k] * b[n % Packs];
-      }
-      b += b_stride;
-    } while (++k < end);
-#pragma GCC unroll 24
-    for (int n = 0; n < Rows * Packs; ++n) {
-      finish(i + n / Packs, j + n % Packs, sums[n / Packs][n % Packs]);
+  const P* b = x.b + first * b_stride + j;
+  if (x.cold_a && i + 2 * Rows <= x.rows) {  // each group of packs fetches its share
+    const int64_t groups = (x.packs + kPacks - 1) / kPacks;
+    for (int64_t k = first + j / kPacks * kPerLine; k < end; k += groups * kPerLine) {
+      for (int r = Rows; r < 2 * Rows; ++r) __builtin_prefetch(a + r * a_stride + k, 0, 2);
     }
   }
+  P sums[Rows][Packs];
+#pragma GCC unroll 24
+  for (int n = 0; n < Rows * Packs; ++n) sums[n / Packs][n % Packs] = P{};
+  const char* next = ahead;
+  int64_t k = first;
+  do {
+    __builtin_prefetch(next, 0, 2);
+    next += pace;
+#pragma GCC unroll 24
+    for (int n = 0; n < Rows * Packs; ++n) {
+      sums[n / Packs][n % Packs] += a[n / Packs * a_stride + k] * b[n % Packs];
+    }
+    b += b_stride;
+  } while (++k < end);
   ahead = next;
+#pragma GCC unroll 24
+  for (int n = 0; n < Rows * Packs; ++n) {
+    finish(i + n / Packs, j + n % Packs, sums[n / Packs][n % Packs]);
+  }
 }
 
 // Calls finish(i, j, sum) for pack j of row i of a · b, once for each chunk of terms.
@@ -79,14 +80,16 @@ void multiply(const Operands<P>& x, Ahead ahead, Finish finish) {
   const int64_t steps = (x.rows + kRows - 1) / kRows * ((x.packs + kPacks - 1) / kPacks) * x.depth;
   if (steps == 0) return;
   const int64_t pace = std::min((ahead.bytes + steps - 1) / steps, kCacheLine);
+  const auto block = [&]<int Rows, int Packs>(int64_t i, int64_t j) {
+    for (int64_t first = 0; first < x.depth; first += x.chunk) {
+      multiply_in_registers<Rows, Packs>(x, i, j, first, ahead.at, pace, finish);
+    }
+  };
   const auto across = [&]<int Rows>(int64_t i) {
     int64_t j = 0;
-    for (; j + kPacks <= x.packs; j += kPacks) {
-      multiply_in_registers<Rows, kPacks>(x, i, j, ahead.at, pace, finish);
-    }
-    for (; j + 2 <= x.packs; j += 2)
-      multiply_in_registers<Rows, 2>(x, i, j, ahead.at, pace, finish);
-    if (j < x.packs) multiply_in_registers<Rows, 1>(x, i, j, ahead.at, pace, finish);
+    for (; j + kPacks <= x.packs; j += kPacks) block.template operator()<Rows, kPacks>(i, j);
+    for (; j + 2 <= x.packs; j += 2) block.template operator()<Rows, 2>(i, j);
+    if (j < x.packs) block.template operator()<Rows, 1>(i, j);
   };
   int64_t i = 0;
   for (; i + kRows <= x.rows; i += kRows) across.template operator()<kRows>(i);
@@ -94,11 +97,43 @@ void multiply(const Operands<P>& x, Ahead ahead, Finish finish) {
   for (; i < x.rows; ++i) across.template operator()<1>(i);
 }
 
+// Of x · b over a block, whose rows b holds from `first` on.
+template <class P>
+Operands<P> operands(const GridOf<P>& x, int64_t lines, const Block& block, const GridOf<P>& b,
+                     int64_t first, Range packs) {
+  return {.a = x.row(0) + block.column,
+          .a_stride = x.stride() * kLanesOf<P>,
+          .b = b[first] + packs.begin,
+          .b_stride = b.stride(),
+          .rows = lines,
+          .packs = packs.size(),
+          .depth = block.rows.size(),
+          .cold_a = true};
+}
+
+template <class P>
+struct AddTo {
+  P* sums;
+  int64_t stride;
+
+  void operator()(int64_t i, int64_t j, P part) const { sums[i * stride + j] += part; }
+};
+
+// Lanes from kLanes on are those of b.
+template <int... Lane>
+Pack shuffle(Pack a, Pack b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Lane...);
+#else
+  return __builtin_shuffle(a, b, Bits{Lane...});
+#endif
+}
+
 // Swaps the two blocks of `Size` lanes that lie off the diagonal of each pair.
 template <int Size, int... Lane>
 void exchange(Pack& a, Pack& b, std::integer_sequence<int, Lane...> /*lanes*/) {
-  const Pack low{((Lane & Size) != 0 ? b[Lane ^ Size] : a[Lane])...};
-  b = Pack{((Lane & Size) != 0 ? b[Lane] : a[Lane ^ Size])...};
+  const Pack low = shuffle<((Lane & Size) != 0 ? kLanes + Lane - Size : Lane)...>(a, b);
+  b = shuffle<((Lane & Size) != 0 ? kLanes + Lane : Lane + Size)...>(a, b);
   a = low;
 }
 
@@ -113,7 +148,7 @@ template <int Size = 1>
 }
 
 // Writes pack `j` of the columns, as pack `to` of a panel that has a row for each channel.
-void transpose_columns(const Grid& b, const Columns& columns, int64_t j, Range packs, Form form,
+void transpose_columns(const Grid& b, const Columns& columns, int64_t j, Range packs,
                        const Pack* zeros, Grid& panel, int64_t to) {
   std::array<const Pack*, kLanes> rows{};
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -125,7 +160,7 @@ void transpose_columns(const Grid& b, const Columns& columns, int64_t j, Range p
   for (int64_t c = packs.begin; c < packs.end; ++c) {
     std::array<Pack, kLanes> square;
 #pragma GCC unroll 8
-    for (int lane = 0; lane < kLanes; ++lane) square[lane] = form(rows[lane][c]);
+    for (int lane = 0; lane < kLanes; ++lane) square[lane] = rows[lane][c];
     transpose(square);
 #pragma GCC unroll 8
     for (int lane = 0; lane < kLanes; ++lane, out += stride) *out = square[lane];
@@ -152,7 +187,10 @@ Grid times_transposed(const Grid& a, Range lines, const Grid& b, const Columns& 
     const int64_t packs = std::min<int64_t>(kPacks, product.packs() - first);
     for (int64_t j = 0; j < packs; ++j) {
       transpose_columns(b, columns, first + j, {channels.begin / kLanes, packs_for(channels.end)},
-                        form, zeros[0], panel, j);
+                        zeros[0], panel, j);
+    }
+    for (int64_t c = channels.begin; c < channels.end && !form.is_plain(); ++c) {
+      std::transform(panel[c], panel[c] + packs, panel[c], form);
     }
     const int64_t next = std::min(first * kLanes + kWidth, columns.size() - 1);
     multiply(Operands<Pack>{.a = a.row(lines.begin) + channels.begin,
@@ -185,37 +223,25 @@ std::vector<Block> blocks_of(const Columns& columns) {
   return blocks;
 }
 
-template <class P>
-void add_product(GridOf<P>& sum, const GridOf<P>& x, int64_t lines, const Grid& b,
-                 const Block& block, Range channels, Form form) {
+void add_product(Grid& sum, const Grid& x, int64_t lines, const Grid& b, const Block& block,
+                 Range channels, Form form) {
   if (lines == 0) return;
-  const Range packs{channels.begin / kLanesOf<P>, packs_for<P>(channels.end)};
-  const int64_t per_pack = kLanesOf<P> / kLanes;
-  const int64_t filled = std::min(packs.end * per_pack, b.packs());
-  GridOf<P> formed(block.rows.size(), b.columns());
+  const Range packs{channels.begin / kLanes, packs_for(channels.end)};
+  Grid formed(block.rows.size(), b.columns());
   for (int64_t k = 0; k < block.rows.size(); ++k) {
-    const Pack* from = b[block.rows.begin + k];
-    Element<P>* to = formed.row(k);
-    formed[k][packs.end - 1] = P{};
-    for (int64_t c = packs.begin * per_pack; c < filled; ++c) store(to, c, form(from[c]));
+    const Pack* row = b[block.rows.begin + k];
+    std::transform(row + packs.begin, row + packs.end, formed[k] + packs.begin, form);
   }
-  multiply(Operands<P>{.a = x.row(0) + block.column,
-                       .a_stride = x.stride() * kLanesOf<P>,
-                       .b = formed[0] + packs.begin,
-                       .b_stride = formed.stride(),
-                       .rows = lines,
-                       .packs = packs.size(),
-                       .depth = block.rows.size(),
-                       .cold_a = true},
-           rows_from(b, block.rows.end, kBlockRows),
-           [out = sum[0] + packs.begin, stride = sum.stride()](int64_t i, int64_t j, P part) {
-             out[i * stride + j] += part;
-           });
+  multiply(operands(x, lines, block, formed, 0, packs), rows_from(b, block.rows.end, kBlockRows),
+           AddTo<Pack>{sum[0] + packs.begin, sum.stride()});
 }
 
-template void add_product(Grid&, const Grid&, int64_t, const Grid&, const Block&, Range, Form);
-template void add_product(FloatGrid&, const FloatGrid&, int64_t, const Grid&, const Block&, Range,
-                          Form);
+void add_product(FloatGrid& sum, const FloatGrid& x, int64_t lines, const FloatGrid& b,
+                 const Block& block) {
+  if (lines == 0) return;
+  multiply(operands(x, lines, block, b, block.rows.begin, {0, b.packs()}),
+           rows_from(b, block.rows.end, kBlockRows), AddTo<FloatPack>{sum[0], sum.stride()});
+}
 
 Grid times(const Grid& x, const Grid& b, const Columns& columns, Range channels, Form form) {
   Grid sum = Grid::zeros(x.rows(), b.columns());
@@ -233,16 +259,9 @@ Trace::Trace(int64_t lines, int64_t width)
 
 void Trace::add(const Grid& x, const Grid& b, const Block& block) {
   static_assert(kBlockRows % kChunk == 0);
-  multiply(Operands<Pack>{.a = x.row(0) + block.column,
-                          .a_stride = x.stride() * kLanes,
-                          .b = b[block.rows.begin],
-                          .b_stride = b.stride(),
-                          .rows = total.rows(),
-                          .packs = total.packs(),
-                          .depth = block.rows.size(),
-                          .chunk = kChunk,
-                          .cold_a = true},
-           rows_from(b, block.rows.end, kBlockRows),
+  Operands<Pack> chunks = operands(x, total.rows(), block, b, block.rows.begin, {0, b.packs()});
+  chunks.chunk = kChunk;
+  multiply(chunks, rows_from(b, block.rows.end, kBlockRows),
            [sum = total[0], high = highest[0], low = lowest[0], energy = chunk_energy[0],
             stride = total.stride()](int64_t i, int64_t j, Pack chunk) {
              const int64_t at = i * stride + j;

@@ -26,6 +26,7 @@ struct Form {
   double floor = 0;  // the least size of what is not 0
   double scale = 1;  // applied before squaring
 
+  [[nodiscard]] bool is_plain() const { return kind == value && scale == 1; }
   Pack operator()(Pack x) const {
     if (kind == value) return scale * x;
     const Pack magnitude = x != 0 ? scale * max(abs(x), floor) : 0;
@@ -51,9 +52,10 @@ inline constexpr int64_t kBlockRows = 256;
 std::vector<Block> blocks_of(const Columns& columns);
 
 // sum += x · form(b) over one block, for the first `lines` lines.
-template <class P>
-void add_product(GridOf<P>& sum, const GridOf<P>& x, int64_t lines, const Grid& b,
-                 const Block& block, Range channels, Form form);
+void add_product(Grid& sum, const Grid& x, int64_t lines, const Grid& b, const Block& block,
+                 Range channels, Form form);
+void add_product(FloatGrid& sum, const FloatGrid& x, int64_t lines, const FloatGrid& b,
+                 const Block& block);
 
 // A running sum is followed exactly at every kChunk-th term.
 inline constexpr int64_t kChunk = 64;

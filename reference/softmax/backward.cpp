@@ -219,8 +219,12 @@ void query_gradients(Tile& tile, QueryTile& result) {
     if (!slice.numerics.bounds) continue;
     const Pack* weight = p.rounded.before.value;
     const Pack* slope = slice.softcap > 0 ? tile.slope.value[i] : nullptr;
-    mean_key.add_line(
-        [=](int64_t j) { return slope != nullptr ? weight[j] * slope[j] : weight[j]; });
+    const auto term = [=](int64_t j) {
+      return slope != nullptr ? weight[j] * slope[j] : weight[j];
+    };
+    Pack total{};
+    for (int64_t j = 0, packs = tile.packs(); j < packs; ++j) total += term(j);
+    mean_key.add_line(sum_of(total), term);
   }
   result.dq = backward.sum(Partials::none, &mean_key);
   result.dbias_overflows = result.dq.overflows |= result.delta_overflows;

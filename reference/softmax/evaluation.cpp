@@ -12,7 +12,7 @@ namespace {
 
 // Slices are prepared in waves of about this many elements, and their tiles are taken in order, so
 // that threads share what is in the cache.
-constexpr int64_t kWaveElements = int64_t{1} << 24;
+constexpr int64_t kWaveElements = int64_t{1} << 23;
 // A slice with fewer pairs is not worth sharing, as long as there are slices for all threads.
 constexpr int64_t kFewPairs = int64_t{1} << 19;
 
@@ -85,6 +85,13 @@ class Evaluation {
     Factor factor = make_factor(std::move(rows), scale == 1 ? formats_.at(name) : kFp32, numerics_,
                                 scores, scores ? settings_.operand_variance : 0);
     if (scores) factor.lengths = length_errors(factor, settings_.unit_width, numerics_);
+    // The gradient of a unit vector takes its sums apart again, and needs all their digits.
+    const bool rough = !scores || (formats_.contains("do") && factor.groups() == 0);
+    if (numerics_.bounds && rough) {
+      add_rough_form(factor, Form::size);
+      add_rough_form(factor, Form::squared_size);
+      if (name == "k") add_rough_form(factor, Form::value);
+    }
     return factor;
   }
 

@@ -30,6 +30,9 @@ struct Factor {
   bool has_zeros = false;
   bool overflows = false;
   Lengths lengths;
+  // For each Form::Kind, in fp32 and times `rough_scale`, where a RoughProduct can use that.
+  std::array<FloatGrid, 3> rough;
+  double rough_scale = 0;
 
   [[nodiscard]] Range channels() const { return {0, value.columns()}; }
   [[nodiscard]] Form form(Form::Kind kind) const { return {.kind = kind, .floor = floor}; }

@@ -4,12 +4,31 @@
 namespace attncheck::softmax {
 namespace {
 
+// In fp32 a factor's sizes lie from kLeastSize to 1, and a line's weights add up to about kTotal.
+constexpr double kLeastSize = 0x1p-40;
+constexpr double kTotal = 0x1p120;
+
 double binade_of(double x) { return binade(splat(x))[0]; }
 
 // Whether it can be scaled to 1, and what it multiplies be scaled back.
 bool is_moderate(double x) { return x > 0x1p-300 && x < 0x1p300; }
 
 }  // namespace
+
+void add_rough_form(Factor& factor, Form::Kind kind) {
+  if (!is_moderate(factor.largest) || factor.smallest < 2 * kLeastSize * factor.largest) return;
+  factor.rough_scale = 0.5 / binade_of(factor.largest);
+  const Form form{.kind = kind, .floor = factor.floor, .scale = factor.rough_scale};
+  const Grid& x = factor.value;
+  FloatGrid& rough = factor.rough[kind] = FloatGrid(x.rows(), x.columns());
+  const int64_t packs = x.packs();
+  for (int64_t i = 0; i < x.rows(); ++i) {
+    const Pack* from = x[i];
+    float* to = rough.row(i);
+    rough[i][rough.packs() - 1] = FloatPack{};
+    for (int64_t c = 0; c < packs; ++c) store(to, c, form(from[c]));
+  }
+}
 
 RoughProduct::RoughProduct(int64_t lines, const Factor& b, const Columns& columns, Form::Kind kind)
     : b_(b),
@@ -18,32 +37,25 @@ RoughProduct::RoughProduct(int64_t lines, const Factor& b, const Columns& column
       narrow_(lines, columns.size()),
       narrow_sums_(FloatGrid::zeros(lines, b.value.columns())) {
   places_.reserve(lines);
-  // The gradient of a unit vector takes these sums apart again, and needs all their digits.
-  if (b.groups() == 0 && is_moderate(b.largest) && b.smallest >= 2 * kLeastSize * b.largest) {
-    b_scale_ = 0.5 / binade_of(b.largest);
-  }
 }
 
-RoughProduct::Place RoughProduct::place(double largest, double smallest) {
-  const double scale = largest == 0           ? 1
-                       : is_moderate(largest) ? kMostWeight / binade_of(largest)
-                                              : 0;
-  // Unless the factor has zeros, the largest weight gives every sum 2^10 or more, beside which
-  // weights below kLeastWeight are nothing.
-  if (b_scale_ > 0 && scale > 0 && (!b_.has_zeros || scale * smallest >= kLeastWeight)) {
-    return places_.emplace_back(Place{narrow_lines_++, scale});
-  }
+double RoughProduct::scale_for(double total) const {
+  if (!b_.rough[form_.kind]) return 0;
+  return total == 0 ? 1 : is_moderate(total) ? kTotal / binade_of(total) : 0;
+}
+
+Pack* RoughProduct::add_wide_line() {
   if (!wide_) {
     wide_ = Grid(narrow_.rows(), narrow_.columns());
     wide_sums_ = Grid::zeros(narrow_.rows(), b_.value.columns());
   }
-  return places_.emplace_back(Place{wide_lines_++, 0});
+  places_.push_back({wide_lines_, 0});
+  return wide_[wide_lines_++];
 }
 
 void RoughProduct::add(const Block& block) {
   ++blocks_;
-  const Form scaled{.kind = form_.kind, .floor = form_.floor, .scale = b_scale_};
-  add_product(narrow_sums_, narrow_, narrow_lines_, b_.value, block, b_.channels(), scaled);
+  add_product(narrow_sums_, narrow_, narrow_lines_, b_.rough[form_.kind], block);
   add_product(wide_sums_, wide_, wide_lines_, b_.value, block, b_.channels(), form_);
 }
 
@@ -51,7 +63,7 @@ Grid RoughProduct::result() const {
   Grid sums(narrow_.rows(), b_.value.columns());
   // A sum of sizes is raised by the most that fp32 can have taken from it.
   const double raised = 1 + kU * double(std::min(narrow_.columns(), kBlockRows) + blocks_ + 4);
-  const double b_scale = form_.kind == Form::squared_size ? square(b_scale_) : b_scale_;
+  const double b_scale = form_.kind == Form::squared_size ? square(b_.rough_scale) : b_.rough_scale;
   const int64_t width = sums.packs() * kLanes;
   for (int64_t i = 0; i < sums.rows(); ++i) {
     const auto [row, scale] = places_[i];

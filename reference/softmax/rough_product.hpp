@@ -5,33 +5,34 @@
 
 namespace attncheck::softmax {
 
+// Gives a factor that form in fp32, unless its range is too wide.
+void add_rough_form(Factor& factor, Form::Kind kind);
+
 // weights · form(b[columns]). A line is scaled into fp32's range where no term that matters can
 // underflow there, and otherwise stays in fp64.
 class RoughProduct {
  public:
   RoughProduct(int64_t lines, const Factor& b, const Columns& columns, Form::Kind kind);
 
-  // Sets the next line to the packs weight(j).
+  // Sets the next line to the packs weight(j), whose sizes add up to `total`.
   template <class Weight>
-  void add_line(Weight weight) {
+  void add_line(double total, Weight weight) {
     const int64_t packs = packs_;
-    Pack largest{};
-    Pack smallest = splat(kInfinity);
-    for (int64_t j = 0; j < packs; ++j) {
-      const Pack size = abs(weight(j));
-      largest = max(largest, size);
-      smallest = min(smallest, size > 0 ? size : kInfinity);
+    const double scale = scale_for(total);
+    if (scale > 0) {
+      float* row = narrow_.row(narrow_lines_);
+      Pack lost{};
+      for (int64_t j = 0; j < packs; ++j) {
+        const Pack x = weight(j);
+        const auto tiny = abs(scale * x) < kLeastWeight;
+        store(row, j, tiny ? 0 : scale * x);
+        lost = from_bits(bits_of(lost) | bits_of(tiny ? x : 0));
+      }
+      // Unless the factor has zeros, the line's other weights outweigh what is lost in every sum.
+      if (!b_.has_zeros || all_zero(lost)) return places_.push_back({narrow_lines_++, scale});
     }
-    const auto [row, scale] = place(max_of(largest), -max_of(-smallest));
-    if (scale == 0) {
-      for (int64_t j = 0; j < packs; ++j) wide_[row][j] = weight(j);
-      return;
-    }
-    float* to = narrow_.row(row);
-    for (int64_t j = 0; j < packs; ++j) {
-      const Pack scaled = scale * weight(j);
-      store(to, j, abs(scaled) < kLeastWeight ? 0 : scaled);
-    }
+    Pack* row = add_wide_line();
+    for (int64_t j = 0; j < packs; ++j) row[j] = weight(j);
   }
 
   // Once every line is set, for each block in turn.
@@ -39,21 +40,20 @@ class RoughProduct {
   [[nodiscard]] Grid result() const;
 
  private:
-  // In fp32 the factor's sizes lie from kLeastSize to 1, and the weights up to twice kMostWeight.
-  static constexpr double kLeastSize = 0x1p-40;
-  static constexpr double kLeastWeight = 0x1p-45;  // times kLeastSize², it is still normal
-  static constexpr double kMostWeight = 0x1p90;
+  // Times the square of the least size in fp32, it is still normal.
+  static constexpr double kLeastWeight = 0x1p-45;
 
   struct Place {
     int64_t row;
     double scale;  // 0: in fp64
   };
-  Place place(double largest, double smallest);
+
+  [[nodiscard]] double scale_for(double total) const;
+  Pack* add_wide_line();
 
   const Factor& b_;
   int64_t packs_;
   Form form_;
-  double b_scale_ = 0;  // 0: its range is too wide for fp32
   std::vector<Place> places_;
   int64_t narrow_lines_ = 0;
   int64_t wide_lines_ = 0;

@@ -48,9 +48,7 @@ class Rounder {
   Format format_;
   double truncation_;
   Grid storage_;
-  // Counts are kept above a base that rises from line to line, so that none has to be cleared.
-  std::vector<uint32_t> counts_;
-  uint32_t base_ = 0;
+  std::vector<int32_t> counts_;  // of each bin; 0 between lines
   double largest_ = 0;
 };
 

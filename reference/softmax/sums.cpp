@@ -31,14 +31,17 @@ void Summation::finish_line(const Line& line, Tally tally, double shared) {
   const double repeatable = sum_of(tally.crowded) + max_of(tally.largest_other);
   lines_.push_back(
       {.terms = terms, .coherence = variance > 0 ? repeatable / variance : 1, .shared = shared});
-  heaviest_ = std::max(heaviest_, sum_of(tally.weight));
+  const double size = sum_of(tally.size);
+  const double bias = sum_of(tally.bias);
+  heaviest_ = std::max(heaviest_, size + bias);
   if (!variance_ || !bias_) return;
-  variance_->add_line([line](int64_t j) { return line.variance[j]; });
+  variance_->add_line(variance, [line](int64_t j) { return line.variance[j]; });
   // Each addition errs by at most step · |running sum|, and a running sum is at most the span plus
   // the absolute terms of its own chunk. One more rounding forms the product.
   const double in_chunk = (std::min<double>(terms, kChunk) + 1) * numerics_.step;
-  bias_->add_line(
-      [line, in_chunk](int64_t j) { return line.bias[j] + in_chunk * abs(line.value[j]); });
+  bias_->add_line(bias + in_chunk * size, [line, in_chunk](int64_t j) {
+    return line.bias[j] + in_chunk * abs(line.value[j]);
+  });
 }
 
 bool Summation::overflows(double scale) const {

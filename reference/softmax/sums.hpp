@@ -41,12 +41,13 @@ class Summation {
       const Pack ties = max(own_ties, copies[j]);
       const Pack variance = x.variance * own_ties + cast_variance * square(x.value) * ties;
       line.set(j, {x.value, variance, x.bias});
-      const Pack size = abs(x.value) + x.bias;
-      tally.weight += size;
-      tally.terms += size != 0 ? 1.0 : 0.0;
+      tally.size += abs(x.value);
+      tally.bias += x.bias;
+      tally.terms = abs(x.value) + x.bias != 0 ? tally.terms + 1 : tally.terms;
       tally.variance += variance;
-      tally.crowded += ties > kChanceTies ? variance : 0;
-      tally.largest_other = max(tally.largest_other, ties > kChanceTies ? 0 : variance);
+      const auto crowded = ties > kChanceTies;
+      tally.crowded = crowded ? tally.crowded + variance : tally.crowded;
+      tally.largest_other = crowded ? tally.largest_other : max(tally.largest_other, variance);
     }
     finish_line(line, tally, shared);
   }
@@ -62,7 +63,8 @@ class Summation {
   static constexpr double kChanceTies = 3;
 
   struct Tally {
-    Pack weight;
+    Pack size;
+    Pack bias;
     Pack terms;
     Pack variance;
     Pack crowded;
