@@ -89,6 +89,9 @@ Grid grid_like(const Grid& other, Make make) {
   return grid;
 }
 
+// Starts to bring memory into the second-level cache. Any address will do.
+inline void fetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // Writes x as the elements from j · kLanes on.
 inline void store(double* row, int64_t j, Pack x) { reinterpret_cast<Pack*>(row)[j] = x; }
 inline void store(float* row, int64_t j, Pack x) {

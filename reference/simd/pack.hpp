@@ -28,6 +28,7 @@ inline constexpr int kLanes = kPackBytes / sizeof(double);
 using Pack [[gnu::vector_size(kPackBytes)]] = double;
 using FloatPack [[gnu::vector_size(kPackBytes)]] = float;
 using Bits [[gnu::vector_size(kPackBytes)]] = uint64_t;
+using Counts [[gnu::vector_size(kPackBytes / 2)]] = int32_t;
 
 inline constexpr double kInfinity = INFINITY;
 
@@ -41,14 +42,17 @@ inline Pack from_bits(Bits x) { return reinterpret_cast<Pack>(x); }
 inline Pack max(Pack a, Pack b) { return _mm512_maskz_max_pd(0xff, b, a); }
 inline Pack min(Pack a, Pack b) { return _mm512_maskz_min_pd(0xff, b, a); }
 inline Pack sqrt(Pack x) { return _mm512_maskz_sqrt_pd(0xff, x); }
+inline Pack to_pack(Counts x) { return _mm512_maskz_cvtepi32_pd(0xff, __m256i(x)); }
 #elif defined(__AVX__)
 inline Pack max(Pack a, Pack b) { return _mm256_max_pd(b, a); }
 inline Pack min(Pack a, Pack b) { return _mm256_min_pd(b, a); }
 inline Pack sqrt(Pack x) { return _mm256_sqrt_pd(x); }
+inline Pack to_pack(Counts x) { return _mm256_cvtepi32_pd(__m128i(x)); }
 #else
 inline Pack max(Pack a, Pack b) { return a < b ? b : a; }
 inline Pack min(Pack a, Pack b) { return b < a ? b : a; }
 inline Pack sqrt(Pack x) { return Pack{std::sqrt(x[0]), std::sqrt(x[1])}; }
+inline Pack to_pack(Counts x) { return __builtin_convertvector(x, Pack); }
 #endif
 
 // For a normal x, at least √x and at most 2^-12 more. The exact root of 8 lanes takes as long as 40

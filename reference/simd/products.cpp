@@ -50,7 +50,7 @@ template <int Rows, int Packs, class P, class Finish>
   if (x.cold_a && i + 2 * Rows <= x.rows) {  // each group of packs fetches its share
     const int64_t groups = (x.packs + kPacks - 1) / kPacks;
     for (int64_t k = first + j / kPacks * kPerLine; k < end; k += groups * kPerLine) {
-      for (int r = Rows; r < 2 * Rows; ++r) __builtin_prefetch(a + r * a_stride + k, 0, 2);
+      for (int r = Rows; r < 2 * Rows; ++r) fetch(a + r * a_stride + k);
     }
   }
   P sums[Rows][Packs];
@@ -59,7 +59,7 @@ template <int Rows, int Packs, class P, class Finish>
   const char* next = ahead;
   int64_t k = first;
   do {
-    __builtin_prefetch(next, 0, 2);
+    fetch(next);
     next += pace;
 #pragma GCC unroll 24
     for (int n = 0; n < Rows * Packs; ++n) {
@@ -204,7 +204,7 @@ Grid times_transposed(const Grid& a, Range lines, const Grid& b, const Columns& 
              [out = product[0] + first, stride = product.stride(), scale](int64_t i, int64_t j,
                                                                           Pack sum) {
                out[i * stride + j] = scale * sum;
-               __builtin_prefetch(out + i * stride + j + kPacks, 0, 2);
+               fetch(out + i * stride + j + kPacks);
              });
   }
   return product;

@@ -68,7 +68,9 @@ class Backward {
     const ExponentError exponent_error(slice_.numerics);
     const DotLine s = tile_.s[i];
     const Line p = p_.line();
+    const Pack* dp = tile_.dp.lines.value[i];
     for (int64_t j = 0, packs = tile_.packs(); j < packs; ++j) {
+      fetch(dp + j);
       p.set(j, recomputed_weight(s[j], queries[j], exponent_error, queries.some_wide));
     }
     return {p_.round(), queries, !std::isinf(slice_.fixed_shift)};
@@ -77,9 +79,11 @@ class Backward {
   [[gnu::flatten]] void add_line(int64_t i, Weights p) {
     const DotLine dp = tile_.dp[i];
     const Line unrounded = ds_.line();
+    const Pack* next_scores = tile_.s.lines.value[i + 1];
     const double scale = slice_.scale;
     const bool along_query = tile_.along_query;
     for (int64_t j = 0, packs = tile_.packs(); j < packs; ++j) {
+      fetch(next_scores + j);
       unrounded.set(j, score_gradient(p[j], dp[j], p.queries[j].delta, scale, along_query));
     }
     if (slice_.softcap > 0) apply_slope(tile_.slope[i], p, unrounded);

@@ -12,12 +12,14 @@ namespace {
 
 // Slices are prepared in waves of about this many elements, and their tiles are taken in order, so
 // that threads share what is in the cache.
-constexpr int64_t kWaveElements = int64_t{1} << 23;
+constexpr int64_t kWaveElements = int64_t{1} << 24;
 // A slice with fewer pairs is not worth sharing, as long as there are slices for all threads.
 constexpr int64_t kFewPairs = int64_t{1} << 19;
 
 // Tiles hold about 2^20 pairs, so that memory stays linear in the length.
 int64_t tile_lines(int64_t length) { return std::clamp<int64_t>((1 << 20) / (length + 1), 8, 64); }
+
+bool makes_scores(const std::string& name) { return name == "q" || name == "k"; }
 
 struct Part {
   Place place;
@@ -70,29 +72,37 @@ class Evaluation {
   }
 
  private:
-  [[nodiscard]] Factor gather(const std::string& name, const Place& place, bool by_query,
-                              double scale = 1) const {
+  // Room for a factor. Were each thread to allocate its own, malloc would keep a copy for each.
+  [[nodiscard]] Factor reserve(const std::string& name, int64_t rows) const {
     if (!formats_.contains(name)) return {};
+    const int64_t width = inputs_.at(name).shape[3];
+    Factor factor{.value = Grid(rows, width)};
+    // The gradient of a unit vector takes its sums apart again, and needs all their digits.
+    const bool rough =
+        !makes_scores(name) || (formats_.contains("do") && settings_.unit_width == 0);
+    if (!numerics_.bounds || !rough) return factor;
+    factor.rough[Form::size] = FloatGrid(rows, width);
+    factor.rough[Form::squared_size] = FloatGrid(rows, width);
+    if (name == "k") factor.rough[Form::value] = FloatGrid(rows, width);
+    return factor;
+  }
+
+  void fill(Factor& factor, const std::string& name, const Place& place, bool by_query,
+            double scale = 1) const {
+    Grid& rows = factor.value;
+    if (!rows) return;
     const Array& input = inputs_.at(name);
-    Grid rows(by_query ? place.queries() : pairs_.keys[place.b], input.shape[3]);
     for (int64_t row = 0; row < rows.rows(); ++row) {
       const double* from = &input[place.locate(row, by_query)];
       rows[row][rows.packs() - 1] = Pack{};
       std::transform(from, from + rows.columns(), rows.row(row),
                      [scale](double x) { return scale * x; });
     }
-    const bool scores = name == "q" || name == "k";
-    Factor factor = make_factor(std::move(rows), scale == 1 ? formats_.at(name) : kFp32, numerics_,
-                                scores, scores ? settings_.operand_variance : 0);
+    const bool scores = makes_scores(name);
+    describe(factor, scale == 1 ? formats_.at(name) : kFp32, numerics_, scores,
+             scores ? settings_.operand_variance : 0);
+    fill_rough_forms(factor);
     if (scores) factor.lengths = length_errors(factor, settings_.unit_width, numerics_);
-    // The gradient of a unit vector takes its sums apart again, and needs all their digits.
-    const bool rough = !scores || (formats_.contains("do") && factor.groups() == 0);
-    if (numerics_.bounds && rough) {
-      add_rough_form(factor, Form::size);
-      add_rough_form(factor, Form::squared_size);
-      if (name == "k") add_rough_form(factor, Form::value);
-    }
-    return factor;
   }
 
   [[nodiscard]] double cast_variance(const std::string& name) const {
@@ -101,15 +111,20 @@ class Evaluation {
     return cast ? variance_of(numerics_.work) : 0;
   }
 
-  // Without its factors and queries.
+  // Its factors and queries are still to be filled in.
   [[nodiscard]] Part outline(int64_t index) const {
     Place place{.b = index / kv_heads_, .kv_head = index % kv_heads_, .group = group_};
     for (int64_t i = 0; i < pairs_.queries[place.b]; ++i) {
       if (is_sampled(i, queries_, sample_)) place.tokens.push_back(i);
     }
     const int64_t per_head = std::ssize(place.tokens);
+    const int64_t keys = pairs_.keys[place.b];
     return {std::move(place),
-            {.per_head = per_head,
+            {.q = reserve("q", group_ * per_head),
+             .k = reserve("k", keys),
+             .v = reserve("v", keys),
+             .d_o = reserve("do", group_ * per_head),
+             .per_head = per_head,
              .scale = settings_.scale,
              .softcap = settings_.softcap,
              .dropout = settings_.dropout,
@@ -125,11 +140,11 @@ class Evaluation {
 
   void prepare(Part& part, int64_t step) {
     auto& [place, slice] = part;
-    if (step == 0) slice.q = gather("q", place, true);
-    if (step == 1) slice.d_o = gather("do", place, true);
-    if (step == 2) slice.k = gather("k", place, false, settings_.k_scale);
+    if (step == 0) fill(slice.q, "q", place, true);
+    if (step == 1) fill(slice.d_o, "do", place, true);
+    if (step == 2) fill(slice.k, "k", place, false, settings_.k_scale);
     if (step != 3) return;
-    slice.v = gather("v", place, false, settings_.v_scale);
+    fill(slice.v, "v", place, false, settings_.v_scale);
     slice.states.resize(place.queries());
     slice.queries.reserve(place.queries());
     for (int64_t row = 0; row < place.queries(); ++row) {

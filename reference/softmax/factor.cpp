@@ -43,8 +43,8 @@ void measure(Factor& factor) {
 
 }  // namespace
 
-Factor make_factor(Grid value, const Format& own, const Numerics& numerics, bool rescaled,
-                   double computed) {
+void describe(Factor& factor, const Format& own, const Numerics& numerics, bool rescaled,
+              double computed) {
   const Format& work = numerics.work;
   const bool cast = numerics.cast_operands && (own.digits > work.digits || own.max > work.max);
   const int roundings = int(cast) + int(rescaled && numerics.scaled_query);
@@ -52,15 +52,12 @@ Factor make_factor(Grid value, const Format& own, const Numerics& numerics, bool
   const bool to_key =
       rescaled && numerics.cast_query && (own.digits > key.digits || own.max > key.max);
   const bool inexact = roundings > 0 || computed > 0 || to_key;
-  Factor factor{
-      .value = std::move(value),
-      .floor = inexact ? work.min_normal : 0,
-      .cast_variance = roundings * variance_of(work) + computed + (to_key ? variance_of(key) : 0),
-      .rescaled = rescaled && numerics.scaled_query};
+  factor.floor = inexact ? work.min_normal : 0;
+  factor.cast_variance = roundings * variance_of(work) + computed + (to_key ? variance_of(key) : 0);
+  factor.rescaled = rescaled && numerics.scaled_query;
   measure(factor);
   if (inexact) factor.copies = count_copies(factor.value);
   factor.overflows = (cast && factor.largest > work.max) || (to_key && factor.largest > key.max);
-  return factor;
 }
 
 Grid gather(const std::vector<double>& of_rows, const Columns& columns) {

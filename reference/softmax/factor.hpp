@@ -39,10 +39,11 @@ struct Factor {
   [[nodiscard]] int64_t groups() const { return lengths.bias.columns(); }
 };
 
-// `rescaled`: the kernel may multiply it by a constant and round it again. `computed` is the
-// relative variance of its elements, where they are results of the kernel's and no inputs.
-Factor make_factor(Grid value, const Format& own, const Numerics& numerics, bool rescaled,
-                   double computed);
+// Works out the rest from a factor's values. `rescaled`: the kernel may multiply it by a constant
+// and round it again. `computed` is the relative variance of its elements, where they are results
+// of the kernel's and no inputs.
+void describe(Factor& factor, const Format& own, const Numerics& numerics, bool rescaled,
+              double computed);
 
 // One line with the entries of these columns. Nothing, for no entries.
 Grid gather(const std::vector<double>& of_rows, const Columns& columns);

@@ -32,7 +32,9 @@ bool shares_error(const Tile& tile, int64_t i) {
   const Pack* keep = tile.keep ? tile.keep[i] : nullptr;
   Pack score_variance{}, score_sigma{}, variance{}, bias{};
   Pack through_p{}, through_dp{}, delta_bias{};
+  const Pack* next_scores = tile.s.lines.value[i + 1];
   o.add_line(0, [&](int64_t j) {
+    fetch(next_scores + j);
     Uncertain p = rounded[j];
     if (underflow > 0) p.bias += min(p.value, underflow);
     const Pack ties = max(copies[j], rounded.ties(j));

@@ -15,18 +15,22 @@ bool is_moderate(double x) { return x > 0x1p-300 && x < 0x1p300; }
 
 }  // namespace
 
-void add_rough_form(Factor& factor, Form::Kind kind) {
-  if (!is_moderate(factor.largest) || factor.smallest < 2 * kLeastSize * factor.largest) return;
+void fill_rough_forms(Factor& factor) {
+  if (!is_moderate(factor.largest) || factor.smallest < 2 * kLeastSize * factor.largest) {
+    factor.rough = {};
+    return;
+  }
   factor.rough_scale = 0.5 / binade_of(factor.largest);
-  const Form form{.kind = kind, .floor = factor.floor, .scale = factor.rough_scale};
-  const Grid& x = factor.value;
-  FloatGrid& rough = factor.rough[kind] = FloatGrid(x.rows(), x.columns());
-  const int64_t packs = x.packs();
-  for (int64_t i = 0; i < x.rows(); ++i) {
-    const Pack* from = x[i];
-    float* to = rough.row(i);
-    rough[i][rough.packs() - 1] = FloatPack{};
-    for (int64_t c = 0; c < packs; ++c) store(to, c, form(from[c]));
+  const int64_t packs = factor.value.packs();
+  for (const Form::Kind kind : {Form::value, Form::size, Form::squared_size}) {
+    const Form form{.kind = kind, .floor = factor.floor, .scale = factor.rough_scale};
+    FloatGrid& rough = factor.rough[kind];
+    for (int64_t i = 0; i < rough.rows(); ++i) {
+      const Pack* from = factor.value[i];
+      float* to = rough.row(i);
+      rough[i][rough.packs() - 1] = FloatPack{};
+      for (int64_t c = 0; c < packs; ++c) store(to, c, form(from[c]));
+    }
   }
 }
 

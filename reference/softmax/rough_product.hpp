@@ -5,8 +5,8 @@
 
 namespace attncheck::softmax {
 
-// Gives a factor that form in fp32, unless its range is too wide.
-void add_rough_form(Factor& factor, Form::Kind kind);
+// Fills the forms in fp32 that a factor has room for, or drops them if its range is too wide.
+void fill_rough_forms(Factor& factor);
 
 // weights · form(b[columns]). A line is scaled into fp32's range where no term that matters can
 // underflow there, and otherwise stays in fp64.
@@ -34,6 +34,9 @@ class RoughProduct {
     Pack* row = add_wide_line();
     for (int64_t j = 0; j < packs; ++j) row[j] = weight(j);
   }
+
+  // Where the next line is likely to go.
+  [[nodiscard]] const float* next_line() const { return narrow_.row(narrow_lines_); }
 
   // Once every line is set, for each block in turn.
   void add(const Block& block);

@@ -13,7 +13,7 @@ constexpr uint64_t kEdge = 1 << 16;
 
 constexpr int64_t kMostBins = 1 << 30;
 
-enum Row { kSizes = 3, kGroups, kRows };
+enum Row { kSizes = 3, kBins, kGroups, kRows };
 
 }  // namespace
 
@@ -36,40 +36,34 @@ double Rounder::count_bins() {
                        bins](Pack x) {
     return (bits_of(abs(x) + floor) + kEdge) >> shift & (bins - 1);
   };
-  std::fill_n(counts + bins, kLanes, 0);
-  Counts aside{};  // where each lane counts what is 0 ± 0, without waiting for its neighbours
-  for (int lane = 0; lane < kLanes; ++lane) aside[lane] = int32_t(bins + lane);
+  Bits aside{};  // where each lane counts what is 0 ± 0, without waiting for its neighbours
+  for (int lane = 0; lane < kLanes; ++lane) aside[lane] = bins + lane;
 
   const Line x = line();
   Pack* sizes = storage_[kSizes];
-  auto* groups = reinterpret_cast<int32_t*>(storage_[kGroups]);  // at first, the bins
+  auto* own_bins = reinterpret_cast<Counts*>(storage_[kBins]);
   Pack sum{};
   Pack largest{};
-  Counts lowest = aside;
-  Counts highest{};
   for (int64_t j = 0; j < packs; ++j) {
     const Pack size = abs(x.value[j]) + x.bias[j] + kReach * rough_sqrt(x.variance[j]);
+    own_bins[j] = __builtin_convertvector(size > 0 ? bin_of(x.value[j]) : aside, Counts);
     sizes[j] = size;
     sum += size;
     largest = max(largest, size);
-    const Counts marked = __builtin_convertvector(size > 0 ? bin_of(x.value[j]) : ~Bits{}, Counts);
-    const Counts bin = reinterpret_cast<Counts*>(groups)[j] = marked < 0 ? aside : marked;
-    lowest = bin < lowest ? bin : lowest;
-    highest = marked > highest ? marked : highest;
   }
 
+  const auto each_bin = [=](auto visit) {
+    const auto* bin = reinterpret_cast<const int32_t*>(own_bins);
+    for (int64_t first = 0; first < packs * kLanes; first += kLanes) {
 #pragma GCC unroll 8
-  for (int64_t j = 0; j < packs * kLanes; ++j) ++counts[groups[j]];
+      for (int64_t j = first; j < first + kLanes; ++j) visit(j, counts[bin[j]]);
+    }
+  };
+  auto* groups = reinterpret_cast<int32_t*>(storage_[kGroups]);
+  each_bin([](int64_t, int32_t& count) { ++count; });
   std::fill_n(counts + bins, kLanes, int32_t{counts[bin_of(Pack{})[0]]});
-#pragma GCC unroll 8
-  for (int64_t j = 0; j < packs * kLanes; ++j) groups[j] = counts[groups[j]];
-
-  Range used{lowest[0], 0};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    used = {std::min<int64_t>(used.begin, lowest[lane]),
-            std::max<int64_t>(used.end, highest[lane] + 1)};
-  }
-  std::fill_n(counts + used.begin, used.size(), 0);
+  each_bin([=](int64_t j, int32_t count) { groups[j] = count; });
+  each_bin([](int64_t, int32_t& count) { count = 0; });
   largest_ = std::max(largest_, max_of(largest));
   return sum_of(sum);
 }

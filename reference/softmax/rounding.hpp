@@ -5,8 +5,6 @@
 
 namespace attncheck::softmax {
 
-using Counts [[gnu::vector_size(kPackBytes / 2)]] = int32_t;
-
 // A view of a line after its rounding.
 struct Rounded {
   Line before;
@@ -17,7 +15,7 @@ struct Rounded {
   double heavy;       // a bin that weighs more than this counts in full
   double truncation;  // a relative variance
 
-  [[nodiscard]] Pack ties(int64_t j) const { return __builtin_convertvector(group[j], Pack); }
+  [[nodiscard]] Pack ties(int64_t j) const { return to_pack(group[j]); }
 
   Uncertain operator[](int64_t j) const {
     const Pack worst = min(u * max(size[j], min_normal), size[j]);

@@ -34,8 +34,14 @@ class Summation {
     const double cast_variance = b_.cast_variance;
     const Copies copies(copies_);
     const Line line{x_[std::ssize(lines_)], weights_[0], weights_[1]};
+    const float* variances = variance_ ? variance_->next_line() : nullptr;
+    const float* biases = bias_ ? bias_->next_line() : nullptr;
     Tally tally{};
     for (int64_t j = 0; j < packs; ++j) {
+      if (variances != nullptr) {
+        fetch(variances + j * kLanes);
+        fetch(biases + j * kLanes);
+      }
       const auto [x, own_ties] = term(j);
       // (Σ of n errors that are alike)² ≤ n Σ error².
       const Pack ties = max(own_ties, copies[j]);
