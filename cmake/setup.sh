@@ -5,7 +5,7 @@
 build_packages=(g++ cmake ninja-build ccache git ca-certificates libboost-context-dev libcli11-dev
   libdlpack-dev libeigen3-dev libfmt-dev libgmock-dev libgtest-dev librandom123-dev
   librapidcheck-dev libspdlog-dev libtomlplusplus-dev nlohmann-json3-dev zlib1g-dev)
-test_packages=(python3 python3-venv python3-dev)
+test_packages=(python3 python3-venv python3-dev qemu-user)
 
 die() {
   echo "error: $*" >&2

@@ -1,6 +1,8 @@
 """Outside the checkout, a wheel and a git URL each give a command and a package that work."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -54,21 +56,41 @@ def run(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_main_job_runs(source, run, tmp_path):
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def installed(request, run, tmp_path_factory):
+    """A new environment with the package, which borrows pip, PyTorch and the rest from this one."""
+    folder = tmp_path_factory.mktemp(request.param)
     target = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=ROOT)
-        (target,) = tmp_path.glob("attncheck-*-py3-none-linux_*.whl")
-    # The new environment borrows pip, PyTorch and the rest from this one.
-    venv.create(tmp_path / "env")
-    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+    if request.param == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, cwd=ROOT)
+        (target,) = folder.glob("attncheck-*-py3-none-linux_*.whl")
+    venv.create(folder / "env")
+    (packages,) = folder.glob("env/lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/attncheck"
-    run(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", target, cwd=tmp_path)
+    python = folder / "env/bin/python"
+    run(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", target, cwd=folder)
+    return folder / "env"
 
+
+def test_the_main_job_runs(installed, run, tmp_path):
+    python, command = installed / "bin/python", installed / "bin/attncheck"
     assert "PASS torch:math" in run(command, "verify", "torch:math", "--cases=21", cwd=tmp_path)
     example = "pytorch_attention.py"
     (tmp_path / example).write_text((ROOT / "examples" / example).read_text())
     (tmp_path / "test_user.py").write_text(USER_TEST)
     assert "3 passed" in run(python, "-m", "pytest", "test_user.py", cwd=tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
+@pytest.mark.parametrize(
+    ("processor", "folder"), [("qemu64", "lib"), ("Haswell", "lib/glibc-hwcaps/x86-64-v3")]
+)
+def test_each_processor_gets_its_own_references(installed, run, tmp_path, processor, folder):
+    (executable,) = installed.glob("lib/*/site-packages/attncheck/bin/attncheck")
+    assert (executable.parents[1] / "lib/glibc-hwcaps/x86-64-v4/libattncheck_numerics.so").exists()
+    traced = ["-E", "LD_DEBUG=bindings", "-E", "LD_DEBUG_OUTPUT=loader"]
+    words = ["verify", "plain", "cosine", "chunk_gla", "--cases=4", "--property=accuracy"]
+    printed = run("qemu-x86_64", "-cpu", processor, *traced, executable, *words, cwd=tmp_path)
+    assert printed.count("PASS") == 3
+    bindings = "".join(log.read_text() for log in tmp_path.glob("loader.*"))
+    assert re.search(rf"/{folder}/libattncheck_numerics.so.*attncheck\d+find_operator", bindings)
