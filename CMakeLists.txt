@@ -3,7 +3,7 @@ project(attncheck VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ATTNCHECK_CUDA "Compile the kernels for the GPU where a CUDA Toolkit is found" ON)
 option(ATTNCHECK_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
-option(ATTNCHECK_STATIC "Link so that the executable needs only the C library" OFF)
+option(ATTNCHECK_STATIC "Link so that the executable needs only the C library and libgcc" OFF)
 set(ATTNCHECK_ARCH "" CACHE STRING "-march for the references and the host executor")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -28,6 +28,8 @@ include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
 if(ATTNCHECK_TESTS)
   enable_testing()
+  include(cmake/attncheckShareGpus.cmake)
+  attncheck_share_gpus(SLOTS 4)
 endif()
 
 add_subdirectory(fixtures)

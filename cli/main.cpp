@@ -5,6 +5,8 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
+#include "cli/allotment.hpp"
+#include "cli/campaign.hpp"
 #include "cli/command.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
@@ -62,9 +64,9 @@ void reject_unknown_words(const std::vector<Command>& commands,
 
 int dispatch(int argc, char** argv) {
   const std::vector<Command> commands{
-      list_command(),      verify_command(),  repro_command(),  compare_command(),
-      reference_command(), regress_command(), faults_command(), report_command(),
-      gate_command(),      bench_command(),   worker_command(),
+      list_command(),      verify_command(),  repro_command(),    compare_command(),
+      reference_command(), regress_command(), faults_command(),   report_command(),
+      gate_command(),      bench_command(),   campaign_command(), worker_command(),
   };
   CLI::App app("Checks attention kernels against fp64 references, within derived bounds.",
                "attncheck");
@@ -83,6 +85,7 @@ int dispatch(int argc, char** argv) {
         "-q,--quiet", [] { spdlog::set_level(spdlog::level::err); }, "Log only errors");
   }
   std::vector<std::string> words(argv + 1, argv + argc);
+  if (!words.empty() && words[0] == "campaign") become_campaign({words.begin() + 1, words.end()});
   reject_unknown_words(commands, words);
   try {
     app.parse(argc, argv);
@@ -108,6 +111,7 @@ int main(int argc, char** argv) {
     spdlog::set_default_logger(spdlog::stderr_color_mt("attncheck"));
     spdlog::set_pattern("%^%l%$: %v");
     attncheck::keep_freed_memory();
+    attncheck::use_allotted_gpu();
     return attncheck::dispatch(argc, argv);
   } catch (const attncheck::UsageError& error) {
     spdlog::error("{}", attncheck::printable(error.what()));

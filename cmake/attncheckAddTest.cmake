@@ -1,9 +1,9 @@
-# attncheck_add_test(TARGET [KERNEL name] [PROPERTIES name...] [EXCLUDE name...] [REQUIRE_GPU]
-#                    [ARGS argument...])
+# attncheck_add_test(TARGET [KERNEL name] [PROPERTIES name...] [EXCLUDE name...]
+#                    [HOST | REQUIRE_GPU] [ARGS argument...])
 #
 # Registers `attncheck verify` on the plugin TARGET with ctest, as one test for each property.
 function(attncheck_add_test target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "REQUIRE_GPU" "KERNEL" "PROPERTIES;EXCLUDE;ARGS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "HOST;REQUIRE_GPU" "KERNEL" "PROPERTIES;EXCLUDE;ARGS")
   if(DEFINED arg_UNPARSED_ARGUMENTS)
     message(FATAL_ERROR "attncheck_add_test: unknown arguments: ${arg_UNPARSED_ARGUMENTS}")
   endif()
@@ -50,6 +50,9 @@ function(attncheck_add_test target)
     add_test(NAME ${prefix}.${property}
              COMMAND "${executable}" verify "${kernel}" --property ${property} ${arg_ARGS})
     set_tests_properties(${prefix}.${property} PROPERTIES LABELS attncheck)
+    if(NOT arg_HOST)
+      set_tests_properties(${prefix}.${property} PROPERTIES RESOURCE_GROUPS gpus:1)
+    endif()
     # Exit status 3 has other causes too, and those must fail.
     if(NOT arg_REQUIRE_GPU)
       set_tests_properties(${prefix}.${property} PROPERTIES SKIP_REGULAR_EXPRESSION

@@ -22,5 +22,5 @@ write_basic_package_version_file(package/attncheckConfigVersion.cmake
   COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
 install(FILES ${PROJECT_BINARY_DIR}/package/attncheckConfig.cmake
               ${PROJECT_BINARY_DIR}/package/attncheckConfigVersion.cmake
-              cmake/attncheckAddTest.cmake
+              cmake/attncheckAddTest.cmake cmake/attncheckShareGpus.cmake
         DESTINATION ${package_dir})

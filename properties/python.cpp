@@ -53,11 +53,6 @@ constexpr auto kAdapters = std::to_array<Adapter>({
     {"fla:fused_recurrent_gsa", "the same, token by token"},
 });
 
-// The package's folder is searched for the package alone, so that it hides no module of the user's.
-constexpr const char* kStart =
-    "import sys; sys.path.insert(0, sys.argv[1]); from attncheck._worker import main; "
-    "del sys.path[0]; main(sys.argv[2], sys.argv[3:])";
-
 // A wheel has the executable in attncheck/bin/, and a checkout has it in a folder beside python/.
 std::string package_parent(const std::filesystem::path& executable) {
   const auto above = executable.parent_path().parent_path();
@@ -129,15 +124,22 @@ std::string python_interpreter() {
   return named != nullptr && *named != '\0' ? named : "python3";
 }
 
+std::vector<std::string> python_entry(const std::string& executable, const std::string& module,
+                                      const std::string& call) {
+  // The package's folder is searched for the package alone, so that it hides no user's module.
+  const std::string start = "import sys; sys.path.insert(0, sys.argv[1]); from attncheck." +
+                            module + " import main; del sys.path[0]; " + call;
+  return {python_interpreter(), "-c", start, package_parent(executable)};
+}
+
 std::vector<std::string> python_command(const KernelRequest& request) {
   const bool adapter = is_meant_as_adapter(request.name);
   if (adapter) find_named(kAdapters, "adapter", request.name);
   json setup{
       {"name", request.name}, {"adapter", adapter}, {"device", request.device}, {"op", request.op}};
   for (const Operator* op : operators()) setup["operators"].push_back(describe(op->signature));
-  std::vector<std::string> command{python_interpreter(), "-c", kStart,
-                                   package_parent(request.executable),
-                                   setup.dump(-1, ' ', false, json::error_handler_t::replace)};
+  auto command = python_entry(request.executable, "_worker", "main(sys.argv[2], sys.argv[3:])");
+  command.push_back(setup.dump(-1, ' ', false, json::error_handler_t::replace));
   command.insert(command.end(), request.declarations.begin(), request.declarations.end());
   return command;
 }

@@ -22,6 +22,11 @@ bool is_python(const std::string& name);
 // $ATTNCHECK_PYTHON, or python3.
 std::string python_interpreter();
 
+// Imports `main` from a module of the executable's package, and makes the call. Words that are
+// appended become sys.argv[2:].
+std::vector<std::string> python_entry(const std::string& executable, const std::string& module,
+                                      const std::string& call);
+
 // Declarations, as in "layout=bhtd", may be appended. Throws UsageError for a misspelt adapter.
 std::vector<std::string> python_command(const KernelRequest& request);
 

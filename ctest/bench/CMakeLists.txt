@@ -9,4 +9,5 @@ add_dependencies(bench_test timed_kernels broken_kernels)
 
 add_test(NAME gpu.Bench COMMAND attncheck bench flash plain --device cuda --case "hq=16 d=64"
                                 --tokens 16k --length 256,2k --time 10ms)
-set_tests_properties(gpu.Bench PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "this machine has none")
+set_tests_properties(gpu.Bench PROPERTIES LABELS gpu RESOURCE_GROUPS gpus:1
+                     SKIP_REGULAR_EXPRESSION "this machine has none")

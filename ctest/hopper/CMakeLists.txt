@@ -6,4 +6,4 @@ add_dependencies(hopper_test attncheck)
 gtest_discover_tests(hopper_test TEST_FILTER "Hopper.*" TEST_LIST hopper_host_tests
                      DISCOVERY_TIMEOUT 60 PROPERTIES LABELS host)
 gtest_discover_tests(hopper_test TEST_FILTER "OnHopper.*" TEST_LIST hopper_gpu_tests
-                     DISCOVERY_TIMEOUT 60 PROPERTIES LABELS gpu)
+                     DISCOVERY_TIMEOUT 60 PROPERTIES LABELS gpu RESOURCE_GROUPS gpus:1)

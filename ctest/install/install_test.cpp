@@ -101,6 +101,46 @@ TEST(Installed, OnlyAMissingGpuIsASkip) {
   }
 }
 
+TEST(Installed, SharesOutTheVisibleGpus) {
+  // On its first call, the kernel takes its GPU for a while. It notes which, and if it was free.
+  scratch().write("shared/kernel.c",
+                  "#include <stdio.h>\n#include <stdlib.h>\n#include <sys/stat.h>\n"
+                  "#include <unistd.h>\nstatic int noted;\n" +
+                      changed_kernel("forward(const attncheck_call* call) {", R"(
+    forward(const attncheck_call* call) {
+      if (!noted++) {
+        const char* gpu = getenv("CUDA_VISIBLE_DEVICES");
+        FILE* log = fopen("used.txt", "a");
+        fprintf(log, "%s %s,", gpu, mkdir(gpu, 0700) == 0 ? "free" : "taken");
+        fclose(log);
+        usleep(300000);
+        rmdir(gpu);
+      })"));
+  scratch().write("shared/CMakeLists.txt", R"(
+    cmake_minimum_required(VERSION 3.22)
+    project(shared C)
+    find_package(attncheck 0.1 REQUIRED)
+    enable_testing()
+    set(ENV{CUDA_VISIBLE_DEVICES} 5,GPU-7f)
+    attncheck_share_gpus()
+    add_library(kernel MODULE kernel.c)
+    target_link_libraries(kernel attncheck::kernel m)
+    attncheck_add_test(kernel PROPERTIES accuracy determinism memory layout
+                       ARGS --cases 6 --threads 1))");
+  const std::string build = scratch() / "shared/build";
+  ASSERT_EQ(configure(scratch() / "shared", build).status, 0);
+  must({CMAKE, "--build", build});
+  must({"env", "CUDA_VISIBLE_DEVICES=5,GPU-7f", CTEST, "--test-dir", build, "-j4"});
+  const auto used = split(read_file(build + "/used.txt"), ",");
+  EXPECT_GE(used.size(), 4);
+  EXPECT_THAT(used, testing::IsSupersetOf({"5 free", "GPU-7f free"}));
+  EXPECT_THAT(used, testing::Each(testing::AnyOf("5 free", "GPU-7f free")));
+
+  const Ran fewer = run({"env", "CUDA_VISIBLE_DEVICES=5", CTEST, "--test-dir", build, "-j4", "-V"});
+  EXPECT_NE(fewer.status, 0);
+  EXPECT_THAT(fewer.out, HasSubstr("ctest allotted GPU 1"));
+}
+
 TEST(Installed, HeaderNeedsNoDlpackOfTheSystem) {
   const Ran ran = must({C_COMPILER, "-M", "-I" + prefix() + "/include/attncheck",
                         source_dir() / "examples/cuda_plugin/host_attention.c"});

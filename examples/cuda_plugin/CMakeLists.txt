@@ -4,12 +4,13 @@ project(attention_plugins LANGUAGES C CXX)
 
 find_package(attncheck REQUIRED)
 enable_testing()
+attncheck_share_gpus()
 set(CASES 200 CACHE STRING "How many cases to draw for each property")
 
 # Both kernels take one dtype, so there is nothing for mixed_dtype to check.
 add_library(host_attention MODULE host_attention.c)
 target_link_libraries(host_attention PRIVATE attncheck::kernel m)
-attncheck_add_test(host_attention EXCLUDE mixed_dtype ARGS --cases ${CASES})
+attncheck_add_test(host_attention HOST EXCLUDE mixed_dtype ARGS --cases ${CASES})
 
 include(CheckLanguage)
 check_language(CUDA)

@@ -1,5 +1,6 @@
 """Tells the author of an attention kernel whether it is right."""
 
+from attncheck._campaign import campaign
 from attncheck._declare import Unavailable, Unsupported, UsageError, declare
 from attncheck._verify import Failure, Result, repro, verify
 from attncheck.tensors import Expected, assert_close, reference
@@ -12,6 +13,7 @@ __all__ = [
     "Unsupported",
     "UsageError",
     "assert_close",
+    "campaign",
     "declare",
     "reference",
     "repro",

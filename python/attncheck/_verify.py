@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,29 +61,33 @@ class Result:
         return self.report
 
 
-def _read_result(folder: Path, status: int, report: str) -> Result:
+def _entries(folders: Sequence[Path]) -> Iterator[Any]:
+    for folder in folders:
+        with (folder / "results.jsonl").open(encoding="utf-8") as lines:
+            yield from map(json.loads, lines)
+
+
+def read_result(folders: Sequence[Path], status: int, report: str) -> Result:
+    """Of a run, or of its shards."""
     counts: Counter[str] = Counter()
-    failures = []
-    with (folder / "results.jsonl").open(encoding="utf-8") as lines:
-        for entry in map(json.loads, lines):
-            if "failure" not in entry:
-                weak = entry["outcome"] == "pass" and entry.get("weak")
-                counts["weak" if weak else entry["outcome"]] += 1
-                continue
-            finding = entry["findings"][0]
-            failures.append(
-                Failure(
-                    property=entry["property"],
-                    case=entry["case"],
-                    symptom=finding["symptom"],
-                    tensor=finding["tensor"],
-                    message=finding["message"],
-                    hints=tuple(entry["failure"]["hints"]),
-                    reproduce=entry["failure"]["reproduce"],
-                )
-            )
+    failures: dict[str, Failure] = {}
+    for entry in _entries(folders):
+        if "failure" not in entry:
+            weak = entry["outcome"] == "pass" and entry.get("weak")
+            counts["weak" if weak else entry["outcome"]] += 1
+            continue
+        finding = entry["findings"][0]
+        failures[entry["failure"]["reproduce"]] = Failure(
+            property=entry["property"],
+            case=entry["case"],
+            symptom=finding["symptom"],
+            tensor=finding["tensor"],
+            message=finding["message"],
+            hints=tuple(entry["failure"]["hints"]),
+            reproduce=entry["failure"]["reproduce"],
+        )
     verdict = {0: "pass", 1: "fail"}.get(status, "unchecked")
-    return Result(verdict, counts, tuple(failures), report)
+    return Result(verdict, counts, tuple(failures.values()), report)
 
 
 def _serve_here(relay: Channel, function: Callable[..., Any] | None) -> None:
@@ -139,7 +143,8 @@ def _execute(words: list[str], kernel: Kernel, in_process: bool) -> tuple[int, s
         return runner.returncode, printed.read().strip()
 
 
-def _name(function: Callable[..., Any], scratch: Path, in_process: bool) -> str:
+def name_of(function: Callable[..., Any], scratch: Path, in_process: bool = False) -> str:
+    """By which a worker finds the function, for which it may be pickled into `scratch`."""
     if name := _shipping.importable_name(function):
         return name
     stem = re.sub(r"\W", "", getattr(function, "__name__", "function"))
@@ -153,6 +158,24 @@ def _name(function: Callable[..., Any], scratch: Path, in_process: bool) -> str:
     return str(path)
 
 
+def flag_words(
+    kernel: Kernel, name: str, flags: Mapping[str, object], declarations: Mapping[str, str]
+) -> list[str]:
+    """The flags of a command on a kernel that goes by that name. A list is joined by commas."""
+    declared = dict(declarations)
+    # A pickle says less of its framework than the process that made it.
+    if callable(kernel) and name.endswith(".pickle") and "framework" not in declared_by(kernel):
+        declared.setdefault("framework", _load.framework_of(kernel))
+    # These three have flags of their own, which any kind of kernel takes.
+    own = {key: declared.pop(key, None) for key in ("op", "device", "profile")}
+    words = []
+    for key, value in {**flags, **own}.items():
+        text = ",".join(value) if isinstance(value, (list, tuple)) else value
+        if text not in (None, ""):
+            words.append(f"--{key}={text}")
+    return words + [f"--declare={key}={value}" for key, value in declared.items()]
+
+
 def _run(
     words: list[str],
     kernel: Kernel,
@@ -164,18 +187,9 @@ def _run(
     scratch = Path(tempfile.mkdtemp(prefix="attncheck-"))
     keep = False
     try:
-        name = kernel if isinstance(kernel, str) else _name(kernel, scratch, in_process)
-        # A pickle says less of its framework than the process that made it.
-        pickled = not isinstance(kernel, str) and name.endswith(".pickle")
-        if pickled and callable(kernel) and "framework" not in declared_by(kernel):
-            declared.setdefault("framework", _load.framework_of(kernel))
-        # These three have flags of their own, which any kind of kernel takes.
-        own = {key: declared.pop(key, None) for key in ("op", "device", "profile")}
+        name = kernel if isinstance(kernel, str) else name_of(kernel, scratch, in_process)
         folder = Path(str(flags["out"] or scratch / "results"))
-        for key, value in {**flags, **own, "out": folder}.items():
-            if value not in (None, ""):
-                words.append(f"--{key}={value}")
-        words += [f"--declare={key}={value}" for key, value in declared.items()]
+        words += flag_words(kernel, name, {**flags, "out": folder}, declared)
         words += ["--kernel", name] if words[0] == "repro" else [name]
         status, report = _execute(words, kernel, in_process)
         if status == 2:
@@ -184,9 +198,9 @@ def _run(
             )
         if status not in (0, 1) and (status != 3 or re.search("^error: ", report, re.M)):
             raise Unavailable(report.removeprefix("error: "))
-        result = _read_result(folder, status, report)
+        result = read_result([folder], status, report)
         # The commands that reproduce the failures name the pickle.
-        keep = pickled and bool(result.failures)
+        keep = callable(kernel) and name.endswith(".pickle") and bool(result.failures)
         return result
     finally:
         shutil.rmtree(scratch / "results" if keep else scratch, ignore_errors=True)
@@ -217,7 +231,7 @@ def verify(
         "time": time,
         "seed": seed,
         "where": where,
-        "property": properties if isinstance(properties, str) else ",".join(properties),
+        "property": properties,
         "timeout": None if in_process else timeout,
         "shrink-time": shrink_time,
         "out": out,

@@ -1,0 +1,188 @@
+"""Campaigns on a real Ray cluster on loopback, whose workers get killed."""
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy_kernels
+import pytest
+
+import attncheck
+from attncheck._cluster import Needs, share_of
+
+NARROW = "--no-probe --dtype fp32 --property accuracy --where 'tq<=20 tk<=20 d<=16' --cases 24"
+# While the file `hold` exists, a call says which process it is in, and waits.
+KERNEL = f"""
+import os, pathlib, sys, time
+sys.path.append({str(Path(__file__).parent)!r})
+import numpy_kernels
+here = pathlib.Path(__file__).parent
+calls = 0
+
+def right(q, k, v):
+    global calls
+    calls += 1
+    while calls == 3 and (here / "hold").exists():
+        (here / f"held-{{os.getpid()}}").touch()
+        time.sleep(0.05)
+    return numpy_kernels.right(q, k, v)
+
+def wrong(q, k, v):
+    return 2 * numpy_kernels.right(q, k, v)
+"""
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 180
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return value
+
+
+@pytest.fixture(scope="module")
+def address():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # stay on loopback
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+        # Without this file, Ray asks the clouds' metadata servers where it is.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        flags = f"--port={port} --temp-dir={home} --num-cpus=2 --num-gpus=0 --disable-usage-stats"
+        flags += " --include-dashboard=false --object-store-memory=100000000"
+        head = subprocess.Popen(
+            [Path(sys.executable).with_name("ray"), "start", "--head", "--block", *flags.split()],
+            env=os.environ | {"HOME": home, "PYTHONUNBUFFERED": "1"},
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        try:
+            assert any("Ray runtime started" in line for line in head.stdout)
+            yield f"127.0.0.1:{port}"
+        finally:
+            head.terminate()
+            head.communicate()
+
+
+@pytest.fixture
+def kernels(tmp_path):
+    (tmp_path / "kernels.py").write_text(KERNEL)
+    return tmp_path / "kernels.py"
+
+
+def lines_of(*folders):
+    text = "".join((folder / "results.jsonl").read_text() for folder in folders)
+    return sorted(text.splitlines())
+
+
+def status_of(pid):
+    """A process's state and its parent."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+        return state, int(parent)
+    return "Z", 0
+
+
+def interrupted(command, line, folder, generations):
+    """Runs the line, and kills an ancestor of a kernel's process in the middle of a shard."""
+    (folder / "hold").touch()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(command, line)
+        try:
+            held = wait_for(lambda: running.done() or next(folder.glob("held-*"), None))
+            assert held is not True, running.result()
+            family = [int(held.name.removeprefix("held-"))]
+            for _ in range(generations):
+                family.append(status_of(family[-1])[1])
+            name = Path(f"/proc/{family[-1]}/cmdline").read_text()
+            os.kill(family[-1], signal.SIGKILL)
+            wait_for(lambda: all(status_of(pid)[0] == "Z" for pid in family))
+        finally:
+            (folder / "hold").unlink()
+        return name, *running.result()
+
+
+@pytest.mark.parametrize(("generations", "victim"), [(2, "ray::"), (1, "verify")])
+def test_a_killed_shard_runs_again(address, command, kernels, tmp_path, generations, victim):
+    same = f"{kernels}:right {NARROW} --timeout 10m"
+    assert command(f"attncheck verify {same} --out {tmp_path}/whole")[0] == 0
+    line = f"attncheck campaign {same} --shards 3 --address {address} --out {tmp_path}/split"
+    killed, status, text = interrupted(command, line, tmp_path, generations)
+    assert victim in killed
+    assert status == 0, text
+    assert len(lines_of(tmp_path / "whole")) == 24
+    assert lines_of(*tmp_path.glob("split/shard-*")) == lines_of(tmp_path / "whole")
+    tolerances = [(tmp_path / run / "tolerances.csv").read_text() for run in ("whole", "split")]
+    assert tolerances[0] == tolerances[1]
+
+
+def test_a_lost_shard_is_named_and_no_pass(address, command, kernels, tmp_path):
+    line = f"attncheck campaign {kernels}:right {NARROW} --timeout 10m --shards 3 --retries 0"
+    line += f" --address {address} --out {tmp_path}/out"
+    _, status, text = interrupted(command, line, tmp_path, 2)
+    (lost,) = [i for i in (1, 2, 3) if not (tmp_path / f"out/shard-{i}").exists()]
+    assert status == 3
+    assert f"shard {lost} has no results: WorkerCrashedError" in text
+    assert f"missing shard: {lost}/3" in text
+
+
+def test_a_failure_that_every_shard_finds_is_shown_once(address, command, kernels, tmp_path):
+    line = f"attncheck campaign {kernels}:wrong {NARROW} --shards 3 --address {address}"
+    status, text = command(f"{line} --out {tmp_path}/out")
+    assert status == 1
+    shrunk = [x for x in lines_of(*tmp_path.glob("out/shard-*")) if "failure" in json.loads(x)]
+    assert len(shrunk) == 3
+    assert text.count("attncheck repro") == 1, text
+
+
+def test_bad_usage_keeps_earlier_results_and_a_new_run_replaces_them(address, command, tmp_path):
+    rest = f"--cases 8 --property accuracy --address {address} --out {tmp_path}"
+    assert command(f"attncheck campaign plain --shards 3 {rest}")[0] == 0
+    before = lines_of(*tmp_path.glob("shard-*"))
+    status, text = command(f"attncheck campaign plane --shards 2 {rest}")
+    assert (status, "did you mean" in text) == (2, True), text
+    status, text = command(f"attncheck campaign plain --shards 2 --device cuda {rest}")
+    assert (status, "no node of the cluster has" in text) == (3, True), text
+    assert lines_of(*tmp_path.glob("shard-*")) == before
+    assert command(f"attncheck campaign plain --shards 2 --seed 1 {rest}")[0] == 0
+    assert sorted(path.name for path in tmp_path.glob("shard-*")) == ["shard-1", "shard-2"]
+
+
+def test_a_function_from_python(address, tmp_path):
+    result = attncheck.campaign(
+        lambda q, k, v: 2 * numpy_kernels.right(q, k, v),
+        shards=2,
+        out=tmp_path,
+        address=address,
+        cases=6,
+        properties=["accuracy"],
+        where="tq<=20 tk<=20 d<=16",
+        dtypes=["fp32"],
+        framework="numpy",
+    )
+    assert result.verdict == "fail"
+    assert result.counts.total() == 6
+    (failure,) = result.failures
+    assert f"{tmp_path}/lambda.pickle" in failure.reproduce
+
+
+def test_a_shard_gets_a_gpu_and_its_part_of_the_cores():
+    nodes = [{"CPU": 4}, {"CPU": 96, "GPU": 8}, {"CPU": 16, "GPU": 1}]
+    assert share_of(nodes, Needs()) == (12, 1)
+    assert share_of(nodes, Needs(gpus=0.25)) == (3, 0.25)
+    assert share_of(nodes, Needs(cpus=32)) == (32, 1)
+    assert share_of(nodes, Needs(device="host")) == (1, 0)
+    assert share_of(nodes[:1], Needs()) == (1, 0)

@@ -1,0 +1,167 @@
+"""campaign: one long `verify`, in shards on a Ray cluster, merged into one report."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from attncheck import _executable, _verify
+from attncheck._cluster import Needs, Shard, run_shards
+from attncheck._declare import Declarations, Unavailable, UsageError, as_text
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+MOST_SHARDS = 10_000
+_VERDICTS = {0: "passed", 1: "FAILED", 3: "earned no pass"}
+
+
+def _require_sense(shards: int, needs: Needs) -> None:
+    if not 1 <= shards <= MOST_SHARDS:
+        raise UsageError(f"shards: give a number from 1 to {MOST_SHARDS}")
+    if needs.cpus is not None and needs.cpus < 1:
+        raise UsageError("cpus: give a whole number from 1")
+    if needs.gpus is not None and not 0 <= needs.gpus <= 1:
+        raise UsageError("gpus: give a number from 0 to 1, as a shard uses one GPU at most")
+    if needs.retries < 0:
+        raise UsageError("retries: give a whole number from 0")
+
+
+def _complaint(shard: Shard) -> str:
+    return shard.printed.rpartition("error: ")[2]
+
+
+def _folders(out: Path) -> list[Path]:
+    found = [path for path in out.glob("shard-*") if re.fullmatch(r"shard-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("shard-")))
+
+
+def _store(shard: Shard, out: Path) -> None:
+    folder = out / f"shard-{shard.number}"
+    folder.mkdir()
+    for name, packed in shard.files.items():
+        (folder / name).write_bytes(zlib.decompress(packed))
+
+
+def _merge(out: Path) -> tuple[int, str]:
+    done = subprocess.run(
+        [_executable.find(), "report", f"--out={out}", "--", *_folders(out)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    )
+    return done.returncode, done.stdout.strip()
+
+
+def _conduct(words: Sequence[str], shards: int, out: Path, needs: Needs) -> tuple[int, str]:
+    """The exit status and the text of the merged report, which names any shard that is missing."""
+    _require_sense(shards, needs)
+    if (out / "run.json").exists():
+        raise UsageError(f"{out} holds the results of a single run: give another folder")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {out}: {error.strerror}") from error
+    stored = 0
+    with contextlib.closing(run_shards(words, shards, needs)) as ended:
+        for count, shard in enumerate(ended, 1):
+            if shard.status == 2:
+                raise UsageError(_complaint(shard))
+            news = f"has no results: {_complaint(shard)}"
+            if shard.files and shard.status in _VERDICTS:
+                news = _VERDICTS[shard.status]
+                # An earlier campaign's shards and reports stay until there is something newer.
+                for folder in [] if stored else _folders(out):
+                    shutil.rmtree(folder)
+                _store(shard, out)
+                if not stored:
+                    _merge(out)
+                stored += 1
+            print(f"[{count}/{shards}] shard {shard.number} {news}", file=sys.stderr, flush=True)
+    if not stored:
+        raise Unavailable(f"no shard has results: {_complaint(shard)}")
+    return _merge(out)
+
+
+def campaign(
+    kernel: _verify.Kernel,
+    *,
+    shards: int,
+    out: str | os.PathLike[str],
+    cases: int | None = None,
+    seed: int = 0,
+    where: str = "",
+    properties: str | Sequence[str] = (),
+    timeout: float | str | None = None,
+    shrink_time: float | str | None = None,
+    address: str | None = None,
+    cpus: int | None = None,
+    gpus: float | None = None,
+    retries: int = Needs.retries,
+    **declarations: Unpack[Declarations],
+) -> _verify.Result:
+    """Runs `verify` in shards on a Ray cluster. `cases` counts all shards together.
+
+    `address` to `retries` are the flags of `attncheck campaign`; the rest are those of `verify`.
+    """
+    folder = Path(out)
+    folder.mkdir(parents=True, exist_ok=True)
+    name = kernel if isinstance(kernel, str) else _verify.name_of(kernel, folder)
+    flags = {
+        "cases": cases,
+        "seed": seed,
+        "where": where,
+        "property": properties,
+        "timeout": timeout,
+        "shrink-time": shrink_time,
+    }
+    declared = as_text(declarations)
+    needs = Needs(address, cpus, gpus, retries, declared.get("device", "auto"))
+    words = [*_verify.flag_words(kernel, name, flags, declared), name]
+    status, report = _conduct(words, shards, folder, needs)
+    return _verify.read_result(_folders(folder), status, report)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="attncheck campaign",
+        usage="%(prog)s [KERNEL...] --shards N --out DIR [flags, also those of verify]",
+        description="Run one long verify in shards on a Ray cluster, and merge the results.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--shards", type=int, required=True, metavar="N", help="How many tasks share the cases")
+    add("--out", type=Path, required=True, metavar="DIR", help="For the shards and the reports")
+    add("--address", help="Of the cluster ($RAY_ADDRESS, else the one on this machine)")
+    add("--cpus", "--threads", type=int, metavar="N", help="For each shard (its GPU's part, or 1)")
+    add("--gpus", type=float, metavar="X", help="For each shard (1 where the cluster has any)")
+    add("--retries", type=int, default=Needs.retries, metavar="N", help="Of a lost shard (3)")
+    add("--device", choices=["auto", "cuda", "host"], default="auto")
+    add("--shard", help=argparse.SUPPRESS)
+    return parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    own, words = _parser().parse_known_args(arguments)
+    needs = Needs(own.address, own.cpus, own.gpus, own.retries, own.device)
+    try:
+        if own.shard:
+            raise UsageError("--shard is for `verify`: a campaign runs all of its --shards")
+        status, report = _conduct([f"--device={own.device}", *words], own.shards, own.out, needs)
+    except (UsageError, Unavailable) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 3
+    except KeyboardInterrupt:
+        print(f"error: interrupted; the shards that had ended are in {own.out}", file=sys.stderr)
+        return 3
+    print(report)
+    return status
