@@ -92,11 +92,14 @@ class Primitives : public testing::Test {
 
 TEST_F(Primitives, Indices) { expect_agreement(&Output::indices); }
 TEST_F(Primitives, StoreAndBarrier) { expect_agreement(&Output::neighbour); }
+TEST_F(Primitives, WarpBarrierAndAnchor) { expect_agreement(&Output::neighbour_in_warp); }
 TEST_F(Primitives, Shuffle) { expect_agreement(&Output::shuffled); }
 TEST_F(Primitives, Widening) { expect_agreement(&Output::widened); }
 TEST_F(Primitives, Rounding) { expect_agreement(&Output::rounded); }
 TEST_F(Primitives, FusedAndUnfusedProducts) { expect_agreement(&Output::arithmetic); }
 TEST_F(Primitives, PowerOfTwo) { expect_agreement(&Output::power, 0x1p-148, 3 * 0x1p-23); }
+TEST_F(Primitives, FlushedPowerOfTwo) { expect_agreement(&Output::flushed_power, 0, 3 * 0x1p-23); }
+TEST_F(Primitives, Maximum) { expect_agreement(&Output::maximum); }
 TEST_F(Primitives, NaturalLog) { expect_agreement(&Output::log, 0, 2 * 0x1p-23); }
 TEST_F(Primitives, CpAsync) { expect_agreement(&Output::copied); }
 TEST_F(Primitives, Ldmatrix) { expect_agreement(&Output::matrices); }
@@ -108,6 +111,7 @@ TEST_F(Primitives, MmaOfReals) { expect_agreement(&Output::real_mma, 17 * 0x1p-2
 TEST_F(Primitives, AtomicAdd) {
   EXPECT_EQ(gpu->totals[0], host->totals[0]);
   EXPECT_EQ(gpu->totals[1], host->totals[1]) << "subnormals";
+  for (int i = 0; i < 4; ++i) EXPECT_EQ(gpu->four_totals[i], host->four_totals[i]) << i;
 }
 
 }  // namespace

@@ -29,6 +29,8 @@ ATTNCHECK_DEVICE void probe_numbers(const Probe::Input& in, Probe::Output& out) 
   out.arithmetic[0] = rounded_product(in.reals[0], in.reals[1]) + in.reals[2];
   out.arithmetic[1] = multiply_add(in.reals[0], in.reals[1], in.reals[2]);
   out.power = power_of_two(multiply_add(in.reals[3], 90, -70));
+  out.flushed_power = flushed_power_of_two(multiply_add(in.reals[3], 90, -70));
+  out.maximum = maximum(in.any[0], in.integers[0] < 0 ? __builtin_nanf("") : in.any[1]);
   out.log = natural_log(multiply_add(in.reals[4], 500, 501));
 }
 
@@ -39,6 +41,8 @@ ATTNCHECK_DEVICE void probe_shared(const Probe::Input& in, Probe::Output& out, i
   cp_async_commit();
   cp_async_commit();
   store_pair(&shared.stored[thread], 0x3f800000 + index);
+  warp_barrier();
+  out.neighbour_in_warp = anchored(&shared.stored[thread / 2 * 2])[1 - thread % 2];
   cp_async_wait<1>();
   block_barrier();
 
@@ -55,9 +59,10 @@ ATTNCHECK_DEVICE void probe_shared(const Probe::Input& in, Probe::Output& out, i
 
 ATTNCHECK_KERNEL void probe_kernel(Probe* probe) {
   const Grid block = block_index();
-  const int indices[6] = {thread_index(),
+  const int indices[7] = {thread_index(),
                           lane_index(),
                           warp_index(),
+                          uniform_warp_index(),
                           static_cast<int>(block.x),
                           static_cast<int>(block.y),
                           static_cast<int>(block.z)};
@@ -66,7 +71,7 @@ ATTNCHECK_KERNEL void probe_kernel(Probe* probe) {
   const Probe::Input& in = probe->in[index];
   Probe::Output& out = probe->out[index];
 
-  for (int i = 0; i < 6; ++i) out.indices[i] = indices[i];
+  for (int i = 0; i < 7; ++i) out.indices[i] = indices[i];
   for (int i = 0; i < 5; ++i) out.shuffled[i] = shuffle_xor(in.reals[0], 1 << i);
   probe_numbers(in, out);
   probe_shared(in, out, index);
@@ -76,6 +81,7 @@ ATTNCHECK_KERNEL void probe_kernel(Probe* probe) {
   probe_mma<Bfloat16>(in.reals, out.real_mma[1]);
   atomic_add(&probe->totals[0], in.integers[0]);
   atomic_add(&probe->totals[1], 0x1p-130F);
+  atomic_add_four(probe->four_totals, {in.integers[1], in.integers[2], 0x1p-130F, in.integers[3]});
 }
 
 const char* run_probe(Probe* probe) {

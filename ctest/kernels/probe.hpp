@@ -18,13 +18,16 @@ struct Probe {
   };
 
   struct Output {
-    int indices[6];
+    int indices[7];
     float neighbour;
+    float neighbour_in_warp;
     float shuffled[5];
     float widened[2];
     uint32_t rounded[4];
     float arithmetic[2];
+    float maximum;
     float power;
+    float flushed_power;
     float log;
     uint32_t copied[4];
     uint32_t matrices[8];
@@ -35,6 +38,7 @@ struct Probe {
   Input in[kSize];
   Output out[kSize];
   float totals[2];
+  alignas(16) float four_totals[4];
 };
 
 // Each returns NULL or an error. On CUDA, `probe` is device memory and the caller synchronises.

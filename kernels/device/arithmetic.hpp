@@ -27,7 +27,13 @@ ATTNCHECK_ANYWHERE int count_below(int64_t end, int64_t first, int size) {
   return static_cast<int>(larger<int64_t>(0, smaller<int64_t>(size, end - first)));
 }
 
-ATTNCHECK_DEVICE float exponential(float x) { return power_of_two(x * 1.44269504088896341F); }
+enum class Underflow { kGradual, kFlushed };
+
+template <Underflow U = Underflow::kGradual>
+ATTNCHECK_DEVICE float exponential(float x) {
+  x *= 1.44269504088896341F;
+  return U == Underflow::kGradual ? power_of_two(x) : flushed_power_of_two(x);
+}
 
 // Over each run of `Lanes` neighbouring lanes, all of which get the same bits.
 template <int Lanes>

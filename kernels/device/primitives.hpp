@@ -23,6 +23,16 @@ ATTNCHECK_DEVICE int thread_index() {
 ATTNCHECK_DEVICE int lane_index() { return static_cast<unsigned>(thread_index()) % kWarpSize; }
 ATTNCHECK_DEVICE int warp_index() { return static_cast<unsigned>(thread_index()) / kWarpSize; }
 
+// The same, for a whole warp that calls it. The shuffle shows the compiler that the lanes agree, so
+// that branches on the result need no code for divergence.
+ATTNCHECK_DEVICE int uniform_warp_index() {
+#ifdef __CUDACC__
+  return __shfl_sync(0xffffffffU, warp_index(), 0);
+#else
+  return warp_index();
+#endif
+}
+
 ATTNCHECK_DEVICE Grid block_index() {
 #ifdef __CUDACC__
   return {blockIdx.x, blockIdx.y, blockIdx.z};
@@ -60,6 +70,15 @@ ATTNCHECK_DEVICE float shuffle_xor(float value, int mask) {
 #endif
 }
 
+// Orders the warp's accesses to shared memory. Every lane of the warp must call it.
+ATTNCHECK_DEVICE void warp_barrier() {
+#ifdef __CUDACC__
+  __syncwarp();
+#else
+  host::shuffle_xor(0, 0);
+#endif
+}
+
 // On global memory. Subnormal operands and results become zero.
 ATTNCHECK_DEVICE void atomic_add(float* sum, float value) {
 #ifdef __CUDACC__
@@ -69,6 +88,24 @@ ATTNCHECK_DEVICE void atomic_add(float* sum, float value) {
     return __builtin_fabsf(x) < 0x1p-126F ? __builtin_copysignf(0, x) : x;
   };
   *sum = flush(flush(*sum) + flush(value));
+#endif
+}
+
+// Four of them, on 16 aligned bytes. From sm_90 on that is one instruction.
+ATTNCHECK_DEVICE void atomic_add_four(float* sums, const float (&x)[4]) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  atomicAdd(reinterpret_cast<float4*>(sums), make_float4(x[0], x[1], x[2], x[3]));
+#else
+  for (int i = 0; i < 4; ++i) atomic_add(sums + i, x[i]);
+#endif
+}
+
+// The larger, or the one that is not NaN.
+ATTNCHECK_DEVICE float maximum(float a, float b) {
+#ifdef __CUDACC__
+  return fmaxf(a, b);
+#else
+  return a < b || a != a ? b : a;
 #endif
 }
 
@@ -96,6 +133,17 @@ ATTNCHECK_DEVICE float power_of_two(float x) {
   return exp2f(x);
 #else
   return x < -151 ? 0 : __builtin_exp2f(x);  // libm is slow to report an underflow.
+#endif
+}
+
+// The same in one instruction, with 0 for a result below 2^-126.
+ATTNCHECK_DEVICE float flushed_power_of_two(float x) {
+#ifdef __CUDACC__
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+#else
+  return x < -126 ? 0 : __builtin_exp2f(x);
 #endif
 }
 
@@ -168,6 +216,19 @@ ATTNCHECK_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 #endif
+
+// The same address in shared memory, but the compiler no longer knows how it was made. Constants
+// that are added to it then stay the offsets of instructions, and do not each take a register.
+template <class T>
+ATTNCHECK_DEVICE T* anchored(T* shared) {
+#ifdef __CUDACC__
+  uint32_t address = shared_address(shared);
+  asm("" : "+r"(address));
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+#else
+  return shared;
+#endif
+}
 
 // One store of two 16-bit elements, to a 4-byte aligned address in shared memory.
 ATTNCHECK_DEVICE void store_pair(void* shared, uint32_t pair) {

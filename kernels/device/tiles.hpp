@@ -26,6 +26,12 @@ struct SharedTile {
     const unsigned swizzle = kChunks >= 8 ? row % 8 : row * kChunks / 8 % kChunks;
     return data + row * Columns + (column ^ (swizzle * 8));
   }
+
+  // Element (r, c) of the piece at (row, column). The permutation repeats every 8 rows and 64
+  // columns, so most of a piece's place becomes a constant offset, which costs no register.
+  ATTNCHECK_DEVICE T* in_piece(unsigned row, unsigned column, unsigned r, unsigned c) {
+    return anchored(at(r, column % 64 + c)) + row * Columns + column / 64 * 64;
+  }
 };
 
 // Starts to copy `rows` rows of a packed view, from `first` on, and pads the last pieces with
@@ -105,13 +111,13 @@ ATTNCHECK_DEVICE Operand<T, Columns> round_to_operand(const Accumulator<Columns>
 // The row that a lane names to ldmatrix, for a piece whose 8x8 quarters come column by column ...
 template <class Tile>
 ATTNCHECK_DEVICE const void* quarters_down(Tile& tile, int row, int column, unsigned lane) {
-  return tile.at(row + lane % 16, column + lane / 16 * 8);
+  return tile.in_piece(row, column, lane % 16, lane / 16 * 8);
 }
 
 // ... or row by row.
 template <class Tile>
 ATTNCHECK_DEVICE const void* quarters_across(Tile& tile, int row, int column, unsigned lane) {
-  return tile.at(row + lane % 8 + lane / 16 * 8, column + lane / 8 % 2 * 8);
+  return tile.in_piece(row, column, lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8);
 }
 
 // Adds the product of two pieces to the columns from 16 `piece` on.
@@ -122,30 +128,45 @@ ATTNCHECK_DEVICE void multiply_pieces(Accumulator<Columns>& c, int piece, const 
   mma<T>(c.x[2 * piece + 1], a, b.pair[2], b.pair[3]);
 }
 
-// A[a_row : a_row + 16] B^T, where `used` is the extent of B.
+// C[m] += A[a_row + 16 m : a_row + 16 m + 16] B^T, where `used` is the extent of B. Each piece of
+// B is read once for all the strips.
+template <int Strips, class T, int RowsA, int RowsB, int Depth>
+ATTNCHECK_DEVICE void add_products_transposed(Accumulator<RowsB>* c, SharedTile<T, RowsA, Depth>& a,
+                                              int a_row, SharedTile<T, RowsB, Depth>& b,
+                                              Extent used) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int k = 0; k < Depth; k += kPiece) {
+    if (k >= used.columns) continue;
+    Fragment left[Strips];
+#pragma unroll
+    for (int m = 0; m < Strips; ++m) {
+      left[m] = ldmatrix(quarters_down(a, a_row + m * kPiece, k, lane));
+    }
+#pragma unroll
+    for (int n = 0; n < RowsB; n += kPiece) {
+      if (n >= used.rows) continue;
+      const Fragment right = ldmatrix(quarters_across(b, n, k, lane));
+#pragma unroll
+      for (int m = 0; m < Strips; ++m) multiply_pieces<T>(c[m], n / kPiece, left[m], right);
+    }
+  }
+}
+
+// A[a_row : a_row + 16] B^T
 template <class T, int RowsA, int RowsB, int Depth>
 ATTNCHECK_DEVICE Accumulator<RowsB> product_transposed(SharedTile<T, RowsA, Depth>& a, int a_row,
                                                        SharedTile<T, RowsB, Depth>& b,
                                                        Extent used) {
-  const int lane = lane_index();
   Accumulator<RowsB> c;
-#pragma unroll
-  for (int k = 0; k < Depth; k += kPiece) {
-    if (k >= used.columns) continue;
-    const Fragment left = ldmatrix(quarters_down(a, a_row, k, lane));
-#pragma unroll
-    for (int n = 0; n < RowsB; n += kPiece) {
-      if (n >= used.rows) continue;
-      multiply_pieces<T>(c, n / kPiece, left, ldmatrix(quarters_across(b, n, k, lane)));
-    }
-  }
+  add_products_transposed<1>(&c, a, a_row, b, used);
   return c;
 }
 
-// C += A B[:, b_column : b_column + Columns], where `used` is the extent of that part of B.
-template <class T, int Columns, int Depth, int ColumnsB>
-ATTNCHECK_DEVICE void add_product(Accumulator<Columns>& c, const Operand<T, Depth>& a,
-                                  SharedTile<T, Depth, ColumnsB>& b, int b_column, Extent used) {
+// C[m] += A[m] B[:, b_column : b_column + Columns], where `used` is the extent of that part of B.
+template <int Strips, class T, int Columns, int Depth, int ColumnsB>
+ATTNCHECK_DEVICE void add_products(Accumulator<Columns>* c, const Operand<T, Depth>* a,
+                                   SharedTile<T, Depth, ColumnsB>& b, int b_column, Extent used) {
   const int lane = lane_index();
 #pragma unroll
   for (int k = 0; k < Depth; k += kPiece) {
@@ -154,9 +175,18 @@ ATTNCHECK_DEVICE void add_product(Accumulator<Columns>& c, const Operand<T, Dept
     for (int n = 0; n < Columns; n += kPiece) {
       if (n >= used.columns) continue;
       const Fragment right = ldmatrix_trans(quarters_down(b, k, b_column + n, lane));
-      multiply_pieces<T>(c, n / kPiece, a.piece[k / kPiece], right);
+#pragma unroll
+      for (int m = 0; m < Strips; ++m) {
+        multiply_pieces<T>(c[m], n / kPiece, a[m].piece[k / kPiece], right);
+      }
     }
   }
+}
+
+template <class T, int Columns, int Depth, int ColumnsB>
+ATTNCHECK_DEVICE void add_product(Accumulator<Columns>& c, const Operand<T, Depth>& a,
+                                  SharedTile<T, Depth, ColumnsB>& b, int b_column, Extent used) {
+  add_products<1>(&c, &a, b, b_column, used);
 }
 
 // tile[row : row + 16] = operand
@@ -169,7 +199,7 @@ ATTNCHECK_DEVICE void store_operand(SharedTile<T, Rows, Columns>& tile, int row,
     if (k >= columns) continue;
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
-      store_pair(tile.at(row + lane / kQuad + m % 2 * 8, k + lane % kQuad * 2 + m / 2 * 8),
+      store_pair(tile.in_piece(row + m % 2 * 8, k, lane / kQuad, lane % kQuad * 2 + m / 2 * 8),
                  operand.piece[k / kPiece].pair[m]);
     }
   }

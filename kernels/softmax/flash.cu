@@ -19,30 +19,9 @@ struct Variants {};
 using Compiled = Variants<Types<Half, Bfloat16>, HeadDims<32, 64, 128, 256>>;
 using CompiledWithOptions = Variants<Types<Half, Bfloat16>, HeadDims<128, 256>>;
 
-ATTNCHECK_KERNEL void clear_dq_kernel(const View sums) {
-  if (assigned_row() >= sums.rows()) return;
-  float* row = sums.address<float>(sums.row(assigned_row()));
-  for (int c = assigned_column(); c < sums.columns(); c += kRowLanes) row[c] = 0;
-}
-
-// dQ = scale (the copies of the sum, added in order)
-ATTNCHECK_KERNEL void finish_dq_kernel(const Params p) {
-  const View& dq = p.problem.dq;
-  if (assigned_row() >= dq.rows()) return;
-  const Row row = dq.row(assigned_row());
-  for (int c = assigned_column(); c < dq.columns(); c += kRowLanes) {
-    float sum = 0;
-    for (int64_t copy = 0; copy < p.dq_copies; ++copy) {
-      sum +=
-          *p.dq_sums.address<float>({copy * p.problem.batch + row.batch, row.token, row.head}, c);
-    }
-    dq.store(row, c, sum * p.problem.scale);
-  }
-}
-
 template <class T, int D, class S>
 void run_backward(Queue& queue, const Params& p) {
-  using Tiles = BackwardTiles<T, D>;
+  using Tiles = BackwardTiles<T, D, S>;
   static_assert(sizeof(Tiles) <= kMaxSharedBytes);
   const Problem& problem = p.problem;
   if (!problem.d_o.present()) return;
@@ -56,7 +35,7 @@ void run_backward(Queue& queue, const Params& p) {
     launch_rowwise(queue, delta_kernel<T>, problem.o.rows(), deltas);
   }
   if (!problem.wants_gradients()) return;
-  launch_rowwise(queue, clear_dq_kernel, p.dq_sums.rows(), p.dq_sums);
+  clear_dq(queue, p.dq_sums);
   const Grid grid{.x = p.options.sequences * problem.hkv * p.splits,
                   .y = ceil_div(larger(problem.head_dim, problem.value_dim), Tiles::kSlice)};
   if (grid.x > 0) {
@@ -89,7 +68,7 @@ Element compute_type(const Problem& p) {
 template <class S, class T, int... D>
 Variant narrowest_fit(const Problem& problem) {
   const int head_dims[] = {D...};
-  const Variant variants[] = {{plan<T>, run_forward<T, D, S>, run_backward<T, D, S>}...};
+  const Variant variants[] = {{plan<T, D>, run_forward<T, D, S>, run_backward<T, D, S>}...};
   for (size_t i = 0; i < sizeof...(D); ++i) {
     if (larger(problem.head_dim, problem.value_dim) <= head_dims[i]) return variants[i];
   }

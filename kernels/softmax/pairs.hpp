@@ -97,12 +97,13 @@ struct PairGradient {
 };
 
 // dS = P (dropout(dP) - delta), where `dp` is dO . v and `statistics` are the sequence's.
+template <Underflow U = Underflow::kGradual>
 ATTNCHECK_DEVICE PairGradient gradient_of(const Sequence& sequence, Pair pair,
                                           const RowStatistics* statistics, float scaled, float dp) {
   const Score score = score_of(sequence, pair, scaled);
   if (score.value == -kInfinity) return {};
   const RowStatistics& row = statistics[pair.head * sequence.queries.length + pair.query];
-  const float probability = row.probability(score.value);
+  const float probability = row.probability<U>(score.value);
   const float kept = dropout_factor(sequence, pair);
   const float d_score = rounded_product(probability, multiply_add(kept, dp, -row.delta));
   return {.weight = probability * kept, .d_score = d_score, .d_scaled = d_score * score.derivative};

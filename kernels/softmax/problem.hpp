@@ -18,6 +18,11 @@ struct Mask {
     return larger<int64_t>(0, smaller(tk, query + diagonal + 1));
   }
 
+  // Whether `query` sees every key below `end`.
+  ATTNCHECK_DEVICE bool sees_all(int64_t query, int64_t end) const {
+    return end <= tk && end - 1 - diagonal <= query;
+  }
+
   // The first query that sees `key`, or tq.
   ATTNCHECK_DEVICE int64_t query_begin(int64_t key) const {
     return larger<int64_t>(0, smaller(tq, key - diagonal));

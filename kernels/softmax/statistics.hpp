@@ -2,18 +2,20 @@
 #pragma once
 
 #include "kernels/device/rowwise.hpp"
+#include "kernels/device/runs.hpp"
 #include "kernels/softmax/problem.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET {
 
 // The two parts of the LSE stay apart: in fp32, log(sum) vanishes beside a maximum of 1e11.
-struct RowStatistics {
+struct alignas(16) RowStatistics {
   float shift;
   float inverse_sum;
   float delta;  // dO . O
 
+  template <Underflow U = Underflow::kGradual>
   ATTNCHECK_DEVICE float probability(float score) const {
-    return exponential(score - shift) * inverse_sum;
+    return exponential<U>(score - shift) * inverse_sum;
   }
 };
 
@@ -28,8 +30,12 @@ struct OnlineSoftmax {
 
   // Before the first visible key, subtracting the maximum would give inf - inf.
   ATTNCHECK_DEVICE float shift() const { return max == -kInfinity ? 0 : max; }
-  ATTNCHECK_DEVICE float weight(float score) const { return exponential(score - shift()); }
   ATTNCHECK_DEVICE float inverse_sum() const { return sum == 0 ? 0 : 1 / sum; }
+
+  template <Underflow U = Underflow::kGradual>
+  ATTNCHECK_DEVICE float weight(float score) const {
+    return exponential<U>(score - shift());
+  }
 
   // Returns the factor by which all earlier weights shrink.
   ATTNCHECK_DEVICE float raise_max(float candidate) {
@@ -62,10 +68,22 @@ template <class T>
 ATTNCHECK_DEVICE void store_delta(const DeltaParams& p, int64_t row) {
   const bool in_range = row < p.o.rows();
   const Row query = in_range ? p.o.row(row) : Row{};
-  const T* d_o = p.d_o.address<T>(query);
+  const int columns = in_range ? p.o.columns() : 0;
   float delta = 0;
-  for (int c = assigned_column(); in_range && c < p.o.columns(); c += kRowLanes) {
-    delta = multiply_add(to_float(d_o[c]), p.o.load(query, c), delta);
+  if constexpr (std::is_same_v<T, float>) {
+    // In the order of `plain`'s dP, so that the two cancel exactly where one key has all the
+    // weight.
+    const T* d_o = p.d_o.address<T>(query);
+    for (int c = assigned_column(); c < columns; c += kRowLanes) {
+      delta = multiply_add(d_o[c], p.o.load(query, c), delta);
+    }
+  } else {
+    for (int c = assigned_column() * kRun; c < columns; c += kRowLanes * kRun) {
+      const Run<float> d_o = load_run_of<T>(p.d_o, query, c);
+      const Run<float> o = load_run(p.o, query, c);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) delta = multiply_add(d_o.x[i], o.x[i], delta);
+    }
   }
   delta = sum_across<kRowLanes>(delta);
   if (in_range && assigned_column() == 0) {

@@ -43,7 +43,8 @@ ATTNCHECK_DEVICE void add_ds(Accumulator<kBiasKeys>& sum, const Params& p, const
     for_each_rolled(keys, [&](int n, int i, int row, int column) {
       const Pair pair{corner.head, corner.query + warp_row + row, corner.key + column};
       const float scaled = rounded_product(s.x[n][i], p.problem.scale);
-      sum.x[n][i] += gradient_of(sequence, pair, p.statistics, scaled, dp.x[n][i]).d_score;
+      sum.x[n][i] +=
+          gradient_of<kWeights>(sequence, pair, p.statistics, scaled, dp.x[n][i]).d_score;
     });
   }
   block_barrier();  // No warp still reads them.

@@ -12,6 +12,14 @@ struct Dense {};
 template <class S>
 inline constexpr bool kHasOptions = std::is_same_v<S, Sequence>;
 
+// Whole tiles have a loop of their own, in which every extent is a constant and no branch parts the
+// products. It is worth padding a head dim to D, as long as that is less than twice the work. With
+// options, the loops over pairs would hide the gain.
+template <int D, class S>
+ATTNCHECK_DEVICE bool takes_whole_tiles(const Problem& problem) {
+  return !kHasOptions<S> && smaller(problem.head_dim, problem.value_dim) > D / 2;
+}
+
 ATTNCHECK_DEVICE Params narrowed(const Params& whole, const Sequence& sequence) {
   Params p = narrowed_operands(whole, sequence);
   p.dq_sums = narrowed(p.dq_sums, sequence.queries);
@@ -65,7 +73,8 @@ ATTNCHECK_DEVICE void differentiate_tile(Accumulator<Queries>& s, Accumulator<Qu
   for_each_rolled(queries, [&](int n, int i, int row, int column) {
     const Pair pair{corner.head, corner.query + column, corner.key + row};
     const float scaled = rounded_product(local[0].x[n][i], p.problem.scale);
-    const PairGradient found = gradient_of(sequence, pair, p.statistics, scaled, local[1].x[n][i]);
+    const PairGradient found =
+        gradient_of<kWeights>(sequence, pair, p.statistics, scaled, local[1].x[n][i]);
     local[0].x[n][i] = found.weight;
     local[1].x[n][i] = found.d_scaled;
   });

@@ -1,7 +1,7 @@
 // What the flash kernels are given, and how their workspace is laid out.
 #pragma once
 
-#include "kernels/device/tiles.hpp"
+#include "kernels/softmax/flash/transfer.hpp"
 #include "kernels/softmax/sequence.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET::flash {
@@ -10,8 +10,11 @@ using namespace training;
 
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * kWarpSize;
-// The rows that a block owns: queries in the forward pass, keys in the backward pass.
+// The rows that a block owns: keys in the backward pass, queries for dbias.
 inline constexpr int kBlockRows = kWarps * kPiece;
+
+// Weights below 2^-126 become 0, which the profile allows, and which saves three instructions each.
+inline constexpr Underflow kWeights = Underflow::kFlushed;
 
 // How the key tiles' contributions to dQ are added up.
 enum class DqOrder {
@@ -28,17 +31,22 @@ struct Params {
   RowStatistics* statistics;
   int64_t splits;  // the blocks that share out one head's key tiles
   int64_t dq_copies;
-  View dq_sums;  // fp32 [dq_copies b, tq, hq, d], before the scale
+  int64_t dq_pieces;  // of 16 channels, in a head
+  View dq_sums;       // fp32 [dq_copies b, tq, hq dq_pieces, 16], before the scale
 };
 
-template <class T>
+template <class T, int D>
 Params plan(const Problem& problem, const Options& options, DqOrder order, Arena& arena) {
   const int64_t key_tiles = ceil_div(options.keys.most, kBlockRows);
   const bool fixed = order == DqOrder::kFixed;
   const int64_t splits = fixed ? smaller(key_tiles, kFixedOrderSplits) : key_tiles;
   const int64_t dq_copies = fixed ? splits : 1;
-  View all_copies = problem.dq;
-  all_copies.shape[0] *= dq_copies;
+  const int d = problem.dq.columns();
+  const int64_t dq_pieces = ceil_div(d > D / 2 ? D : d, kPiece);  // Whole tiles add to all of D.
+  View sums = problem.dq;
+  sums.shape[0] *= dq_copies;
+  sums.shape[2] *= dq_pieces;
+  sums.shape[3] = kPiece;
   return {.problem = problem,
           .options = options,
           .q = packed_view<T>(problem.q, arena),
@@ -48,7 +56,8 @@ Params plan(const Problem& problem, const Options& options, DqOrder order, Arena
           .statistics = arena.take<RowStatistics>(problem.q.rows()),
           .splits = splits,
           .dq_copies = dq_copies,
-          .dq_sums = arena.take_like<float>(all_copies)};
+          .dq_pieces = dq_pieces,
+          .dq_sums = arena.take_like<float>(sums)};
 }
 
 }  // namespace attncheck::inline ATTNCHECK_TARGET::flash

@@ -10,13 +10,12 @@ edit(device/view.hpp "to_float(*address<Half>(row, column))" "to_float(*address<
 
 fault(dq_always_in_compute_type fp16 "dQ is written as fp16 though Q is fp32")
 caught(mixed_dtype "softmax_attention tq=1 d=16 dtype=fp16 q.dtype=fp32")
-edit(softmax/flash.cu "dq.store(row, c, sum * p.problem.scale);"
-     "*dq.address<Half>(row, c) = round_to<Half>(sum * p.problem.scale);")
+edit(softmax/flash/dq.hpp "store_run(dq," "store_run_as<Half>(dq,")
 
 fault(bf16_stored_through_fp16 bf16 "bf16 outputs pass through fp16, and lose their range")
 caught(range "softmax_attention tq=1 d=16 dtype=bf16 inputs=largest")
-edit(device/tiles.hpp "*at = round_to<Bfloat16>(x);"
-     "*at = round_to<Bfloat16>(to_float(round_to<Half>(x)));")
+edit(device/runs.hpp "round_to<T>(run.x[i]);"
+     "round_to<T>(std::is_same_v<T, Bfloat16> ? to_float(round_to<Half>(run.x[i])) : run.x[i]);")
 
 fault(fp16_backward_not_built fp16 "fp16 is accepted, and then has no backward kernel")
 caught(accuracy "softmax_attention tq=1 d=16 dtype=fp16")

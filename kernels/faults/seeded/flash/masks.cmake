@@ -7,6 +7,7 @@ edit(softmax/problem.hpp "query + diagonal + 1" "query + diagonal + 2")
 fault(backward_hides_diagonal fp16 "the backward pass hides the last key that a query sees")
 caught(determinism "softmax_attention tq=1 d=16 dtype=fp16 causal=top_left")
 edit(softmax/problem.hpp "key - diagonal" "key - diagonal + 1")
+edit(softmax/flash/backward.hpp "mask.sees_all(corner.query, corner.key + kPiece)" "false")
 
 fault(bottom_right_as_top_left fp16 "the causal diagonal ignores tk - tq")
 caught(invariance "softmax_attention tq=1 tk=2 d=16 dtype=fp16 causal=bottom_right")
@@ -15,6 +16,7 @@ edit(softmax/problem.hpp "return tk - tq;" "return 0;")
 fault(backward_always_causal fp16 "the backward pass applies a causal mask that was not asked for")
 caught(accuracy "softmax_attention tq=1 tk=2 d=16 dtype=fp16")
 edit(softmax/problem.hpp "key - diagonal" "key - (diagonal == tk ? 0 : diagonal)")
+edit(softmax/flash/backward.hpp "mask.sees_all(corner.query, corner.key + kPiece)" "false")
 
 fault(diagonal_tile_skipped fp16 "a block stops at the key tile of its first query's diagonal")
 caught(accuracy "softmax_attention tq=2 tk=1 d=16 dtype=fp16 causal=bottom_right")
@@ -23,7 +25,7 @@ edit(softmax/flash/forward.hpp "mask.key_end(block_query + block_queries - 1)"
 
 fault(mask_is_finite fp16 "a hidden score is -10000, not -inf")
 caught(accuracy "softmax_attention tq=2 tk=1 d=16 dtype=fp16 causal=bottom_right")
-edit(softmax/flash/forward.hpp "problem.scale) : -kInfinity" "problem.scale) : -1e4F")
+edit(softmax/flash/forward.hpp "? x : -kInfinity" "? x : -1e4F")
 
 fault(empty_row_divides_by_zero fp16 "a row that sees no key is divided by its sum of 0")
 caught(accuracy "softmax_attention tq=2 tk=1 d=16 dtype=fp16 causal=bottom_right")

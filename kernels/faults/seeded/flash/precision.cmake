@@ -2,7 +2,8 @@
 
 fault(output_truncated bf16 "outputs are truncated to bf16, not rounded")
 caught(invariance "softmax_attention tq=1 tk=2 d=32 dv=16 dtype=bf16 seed=9084")
-edit(device/tiles.hpp "*at = round_to<Bfloat16>(x);" "at->bits = host::bits_of(x) >> 16;")
+edit(device/runs.hpp "round_to<T>(run.x[i]);"
+     "round_to<T>(std::is_same_v<T, Bfloat16> ? host::float_of(host::bits_of(run.x[i]) & 0xffff0000) : run.x[i]);")
 
 fault(weights_truncated bf16 "P and dS are truncated to bf16, not rounded")
 caught(determinism "softmax_attention b=2 hq=2 tq=38 tk=17 d=16 dtype=bf16 inputs=one_hot")
@@ -11,12 +12,13 @@ edit(device/primitives.hpp "round_to<T>(low).bits | (uint32_t{round_to<T>(high).
 
 fault(dq_summed_in_16_bits bf16 "dQ is added up across key tiles in bf16")
 caught(accuracy "softmax_attention tq=1 tk=7759 d=16 dtype=bf16 seed=3418")
-edit(softmax/flash/backward.hpp "atomic_add(at, x);" "*at = to_float(round_to<T>(*at + x));")
+edit(device/primitives.hpp "atomic_add(sums + i, x[i]);"
+     "sums[i] = host::widen(host::round_to_bfloat16(sums[i] + x[i]));")
 
 fault(output_summed_in_fp16 fp16 "the unnormalised output is kept in fp16 between key tiles")
 caught(range "softmax_attention tq=1 tk=2 d=32 dv=16 dtype=fp16 inputs=largest")
-edit(softmax/flash/forward.hpp "0, {keys, problem.value_dim});" [[0, {keys, problem.value_dim});
-    for_each(o, D, [](float& x, Cell) { x = to_float(round_to<T>(x)); });]])
+edit(softmax/flash/forward.hpp "0, {keys, used.value_dim});" [[0, {keys, used.value_dim});
+  for (auto& o : rows.o) for_each(o, D, [](float& x, Cell) { x = to_float(round_to<T>(x)); });]])
 
 fault(scores_in_16_bits fp16 "the forward pass rounds its scores to fp16")
 caught(accuracy "softmax_attention tq=1 d=16 dtype=fp16")
@@ -29,5 +31,5 @@ edit(device/arithmetic.hpp "1.44269504088896341F" "1.4423828125F")
 
 fault(subnormal_outputs_flushed fp16 "fp16 outputs below 2^-14 become 0")
 caught(accuracy "softmax_attention tq=1 tk=11 d=16 dtype=fp16")
-edit(device/tiles.hpp "*at = round_to<Half>(x);"
-     "*at = round_to<Half>(__builtin_fabsf(x) < 0x1p-14F ? 0 : x);")
+edit(device/runs.hpp "round_to<T>(run.x[i]);"
+     "round_to<T>(std::is_same_v<T, Half> && __builtin_fabsf(run.x[i]) < 0x1p-14F ? 0 : run.x[i]);")

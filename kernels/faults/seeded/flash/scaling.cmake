@@ -23,7 +23,7 @@ edit(softmax/statistics.hpp "max = larger(max, candidate);" "if (max == -kInfini
 
 fault(fused_scale_and_subtract bf16 "an fma takes a rounded maximum from an unrounded score")
 caught(range "softmax_attention tq=1 d=16 dtype=bf16 gain=133120")
-edit(softmax/statistics.hpp "exponential(score - shift());"
+edit(softmax/statistics.hpp "exponential<U>(score - shift());"
      "power_of_two(multiply_add(score, 1.44269504F, -shift() * 1.44269504F));")
 
 fault(lse_in_base_2 fp16 "the LSE adds a base-2 logarithm to a natural maximum")

@@ -5,7 +5,7 @@ caught(accuracy "softmax_attention tq=1 d=16 dtype=fp16")
 edit(softmax/flash/forward.hpp "block_barrier();" "")
 
 fault(ds_barrier_missing fp16 "warps multiply dS by K before all have written it")
-caught(accuracy "softmax_attention tq=1 d=64 dv=16 dtype=fp16 seed=9137")
+caught(accuracy "softmax_attention tq=1 d=64 dv=16 dtype=fp16")
 edit(softmax/flash/backward.hpp "block_barrier();  // dS is whole." "")
 
 fault(key_tile_barrier_missing ordered "a block loads its next key tile while a warp still reads the last")
@@ -37,5 +37,5 @@ edit(softmax/flash/params.hpp "fixed ? splits : 1" "1")
 
 fault(tile_size_follows_batch fp16 "a kernel that promises batch invariance picks its tiles by batch size")
 caught(invariance "softmax_attention b=2 tq=1 tk=34 d=37 dv=16 dtype=fp16 seed=9084")
-edit(softmax/flash/forward.hpp "constexpr int kKeys = ForwardTiles<T, D>::kKeys;"
+edit(softmax/flash/forward.hpp "constexpr int kKeys = Tiles::kKeys;"
      "const int kKeys = p.problem.batch > 1 ? 32 : 64;")

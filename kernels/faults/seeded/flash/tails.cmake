@@ -3,11 +3,11 @@
 fault(key_padding_unmasked fp16 "the zeros that pad the last key tile take part in the softmax")
 caught(accuracy "softmax_attention tq=1 d=16 dtype=fp16")
 edit(softmax/flash/forward.hpp "cell.column < visible[cell.half] ?"
-     "cell.column < visible[cell.half] || first_key + cell.column >= problem.mask.tk ?")
+     "cell.column < visible[cell.half] || first_key + cell.column >= mask.tk ?")
 
 fault(lone_last_key_dropped fp16 "a last key tile that holds one key is skipped")
 caught(range "softmax_attention tq=1 tk=65 d=16 dtype=fp16")
-edit(softmax/flash/forward.hpp "key < block_key_end; key +=" "key + (key > 0) < block_key_end; key +=")
+edit(softmax/flash/forward.hpp "key < end; key +=" "key + (key > 0) < end; key +=")
 
 fault(unused_slots_read fp16 "whole key tiles are read, and what lies past the keys is weighted by 0")
 caught(accuracy "softmax_attention tq=1 d=16 dtype=fp16")
@@ -16,11 +16,12 @@ edit(softmax/flash/forward.hpp "count_below(warp_key_end, key, kKeys)" "key < wa
 
 fault(channel_tail_read fp16 "rows are read in whole 16-byte vectors, past a head dim like 36")
 caught(limits "softmax_attention tq=1 d=16 dv=17 dtype=fp16")
-edit(device/tiles.hpp "count_below(from.columns(), column, 8)" "(column < from.columns() ? 8 : 0)")
+edit(softmax/flash/transfer.hpp "count_below(from.columns(), own_column(), 8)"
+     "(own_column() < from.columns() ? 8 : 0)")
 
 fault(row_tail_written fp16 "a warp writes all 16 of its rows, past the end of the tensor")
 caught(accuracy "softmax_attention b=2 hq=4 tq=1 d=64 dtype=fp16")
-edit(device/tiles.hpp "cell.row >= rows || " "")
+edit(softmax/flash/transfer.hpp "row < rows && column" "row < kPiece && column")
 
 fault(narrow_heads_not_dispatched fp16 "a head dim below 32 is accepted, and then has no kernel")
 caught(range "softmax_attention tq=1 d=16 dtype=fp16")
@@ -34,5 +35,5 @@ edit(softmax/flash/forward.hpp "if (blocks == 0) return;" "")
 
 fault(no_keys_never_ends fp16 "the loop over keys runs at least once, and with no keys its step is 0")
 caught(limits "softmax_attention tq=1 tk=0 d=16 dtype=fp16")
-edit(softmax/flash/forward.hpp "key < block_key_end; key += kKeys"
-     "key == 0 || key < block_key_end; key += smaller<int64_t>(kKeys, mask.tk)")
+edit(softmax/flash/forward.hpp "key < end; key += kKeys"
+     "(key == 0 && !whole) || key < end; key += smaller<int64_t>(kKeys, mask.tk)")

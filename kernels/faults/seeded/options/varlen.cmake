@@ -31,9 +31,9 @@ edit(softmax/flash/options.hpp "  Accumulator<Queries> local[2]" [[
   Sequence padded = sequence;
   padded.keys.length = round_up(sequence.keys.length, kPiece);
   Accumulator<Queries> local[2] ]])
-edit(softmax/flash/options.hpp "gradient_of(sequence," "gradient_of(padded,")
+edit(softmax/flash/options.hpp "gradient_of<kWeights>(sequence," "gradient_of<kWeights>(padded,")
 
 fault(tile_size_follows_tokens inference "a batch-invariant kernel takes other tiles once a call has more than 10 queries")
 caught(invariance "softmax_attention tq=11 tk=94 d=40 dtype=bf16 grad=none seed=706")
-edit(softmax/flash/forward.hpp "constexpr int kKeys = ForwardTiles<T, D>::kKeys;"
+edit(softmax/flash/forward.hpp "constexpr int kKeys = Tiles::kKeys;"
      "const int kKeys = p.problem.q.shape[0] * p.problem.q.shape[1] > 10 ? 64 : 16;")
