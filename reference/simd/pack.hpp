@@ -88,7 +88,7 @@ inline double sum_of(Pack x) {
 
 inline double max_of(Pack x) {
   double most = x[0];
-  for (int lane = 1; lane < kLanes; ++lane) most = std::max(most, double{x[lane]});
+  for (int lane = 1; lane < kLanes; ++lane) most = most < x[lane] ? x[lane] : most;
   return most;
 }
 

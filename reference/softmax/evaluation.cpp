@@ -16,8 +16,8 @@ constexpr int64_t kWaveElements = int64_t{1} << 24;
 // A slice with fewer pairs is not worth sharing, as long as there are slices for all threads.
 constexpr int64_t kFewPairs = int64_t{1} << 19;
 
-// Tiles hold about 2^20 pairs, so that memory stays linear in the length.
-int64_t tile_lines(int64_t length) { return std::clamp<int64_t>((1 << 20) / (length + 1), 8, 64); }
+// Tiles hold up to 800,000 pairs, so that memory stays linear in the length.
+int64_t tile_lines(int64_t length) { return std::clamp<int64_t>(800'000 / (length + 1), 8, 64); }
 
 bool makes_scores(const std::string& name) { return name == "q" || name == "k"; }
 

@@ -61,7 +61,8 @@ double Rounder::count_bins() {
   };
   auto* groups = reinterpret_cast<int32_t*>(storage_[kGroups]);
   each_bin([](int64_t, int32_t& count) { ++count; });
-  std::fill_n(counts + bins, kLanes, int32_t{counts[bin_of(Pack{})[0]]});
+  const int32_t beside_zero = counts[bin_of(Pack{})[0]];
+  std::fill_n(counts + bins, kLanes, beside_zero);
   each_bin([=](int64_t j, int32_t count) { groups[j] = count; });
   each_bin([](int64_t, int32_t& count) { count = 0; });
   largest_ = std::max(largest_, max_of(largest));
