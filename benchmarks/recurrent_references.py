@@ -2,11 +2,10 @@
 
 python benchmarks/recurrent_references.py build/time_reference [OPERATOR ...]
 
-Both run forward and backward. The references work in fp64 and give bounds. The loops work in fp32,
-give none, and get the best of several thread counts, which is found on hgrn and on gla at a
-quarter of the length. They take each token by slicing, whose gradient fills a whole tensor, so
-their time grows as t². The column `linear` leaves most of that out: it is 16 times their time at
-a 16th of the length.
+Both run forward and backward. The references work in fp64, give bounds, and use all cores. The
+loops work in fp32 and give none. The first of them tries several thread counts, and all get its
+best. They take each token by slicing, whose gradient fills a whole tensor, so their time grows as
+t². The column `linear` leaves most of that out: it is 16 times their time at a 16th of the length.
 """
 
 import argparse
@@ -105,7 +104,9 @@ def keep_freed_memory() -> None:
 def case_line(operator: str, tokens: int) -> str:
     if operator in ("hgrn", "selective_scan"):
         return f"{operator} t={tokens} d={HEADS * WIDTH}"
-    return f"{operator} h={HEADS} t={tokens} d={WIDTH}"
+    # The timer refuses rows of zeros, as a beta of 0 gives, or a last gate that nothing follows.
+    option = "beta_sigmoid" if "delta" in operator or operator == "kda" else "final_state"
+    return f"{operator} h={HEADS} t={tokens} d={WIDTH} {option}=yes"
 
 
 def our_seconds(timer: str, line: str, threads: int) -> float:
@@ -119,20 +120,27 @@ def main() -> None:
     parser.add_argument("timer", help="the time_reference executable")
     parser.add_argument("operators", nargs="*", help="by default all")
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--peer-threads", type=int, nargs="+", default=[min(4, cores), cores])
+    parser.add_argument("--peer-threads", type=int, nargs="+", default=[4, 8, cores])
     args = parser.parse_args()
 
-    full, short = peers(args.tokens), peers(args.tokens // 8)
+    keep_freed_memory()
+    full, short = peers(args.tokens), peers(args.tokens // 16)
+    known = [*full, "selective_scan"]
+    if unknown := set(args.operators) - set(known):
+        parser.error(f"no operator {min(unknown)}; there are {', '.join(known)}")
+    counts = sorted({min(count, cores) for count in args.peer_threads})
     print(f"t={args.tokens}, {HEADS} heads of {WIDTH}, {cores} cores, PyTorch {torch.__version__}")
+    print(f"FLA's threads: the best of {counts}\n")
     print("| operator | reference, s | FLA, s | its threads | ratio | linear, s |")
     print("|---|---|---|---|---|---|")
-    for operator in args.operators or [*full, "selective_scan"]:
+    for operator in args.operators or known:
         ours = our_seconds(args.timer, case_line(operator, args.tokens), cores)
         cells = "no loop | | |"
         if operator in full:
-            counts = set(args.peer_threads)
-            linear = 8 * min(peer_seconds(short[operator], n) for n in counts)
+            peer_seconds(short[operator], counts[0])  # to warm up
             theirs, threads = min((peer_seconds(full[operator], n), n) for n in counts)
+            counts = [threads]
+            linear = 16 * peer_seconds(short[operator], threads)
             cells = f"{theirs:.2f} | {threads} | {theirs / ours:.1f} | {linear:.2f}"
         print(f"| {operator} | {ours:.3f} | {cells} |", flush=True)
 

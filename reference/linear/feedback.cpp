@@ -131,7 +131,7 @@ Feedback make_feedback(const State& state, Reading reading, const Matrix& sums) 
   const Pace& pace = state.pace;
   const int64_t dv = state.now.value.rows();
   Feedback y{.reading = std::move(reading),
-             .sizes = Matrix::Zero(pace.tokens(), dv),
+             .sizes = zeros(pace.tokens(), dv),
              .opening = Matrix::Zero(1, dv),
              .written = unset(pace.tokens(), dv),
              .carried = Matrix(pace.tokens(), dv)};

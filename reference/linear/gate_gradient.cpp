@@ -57,8 +57,8 @@ double repeats(const std::vector<int64_t>& kinds) {
 GateGradient::GateGradient(const Scan& s, const Precision& precision)
     : s_(s),
       precision_(precision),
-      steps_(Matrix::Zero(s.g->value.rows(), s.g->value.cols())),
-      near_(Matrix::Zero(steps_.rows(), steps_.cols())),
+      steps_(zeros(s.g->value.rows(), s.g->value.cols())),
+      near_(zeros(steps_.rows(), steps_.cols())),
       far_(Vector::Zero(steps_.cols())) {}
 
 void GateGradient::add(const Estimate& x, const Estimate& dx, double sign, bool before) {

@@ -28,8 +28,8 @@ class KeyRead final : public Step {
     for (int64_t i = 0; i < packs_; ++i) {
       const Pack x = row_pack(reading_.x->value, t, i);
       const Pack size2 = reading_.size2.size() > 0 ? row_pack(reading_.size2, t, i) : x * x;
-      factors_[t][i] = read_factors(x, row_pack(reading_.x->variance, t, i), size2,
-                                    state_.precision.operand, alike);
+      factors_[i] = read_factors(x, row_pack(reading_.x->variance, t, i), size2,
+                                 state_.precision.operand, alike);
     }
   }
 
@@ -60,7 +60,7 @@ class KeyRead final : public Step {
 
   template <size_t N>
   Sums<N> visitor(const Place& place, int64_t j) {
-    return {factors_[place.t], &reading_.out.value(place.t, j), &reading_.out.variance(place.t, j),
+    return {factors_.get(), &reading_.out.value(place.t, j), &reading_.out.variance(place.t, j),
             &fresh_[j - place.panel.begin]};
   }
 
@@ -69,7 +69,7 @@ class KeyRead final : public Step {
 
  private:
   Reading& reading_;
-  ByKey<ReadFactors<Pack>> factors_{packs_};
+  ByKey<ReadFactors<Pack>> factors_{new ReadFactors<Pack>[packs_]};
   ByValue fresh_;
 };
 
@@ -80,14 +80,14 @@ class ValueSums : public Step {
 
   void open(int64_t t) final {
     for (int64_t i = 0; i < packs_; ++i) {
-      sums_[t][i] = starts_ ? Sums{} : Sums{row_pack(first_, t, i), row_pack(second_, t, i)};
+      sums_[i] = starts_ ? Sums{} : Sums{row_pack(first_, t, i), row_pack(second_, t, i)};
     }
   }
 
   void close(int64_t t) final {
     for (int64_t i = 0; i < packs_; ++i) {
-      store(row_of(first_, t), i, first_.cols(), sums_[t][i].first);
-      store(row_of(second_, t), i, first_.cols(), sums_[t][i].second);
+      store(row_of(first_, t), i, first_.cols(), sums_[i].first);
+      store(row_of(second_, t), i, first_.cols(), sums_[i].second);
     }
   }
 
@@ -99,7 +99,7 @@ class ValueSums : public Step {
   struct Sums {
     Pack first, second;
   };
-  ByKey<Sums> sums_{packs_};
+  ByKey<Sums> sums_{new Sums[packs_]};
 
  private:
   bool starts_;
@@ -135,7 +135,7 @@ class ValueRead final : public ValueSums {
     const auto by_value = block_of<N>(row_of(reading_.x->value, place.t), j);
     const auto by_value2 = block_of<N>(by_value2_.data(), j - place.panel.begin);
     const auto by_variance = block_of<N>(by_variance_.data(), j - place.panel.begin);
-    return visiting([=, sums = sums_[place.t]](int64_t i, const Cells<N>& x) {
+    return visiting([=, sums = sums_.get()](int64_t i, const Cells<N>& x) {
       Pack value = sums[i].first;
       Pack variance = sums[i].second;
       unrolled<N>([&](size_t n) {
@@ -160,8 +160,8 @@ class FindEnergies final : public ValueSums {
         share_(1 / double(state_.now.value.rows())) {}
 
   template <size_t N>
-  auto visitor(const Place& place, int64_t /*j*/) const {
-    return visiting([share = share_, sums = sums_[place.t]](int64_t i, const Cells<N>& x) {
+  auto visitor(const Place& /*place*/, int64_t /*j*/) const {
+    return visiting([share = share_, sums = sums_.get()](int64_t i, const Cells<N>& x) {
       Pack value2 = x.s[0] * x.s[0];
       Pack variance = x.w[0];
       unrolled<N - 1>([&](size_t n) {

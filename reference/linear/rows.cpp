@@ -19,6 +19,12 @@ LoopThreads::LoopThreads(int threads) : before_(std::exchange(loop_threads, thre
 LoopThreads::~LoopThreads() { loop_threads = before_; }
 int LoopThreads::count() { return loop_threads; }
 
+Matrix zeros(int64_t rows, int64_t columns) {
+  Matrix x(rows, columns);
+  for_blocks(rows, columns, [&](Range block) { flat(x, block) = 0; });
+  return x;
+}
+
 // Each thread takes one stretch of blocks, which its core can prefetch.
 void for_many_blocks(int64_t rows, int64_t columns, const std::function<void(Range)>& body) {
   const int64_t height = std::max<int64_t>(kBlockElements / columns, 1);

@@ -39,6 +39,8 @@ inline Eigen::Map<Vector> flat(Matrix& x, Range rows) {
 // Of a block of rows. A few such blocks stay in a core's own cache.
 inline constexpr int64_t kBlockElements = 8192;
 
+Matrix zeros(int64_t rows, int64_t columns);
+
 void for_many_blocks(int64_t rows, int64_t columns, const std::function<void(Range)>& body);
 
 // Calls body(range) for blocks of rows, which do not depend on the number of threads.

@@ -20,10 +20,12 @@ void walk_forward(Walk& walk, const State& state, Watch& watch, Reading& output,
     walk.run([&](const Place& at) {
       if (s.reads_before) walk.pass(at, out);
       step(at);
-      if (!s.reads_before) walk.pass(at, out);
     });
   };
-  if (!s.a) return run([&](const Place& at) { walk.pass(at, watch, decay, write); });
+  const auto last_pass = [&](const Place& at, auto&... steps) {
+    s.reads_before ? walk.pass(at, steps...) : walk.pass(at, steps..., out);
+  };
+  if (!s.a) return run([&](const Place& at) { last_pass(at, watch, decay, write); });
 
   Fed fed(walk, feed);
   Leak leak(walk, state.pairs.back().k->value, carried);
@@ -31,7 +33,7 @@ void walk_forward(Walk& walk, const State& state, Watch& watch, Reading& output,
     return run([&](const Place& at) {
       walk.pass(at, watch, decay, fed);
       solve(at, fed);
-      walk.pass(at, write, leak);
+      last_pass(at, write, leak);
     });
   }
   Write write_back(walk, state.pairs[1]);
@@ -39,7 +41,7 @@ void walk_forward(Walk& walk, const State& state, Watch& watch, Reading& output,
     walk.pass(at, fed);
     solve(at, fed);
     walk.pass(at, watch, decay, write);
-    walk.pass(at, write_back, leak);
+    last_pass(at, write_back, leak);
   });
 }
 
@@ -57,18 +59,17 @@ void walk_backward(Walk& walk, State& state, Reading& dk, Reading& dv, Reading& 
   Decay decay(walk);
   const auto run = [&](auto step) {
     walk.run([&](const Place& at) {
-      if (!s.reads_before) walk.pass(at, arrive);
       step(at);
       if (s.reads_before) walk.pass(at, arrive);
     });
   };
+  const auto first_pass = [&](const Place& at, auto&... steps) {
+    s.reads_before ? walk.pass(at, steps...) : walk.pass(at, arrive, steps...);
+  };
   if (!s.a) {
     ValueRead read_k(walk, dk);
     KeyRead read_v(walk, dv);
-    return run([&](const Place& at) {
-      walk.pass(at, read_v);
-      walk.pass(at, read_k, peak, energies, decay);
-    });
+    return run([&](const Place& at) { first_pass(at, read_v, read_k, peak, energies, decay); });
   }
 
   ValueRead read_b(walk, db);
@@ -76,7 +77,7 @@ void walk_backward(Walk& walk, State& state, Reading& dk, Reading& dv, Reading& 
   Write write_back(walk, state.pairs[1]);
   Leak leak(walk, s.a->value, dy.carried);
   const auto feed = [&](const Place& at) {
-    walk.pass(at, read_b, read_y);
+    first_pass(at, read_b, read_y);
     dy.solve(state, at.t, at.panel, read_y.fresh());
   };
   if (s.is_delta()) {

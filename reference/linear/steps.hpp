@@ -7,18 +7,9 @@
 
 namespace attncheck::linear {
 
-// Something for each pack of key channels, for each token of a span.
+// Something for each pack of key channels.
 template <class Item>
-class ByKey {
- public:
-  explicit ByKey(int64_t packs) : packs_(packs), items_(new Item[kSpan * packs]) {}
-
-  Item* operator[](int64_t t) const { return &items_[uint64_t(t) % kSpan * packs_]; }
-
- private:
-  int64_t packs_;
-  std::unique_ptr<Item[]> items_;
-};
+using ByKey = std::unique_ptr<Item[]>;
 
 // Something for each value channel of a panel.
 using ByValue = std::array<double, kWidestPanel>;
@@ -49,14 +40,14 @@ class Decay final : public Step {
     const Pace& pace = state_.pace;
     for (int64_t i = 0; i < packs_; ++i) {
       const Pack kept = channel_pack(pace.decays->kept, t, i);
-      factors_[t][i] = {kept, kept * kept * pace.retained[t],
-                        kept * kept * channel_pack(pace.noise, t, i)};
+      factors_[i] = {kept, kept * kept * pace.retained[t],
+                     kept * kept * channel_pack(pace.noise, t, i)};
     }
   }
 
   template <size_t N>
-  auto visitor(const Place& place, int64_t /*j*/) const {
-    return visiting([f = factors_[place.t]](int64_t i, Cells<N>& x) {
+  auto visitor(const Place& /*place*/, int64_t /*j*/) const {
+    return visiting([f = factors_.get()](int64_t i, Cells<N>& x) {
       unrolled<N>([&](size_t n) {
         x.w[n] = f[i].retained * x.w[n] + f[i].noise * (x.s[n] * x.s[n]);
         x.s[n] *= f[i].kept;
@@ -68,7 +59,7 @@ class Decay final : public Step {
   struct Factors {
     Pack kept, retained, noise;
   };
-  ByKey<Factors> factors_{packs_};
+  ByKey<Factors> factors_{new Factors[packs_]};
 };
 
 // S += k vᵀ
@@ -82,7 +73,7 @@ class Write final : public Step {
     for (int64_t i = 0; i < packs_; ++i) {
       const Pack key = row_pack(pair_.k->value, t, i);
       const Pack variance = row_pack(pair_.k->variance, t, i) + p.underflow;
-      factors_[t][i] = {key, kRoundings * p.operand * (key * key) + variance, key * key + variance};
+      factors_[i] = {key, kRoundings * p.operand * (key * key) + variance, key * key + variance};
     }
   }
 
@@ -104,7 +95,7 @@ class Write final : public Step {
     const auto value = block_of<N>(row_of(pair_.v->value, place.t), j);
     const auto value2 = block_of<N>(value2_.data(), j - place.panel.begin);
     const auto variance = block_of<N>(variance_.data(), j - place.panel.begin);
-    return visiting([=, f = factors_[place.t]](int64_t i, Cells<N>& x) {
+    return visiting([=, f = factors_.get()](int64_t i, Cells<N>& x) {
       unrolled<N>([&](size_t n) {
         x.s[n] += f[i].key * value[n];
         x.w[n] = x.w[n] + f[i].by_value2 * value2[n] + f[i].by_variance * variance[n];
@@ -120,7 +111,7 @@ class Write final : public Step {
     Pack key, by_value2, by_variance;
   };
   Pair pair_;
-  ByKey<Factors> factors_{packs_};
+  ByKey<Factors> factors_{new Factors[packs_]};
   ByValue value2_;
   ByValue variance_;
 };
@@ -141,14 +132,14 @@ class Leak final : public Step {
     for (int64_t i = 0; i < packs_; ++i) {
       const Pack key = row_pack(k_, t, i);
       const Pack share = uneven ? row_pack(decays.kept, t, i) / slowest : simd::splat(1);
-      factors_[t][i] = {key * key, key * key * (1 - share * share)};
+      factors_[i] = {key * key, key * key * (1 - share * share)};
     }
   }
 
   template <size_t N>
   auto visitor(const Place& place, int64_t j) const {
     const auto variance = block_of<N>(row_of(variance_, place.t), j);
-    return visiting([=, f = factors_[place.t]](int64_t i, Cells<N>& x) {
+    return visiting([=, f = factors_.get()](int64_t i, Cells<N>& x) {
       unrolled<N>([&](size_t n) {
         x.w[n] = larger(x.w[n] + variance[n] * f[i].faster, variance[n] * f[i].key2);
       });
@@ -161,7 +152,7 @@ class Leak final : public Step {
   };
   const Matrix& k_;
   const Matrix& variance_;
-  ByKey<Factors> factors_{packs_};
+  ByKey<Factors> factors_{new Factors[packs_]};
 };
 
 }  // namespace attncheck::linear

@@ -1,4 +1,4 @@
-// Cuts a sweep into panels and spans, and shares it out among threads.
+// Cuts a sweep into panels, and shares it out among threads.
 #include "reference/linear/walk.hpp"
 
 #include <algorithm>
@@ -88,18 +88,15 @@ void Walk::run(const std::function<void(const Place&)>& token) {
     }
   }
   const int64_t width = panel_width(state_, kBlock);
-  for (int64_t begin = 0; begin < pace.tokens(); begin += kSpan) {
-    const int64_t end = std::min(begin + kSpan, pace.tokens());
-    const auto each_token = [&](auto body) {
-      for (int64_t step = begin; step < end; ++step) body(pace.token_at(step));
-    };
-    if (ahead_ != nullptr) await(*ahead_, end);
-    for (Step* step : steps_) each_token([&](int64_t t) { step->open(t); });
+  for (int64_t done = 1; done <= pace.tokens(); ++done) {
+    const int64_t t = pace.token_at(done - 1);
+    if (ahead_ != nullptr) await(*ahead_, done);
+    for (Step* step : steps_) step->open(t);
     for (int64_t j = columns_.begin; j < columns_.end; j += width) {
-      each_token([&](int64_t t) { token({t, {j, std::min(j + width, columns_.end)}}); });
+      token({t, {j, std::min(j + width, columns_.end)}});
     }
-    for (Step* step : steps_) each_token([&](int64_t t) { step->close(t); });
-    if (end % kLead == 0 || end == pace.tokens()) announce(done_, end);
+    for (Step* step : steps_) step->close(t);
+    if (done % kLead == 0 || done == pace.tokens()) announce(done_, done);
   }
   for (int64_t j = columns_.begin; j < columns_.end; ++j) {
     for (int64_t i = 0; i < packs_; ++i) {

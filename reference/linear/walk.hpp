@@ -1,8 +1,8 @@
-// The order in which a sweep visits tokens and the state's elements.
+// The order in which a sweep visits the state's elements.
 //
-// The state's value channels evolve independently. They are cut into panels that fit the first
-// cache, and each panel takes a span of tokens at a time. Threads take neighbouring panels, and
-// each follows the one before, so that sums over the value channels keep one order.
+// The state's value channels evolve independently. They are cut into panels that stay in the first
+// cache over a token's passes. Threads take neighbouring panels, and each follows the one before by
+// some tokens, so that sums over the value channels keep one order.
 #pragma once
 
 #include <atomic>
@@ -12,7 +12,6 @@
 
 namespace attncheck::linear {
 
-inline constexpr int64_t kSpan = 8;
 inline constexpr int64_t kWidestPanel = 64;
 
 struct Place {
