@@ -161,11 +161,6 @@ std::vector<Summary> verify_aloud(const std::vector<Verification>& all, ResultsF
   return verify(tasks);
 }
 
-Summary verify_aloud(const Kernel& kernel, const Plan& plan, ResultsFolder& folder,
-                     const Review& review) {
-  return verify_aloud({{kernel, plan, review}}, folder)[0];
-}
-
 Command verify_command() {
   const auto a = std::make_shared<Arguments>();
   return {.name = "verify",

@@ -20,7 +20,5 @@ struct Verification {
 
 // Shows progress, prints each failure and each kernel's verdict, and records every result.
 std::vector<Summary> verify_aloud(const std::vector<Verification>& all, ResultsFolder& folder);
-Summary verify_aloud(const Kernel& kernel, const Plan& plan, ResultsFolder& folder,
-                     const Review& review = {});
 
 }  // namespace attncheck

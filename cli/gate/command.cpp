@@ -95,9 +95,10 @@ int run(Arguments& arguments, const std::string& command_line) {
 
   Verdict verdict = Verdict::passed;
   std::vector<Record> records;
-  for (const Kernel& kernel : kernels) {
-    Gated gated =
-        gate_kernel(kernel, baseline, plan, arguments.update, folder, speed.run(kernel, folder));
+  std::vector<std::function<void(Summary&)>> timings;
+  timings.reserve(kernels.size());
+  for (const Kernel& kernel : kernels) timings.push_back(speed.run(kernel, folder));
+  for (Gated& gated : gate_kernels(kernels, baseline, plan, arguments.update, folder, timings)) {
     verdict = worse(verdict, gated.verdict);
     records.push_back(std::move(gated.record));
   }

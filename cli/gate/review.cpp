@@ -1,7 +1,9 @@
-// Runs one kernel through the gate: replays the baseline, and looks for what was lost or has grown.
+// Runs kernels through the gate: replays the baseline, and looks for what was lost or has grown.
 #include "cli/gate/review.hpp"
 
 #include <fmt/core.h>
+
+#include <deque>
 
 #include "cli/console.hpp"
 #include "cli/gate/growth.hpp"
@@ -54,14 +56,18 @@ class Gate {
     spreads_.resize(plan_.given.size());
   }
 
-  Gated run(ResultsFolder& folder, const std::function<void(Summary&)>& amend) && {
-    const Summary summary = verify_aloud(kernel_, plan_, folder,
-                                         {.result = [&](Result& result) { observe(result); },
-                                          .summary =
-                                              [&](Summary& whole) {
-                                                conclude(whole);
-                                                amend(whole);
-                                              }});
+  Verification verification(const std::function<void(Summary&)>& amend) {
+    return {kernel_,
+            plan_,
+            {.result = [this](Result& result) { observe(result); },
+             .summary =
+                 [this, amend](Summary& whole) {
+                   conclude(whole);
+                   amend(whole);
+                 }}};
+  }
+
+  [[nodiscard]] Gated outcome(const Summary& summary) const {
     return {.verdict = summary.verdict(), .record = record()};
   }
 
@@ -224,9 +230,20 @@ class Gate {
 
 }  // namespace
 
-Gated gate_kernel(const Kernel& kernel, const Baseline& baseline, const Plan& plan, bool update,
-                  ResultsFolder& folder, const std::function<void(Summary&)>& amend) {
-  return Gate(kernel, baseline, plan, update).run(folder, amend);
+std::vector<Gated> gate_kernels(const std::vector<Kernel>& kernels, const Baseline& baseline,
+                                const Plan& plan, bool update, ResultsFolder& folder,
+                                const std::vector<std::function<void(Summary&)>>& amends) {
+  std::deque<Gate> gates;
+  std::vector<Verification> all;
+  all.reserve(kernels.size());
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    all.push_back(gates.emplace_back(kernels[i], baseline, plan, update).verification(amends[i]));
+  }
+  std::vector<Gated> gated;
+  for (const Summary& summary : verify_aloud(all, folder)) {
+    gated.push_back(gates[gated.size()].outcome(summary));
+  }
+  return gated;
 }
 
 }  // namespace attncheck

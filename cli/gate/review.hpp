@@ -1,4 +1,4 @@
-// Runs one kernel through the gate.
+// Runs kernels through the gate.
 #pragma once
 
 #include "cli/gate/baseline.hpp"
@@ -12,8 +12,10 @@ struct Gated {
 };
 
 // Replays the baseline's cases beside those of the plan, prints, and records. With `update`, lost
-// coverage and growth are accepted, and only remarked on. `amend` has the last word on its summary.
-Gated gate_kernel(const Kernel& kernel, const Baseline& baseline, const Plan& plan, bool update,
-                  ResultsFolder& folder, const std::function<void(Summary&)>& amend);
+// coverage and growth are accepted, and only remarked on. Each kernel's `amends` has the last word
+// on its summary.
+std::vector<Gated> gate_kernels(const std::vector<Kernel>& kernels, const Baseline& baseline,
+                                const Plan& plan, bool update, ResultsFolder& folder,
+                                const std::vector<std::function<void(Summary&)>>& amends);
 
 }  // namespace attncheck
