@@ -2,6 +2,7 @@
 #include <cuda_runtime_api.h>
 #include <fmt/core.h>
 
+#include <cstring>
 #include <vector>
 
 #include "fixtures/errors.hpp"
@@ -68,8 +69,17 @@ class CudaDevice final : public Device {
     return blocks_.emplace_back(device_memory(kBlockBytes));
   }
 
+  // A memset is a launch, which waits for the GPU to turn from another worker. A copy does not.
   void fill(std::byte* memory, uint8_t byte, size_t bytes) override {
-    check(cudaMemsetAsync(memory, byte, bytes, stream_.get()));
+    constexpr size_t kCopiedBytes = 4 << 20;
+    if (bytes > kCopiedBytes) return check(cudaMemsetAsync(memory, byte, bytes, stream_.get()));
+    std::shared_ptr<void>& source = fillings_[byte];
+    if (!source) {
+      void* pinned = nullptr;
+      check(cudaMallocHost(&pinned, kCopiedBytes));
+      source = {std::memset(pinned, byte, kCopiedBytes), cudaFreeHost};
+    }
+    check(cudaMemcpyAsync(memory, source.get(), bytes, cudaMemcpyHostToDevice, stream_.get()));
   }
 
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
@@ -100,6 +110,7 @@ class CudaDevice final : public Device {
   Stream rival_ = make_stream(cudaStreamNonBlocking);
   std::vector<std::shared_ptr<std::byte>> blocks_;
   std::shared_ptr<std::byte> scratch_;
+  std::map<uint8_t, std::shared_ptr<void>> fillings_;
 };
 
 }  // namespace
