@@ -19,6 +19,9 @@ namespace {
 
 constexpr int64_t kGuardBytes = 4096;
 constexpr double kHugeValue = 57344;  // in unused slots, beside kHugeFill
+// The file of a smaller call has, past the bytes that a worker uses, a copy of the inputs. Comparing
+// with that is quicker than decoding them.
+constexpr int64_t kLargestCopied = 16 << 20;
 
 int64_t round_up(int64_t bytes) { return (bytes + kGuardBytes - 1) / kGuardBytes * kGuardBytes; }
 
@@ -47,13 +50,18 @@ Arena::Arena(const Call& call, const Kernel& kernel, int threads)
   // Nothing of another call may show: not in a hole, nor in an array that a Python function kept.
   const bool private_pages = extents() != std::vector{std::array<int64_t, 2>{0, bytes_}} ||
                              (kernel.allocates && kernel.device == "host");
-  shared_ = private_pages ? std::make_shared<SharedFile>(bytes_, false) : used_file(bytes_);
+  shared_ = private_pages ? std::make_shared<SharedFile>(bytes_, false) : used_file(bytes_ * (bytes_ <= kLargestCopied ? 2 : 1));
   request_ = write_request();
   for (const Slot& slot : slots_) {
     for (const auto& [begin, end] : surroundings(slot)) {
       std::memset(shared_->memory.data() + begin, call.fill, end - begin);
     }
     store(slot);
+    if (!slot.operand->is_input() || shared_->bytes < 2 * bytes_) continue;
+    for (const auto& [begin, end] : slot.extents) {
+      std::byte* first = shared_->memory.data() + begin;
+      std::memcpy(first + bytes_, first, end - begin);
+    }
   }
 }
 
@@ -196,7 +204,13 @@ RowReader Arena::output(const Operand& operand) const {
 }
 
 void Arena::inspect(std::vector<Finding>& findings) {
+  const auto equals_its_copy = [&](const Extent& x) {
+    const std::byte* first = shared_->memory.data() + x.begin;
+    return std::memcmp(first + bytes_, first, x.end - x.begin) == 0;
+  };
   for (const Slot& slot : slots_) {
+    const bool copied = slot.operand->is_input() && shared_->bytes >= 2 * bytes_;
+    if (copied && std::ranges::all_of(slot.extents, equals_its_copy)) continue;
     if (slot.operand->is_input()) check_input(slot, findings);
     check_surroundings(slot, findings);
   }

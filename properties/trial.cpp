@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <deque>
 #include <nlohmann/json.hpp>
 
@@ -206,7 +207,7 @@ Judgement Trial::compare(const Outputs& outputs) {
 
 bool Trial::judge(const Outputs& outputs) {
   Judgement judgement = compare(outputs);
-  result.weak = judgement.weak;
+  result.weak |= judgement.weak;
   for (const auto& error : judgement.tensors) merge(result.tensors, error);
   for (const auto& finding : judgement.findings) object(finding);
   return judgement.findings.empty();
@@ -214,6 +215,7 @@ bool Trial::judge(const Outputs& outputs) {
 
 Difference difference(const Array& a, const Array& b) {
   Difference found;
+  if (a.size() == 0 || std::memcmp(a.values.data(), b.values.data(), a.size() * sizeof(double)) == 0) return found;
   for (int64_t i = 0; i < a.size(); ++i) {
     const bool same =
         std::bit_cast<uint64_t>(a.values[i]) == std::bit_cast<uint64_t>(b.values[i]) ||

@@ -3,6 +3,7 @@
 
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
+#include "properties/repeats.hpp"
 
 namespace attncheck {
 namespace {
@@ -29,7 +30,7 @@ void check_reruns(Trial& trial) {
     calls[i].schedule += i;
     calls[i].contend = true;
   }
-  const auto runs = trial.run(calls);
+  auto runs = trial.run(calls);
   trial.judge(runs[0]);
 
   std::vector<bool> differs(runs.size());
@@ -59,7 +60,7 @@ void check_reruns(Trial& trial) {
                                 reruns, runs.size() - 1, example)});
   }
   for (size_t i = 1; i < runs.size(); ++i) {
-    if (differs[i]) trial.judge(runs[i]);
+    if (differs[i]) trial.judge(without_repeats(std::move(runs[i]), runs[0]));
   }
 }
 

@@ -8,6 +8,7 @@
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
 #include "properties/randomness.hpp"
+#include "properties/repeats.hpp"
 
 namespace attncheck {
 namespace {
@@ -30,9 +31,10 @@ Case draw_case(Draw& draw) {
   return observed != nullptr ? c.without(observed->needs[0]) : c;
 }
 
-// `patched` is a right result, of which a part was replaced by what the changed call gave for it.
-void judge_patched(Trial& trial, const Outputs& patched, const std::string& change) {
-  for (Finding& finding : trial.compare(patched).findings) {
+// `patched` is the right result `whole`, of which a part was replaced by what the changed call gave
+// for it.
+void judge_patched(Trial& trial, const Outputs& whole, Outputs patched, const std::string& change) {
+  for (Finding& finding : trial.compare(without_repeats(std::move(patched), whole)).findings) {
     finding.symptom = Symptom::dependence;
     finding.message = change + ": " + finding.message;
     trial.object(std::move(finding));
@@ -79,7 +81,7 @@ bool check_past(Trial& trial, const Outputs& whole) {
     array = whole.values.at(name);
     splice(array, past, {});
   }
-  judge_patched(trial, patched,
+  judge_patched(trial, whole, std::move(patched),
                 fmt::format("once the tokens that follow query {} change", cut - 1));
   return true;
 }
@@ -118,7 +120,7 @@ bool check_equivalent(Trial& trial, const Outputs& whole, const Equivalent& equi
   if (equivalent.name == "batch" || contains(trial.kernel.bit_equal, equivalent.name)) {
     require_same_bits(trial, whole, patched, equivalent);
   }
-  judge_patched(trial, patched, equivalent.description);
+  judge_patched(trial, whole, std::move(patched), equivalent.description);
   return ran;
 }
 

@@ -1,5 +1,6 @@
 // layout: results do not depend on where the elements lie, nor on where they lay in the last call.
 #include "properties/property.hpp"
+#include "properties/repeats.hpp"
 
 namespace attncheck {
 namespace {
@@ -63,9 +64,9 @@ void check_both_ways(Trial& trial) {
     return key.first.ends_with("layout") || key.first.ends_with(".offset") ||
            key.first.find(".stride_") != std::string::npos;
   });
-  const auto runs = trial.run({dense, trial.call()});
+  auto runs = trial.run({dense, trial.call()});
   trial.judge(runs[1]);
-  trial.judge(runs[0]);
+  trial.judge(without_repeats(std::move(runs[0]), runs[1]));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // memory: nothing is read from, or written to, what lies around and between the tensors' elements.
 // Every call has guard bands; this property adds gaps, and a second poison.
 #include "properties/property.hpp"
+#include "properties/repeats.hpp"
 
 namespace attncheck {
 namespace {
@@ -20,7 +21,9 @@ Case draw_case(Draw& draw) {
 void check_poisons(Trial& trial) {
   Call finite = trial.call();
   finite.fill = kHugeFill;
-  for (const Outputs& outputs : trial.run({trial.call(), finite})) trial.judge(outputs);
+  auto runs = trial.run({trial.call(), finite});
+  trial.judge(runs[0]);
+  trial.judge(without_repeats(std::move(runs[1]), runs[0]));
 }
 
 }  // namespace
