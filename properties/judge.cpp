@@ -2,6 +2,7 @@
 #include "properties/judge.hpp"
 
 #include <fmt/core.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
 
@@ -149,6 +150,18 @@ Finding report(const Comparison& x, Symptom symptom, const Offenders& offenders)
           .heat = heat_map(x)};
 }
 
+// Elements whose bound is NaN although nothing overflows: a fault of the reference. Their tolerance
+// is infinite, so their tensor is weak.
+int64_t count_unbounded(const Comparison& x) {
+  const Expected& e = x.expected;
+  int64_t count = 0;
+  for (int64_t i = 0; i < x.got.size() && !e.may_overflow; ++i) {
+    count += x.is_checked(i) && std::abs(e.value.values[i]) <= x.rule.range() &&
+             std::isnan(e.sigma.values[i] + e.bias.values[i]);
+  }
+  return count;
+}
+
 std::optional<Finding> judge_tensor(const Comparison& x, TensorError& error) {
   error = {.name = x.name, .dtype = x.dtype, .elements = x.got.size()};
   std::map<Symptom, Offenders> offenders;
@@ -190,14 +203,20 @@ Judgement judge(const Case& c, const Outputs& outputs, const Expectations& expec
   parallel_for(std::ssize(operands), threads, [&](int64_t i) {
     const Operand& operand = *operands[i];
     const DType dtype = outputs.dtypes.at(operand.name);
-    findings[i] = judge_tensor({.name = operand.name,
-                                .axes = c.axes(operand),
-                                .got = outputs.values.at(operand.name),
-                                .expected = expected.at(operand.name),
-                                .dtype = dtype,
-                                .through = passes_through(operand, dtype, numerics),
-                                .empty = outputs.lse_empty},
-                               judgement.tensors[i]);
+    const Comparison x{.name = operand.name,
+                       .axes = c.axes(operand),
+                       .got = outputs.values.at(operand.name),
+                       .expected = expected.at(operand.name),
+                       .dtype = dtype,
+                       .through = passes_through(operand, dtype, numerics),
+                       .empty = outputs.lse_empty};
+    TensorError& error = judgement.tensors[i];
+    findings[i] = judge_tensor(x, error);
+    if (const int64_t unbounded = error.weak ? count_unbounded(x) : 0; unbounded > 0) {
+      error.checked -= unbounded;
+      spdlog::warn("{} elements of {} are not checked, as attncheck failed to bound them, in: {}",
+                   unbounded, x.name, c.line());
+    }
   });
   for (size_t i = 0; i < operands.size(); ++i) {
     if (auto& finding = findings[i]) judgement.findings.push_back(std::move(*finding));

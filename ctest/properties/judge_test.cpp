@@ -24,6 +24,7 @@ class Ideal {
   }
 
   Array& operator[](const std::string& name) { return outputs.values.at(name); }
+  Expected& expected(const std::string& name) { return expected_.at(name); }
   [[nodiscard]] Judgement judged() const { return judge(c_, outputs, expected_, numerics_); }
   [[nodiscard]] Finding finding() const { return judged().findings.at(0); }
 
@@ -46,6 +47,16 @@ TEST(Judge, PassesTheRoundedReference) {
   EXPECT_TRUE(judgement.findings.empty());
   EXPECT_FALSE(judgement.weak);
   EXPECT_EQ(judgement.tensors.size(), 5);
+}
+
+TEST(Judge, GivesNoCreditForAnElementWhoseBoundIsNaN) {
+  for (const auto part : {&Expected::sigma, &Expected::bias}) {
+    Ideal ideal("hq=2 tq=70 d=16");
+    (ideal.expected("o").*part).values[600] = NAN;
+    const Judgement judgement = ideal.judged();
+    EXPECT_TRUE(judgement.weak);
+    EXPECT_EQ(judgement.tensors[0].checked, judgement.tensors[0].elements - 1);
+  }
 }
 
 TEST(Judge, FailsOneNaNOneInfinityOrOneWrongElement) {
