@@ -28,7 +28,7 @@ TEST(Command, RefusesBadInputWithItsCause) {
            {"verify --time soon", "such as 90s"},
            {"verify --shard 3/2", "I from 1 to N"},
            {"verify plain --where 'tq<2 tq>5'", "no case of softmax_attention meets"},
-           {"verify --where 't<2 t>5'", "no bundled kernel has a case"},
+           {"verify --where 'tq<2 tq>5'", "no bundled kernel has a case"},
            {"verify --where 'b=4096 tq=1000000 d=128'", "too large for memory"},
            {"repro", "needs a case"},
            {"repro no/such/file.txt", "cannot read"},
