@@ -38,7 +38,7 @@ std::vector<Kernel> find_side_by_side(const KernelArguments& arguments, int thre
   parallel_for(std::ssize(found), threads, [&](int64_t i) {
     KernelArguments one = arguments;
     one.names = {arguments.names[i]};
-    found[i] = one.kernels();
+    found[i] = one.kernels(true);
   });
   std::vector<Kernel> all;
   for (const auto& some : found) {
@@ -101,7 +101,10 @@ class Bench {
 
   Verdict run(const Group& group) {
     std::deque<WorkerPool> pools;
-    for (const Kernel* kernel : group.kernels) pools.emplace_back(kernel->command, 1);
+    for (const Kernel* kernel : group.kernels) {
+      WorkerPool& pool = pools.emplace_back(kernel->command, 1);
+      if (kernel->spare) pool.adopt(*kernel->spare);
+    }
     parallel_for(std::ssize(pools), options_.conditions.threads,
                  [&](int64_t i) { pools[i].lease(); });
     std::vector<Summary> summaries(pools.size());

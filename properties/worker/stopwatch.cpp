@@ -56,7 +56,9 @@ class Stopwatch {
     // A short kernel must be in the queue before the device gets to it.
     if (issuing > once / 4) flushes_ = int(std::min(issuing / kFlushSeconds + 1, kMostFlushes));
     const int count = int(std::min<double>(timed_.seconds / once, kMostRepeats));
-    if (count >= 2) repeat(backward, count / 2, waits_);
+    for (const double warm = now() + timed_.seconds / 2; count >= 2 && now() < warm;) {
+      repeat(backward, count / 8 + 1, waits_);
+    }
     return {.seconds = repeat(backward, std::max(count, kLeastRepeats), waits_),
             .held = double(timed_.call.workspace_bytes) + allocated};
   }

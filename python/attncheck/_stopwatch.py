@@ -71,7 +71,9 @@ class Stopwatch:
         if issuing > once / 4:
             self._flushes = min(int(issuing / _FLUSH_SECONDS) + 1, _MOST_FLUSHES)
         count = min(int(self._seconds / once), _MOST_REPEATS)
-        self._repeat(count // 2, self._waits)
+        warm = time.perf_counter() + self._seconds / 2
+        while count >= 2 and time.perf_counter() < warm:
+            self._repeat(count // 8 + 1, self._waits)
         self.times[name] = {
             "seconds": self._repeat(max(count, _LEAST_REPEATS), self._waits),
             "held": min((x for x in held if x is not None), default=None),
