@@ -46,7 +46,7 @@ TEST(Decode, EveryFp8CodeHasItsValue) {
 }
 
 TEST(Decode, OnlyTheFp32KernelMeetsTheFp32Profile) {
-  const std::string keys = "hq=2 tq=2 tk=200 d=64 dtype=fp16 o.dtype=fp32";
+  const std::string keys = "hq=2 tq=2 tk=200 d=64 dtype=fp16 q.gain=8 o.dtype=fp32";
   EXPECT_EQ(repro("decode_fp32", keys, "--profile fp32").status, 0);
   EXPECT_EQ(repro("decode_fp16", keys, "--profile fp32").status, 1);
   EXPECT_EQ(repro("decode_fp16", keys, "--profile default").status, 1);

@@ -26,13 +26,23 @@ ATTNCHECK_DEVICE float widen_fp8(int byte) {
 struct Cache {
   View view;  // of bytes, unless the encoding is plain
   Encoding encoding;
-  int width;     // values in a row
-  float scale;   // of fp8
-  bool aligned;  // plain, in rows that are contiguous and 16-byte aligned
+  int width;          // values in a row
+  float scale;        // of fp8
+  bool aligned;       // plain, in rows that are contiguous and 16-byte aligned
+  int chunk_columns;  // in 16 bytes of shared memory, where all but 16-bit elements become fp32
+  int64_t step[4];    // the strides in bytes if it is aligned, and else 0
+
+  ATTNCHECK_DEVICE const char* aligned_address(Row row, int column) const {
+    return static_cast<const char*>(view.data) + row.batch * step[0] + row.token * step[1] +
+           row.head * step[2] + column * static_cast<int>(step[3]);
+  }
 
   ATTNCHECK_ANYWHERE bool is_16_bit() const {
     return view.element == Element::kHalf || view.element == Element::kBfloat16;
   }
+
+  // The pairs of values in a row, up to the end of the last 8.
+  ATTNCHECK_ANYWHERE int padded_pairs() const { return (width + 7) / 8 * 4; }
 
   ATTNCHECK_DEVICE float load(Row row, int column) const {
     if (encoding == Encoding::kPlain) return view.load(row, column);
@@ -62,11 +72,17 @@ inline Encoding encoding_of(const attncheck_call* call, const char* name) {
 
 inline Cache find_cache(const attncheck_call* call, const char* name, int width, float scale) {
   const View view = find_view(call, name);
-  return {.view = view,
-          .encoding = encoding_of(call, name),
-          .width = width,
-          .scale = scale,
-          .aligned = is_packed<Half>(view) || is_packed<Bfloat16>(view) || is_packed<float>(view)};
+  Cache cache{
+      .view = view,
+      .encoding = encoding_of(call, name),
+      .width = width,
+      .scale = scale,
+      .aligned = is_packed<Half>(view) || is_packed<Bfloat16>(view) || is_packed<float>(view)};
+  const int bytes = cache.is_16_bit() ? 2 : 4;
+  cache.chunk_columns = 16 / bytes;
+  for (int axis = 0; cache.aligned && axis < 4; ++axis)
+    cache.step[axis] = view.stride[axis] * bytes;
+  return cache;
 }
 
 }  // namespace decode

@@ -26,7 +26,7 @@ void launch_attend(Queue& queue, const Params& params) {
   launch(queue, attend_kernel<Pair, R>,
          {.grid = {p.batch * params.splits * p.hkv * row_blocks(p, R)},
           .threads = kThreads,
-          .shared_bytes = sizeof(Shared<Pair, R>)},
+          .shared_bytes = Shared<Pair, R>::bytes(p)},
          params);
 }
 

@@ -57,14 +57,15 @@ struct Problem {
   int64_t hq;
   int64_t hkv;
   int64_t group;  // query head h reads KV head h / group
-  int page;       // 0: not paged
+  uint32_t page;  // 0: not paged
   int splits;     // as asked for; 0: ours to choose
   bool top_left;
   int64_t left, right;  // a query sees the keys from position - left to position + right
   float scale;
   float softcap;
+  bool scale_alone;  // no mask, bias, softcap or slopes
 
-  ATTNCHECK_DEVICE Row key_row(const Span& span, int key, int64_t head) const {
+  ATTNCHECK_DEVICE Row key_row(const Span& span, uint32_t key, int64_t head) const {
     if (page == 0) return span.row(key, head);
     return {read_index(block_table, span.batch, key / page), key % page, head};
   }
@@ -74,12 +75,13 @@ struct Problem {
     const int64_t ahead = key - query.position;
     const Row pair{query.sequence, query.head, query.token};
     if (ahead < -left || ahead > right) return -kInfinity;
+    float s = rounded_product(scale, product);
+    s = multiply_add(s, 0, s);  // An overflow becomes NaN, and so cannot pass for a hidden key.
+    if (scale_alone) return s;
+
     if (mask.present() && *mask.address<uint8_t>(pair, key) == 0) return -kInfinity;
     const float added = bias.present() ? bias.load(pair, key) : 0;
     if (added == -kInfinity) return added;
-
-    float s = rounded_product(scale, product);
-    s = multiply_add(s, 0, s);  // An overflow becomes NaN, and so cannot pass for a hidden key.
     if (softcap > 0) s = rounded_product(softcap, hyperbolic_tangent(s / softcap));
     if (slopes.present()) {
       const auto distance = static_cast<float>(larger(ahead, -ahead));
@@ -101,29 +103,31 @@ inline Problem read_problem(const attncheck_call* call) {
   const auto whole = [&](const char* name) { return static_cast<int>(number(name)); };
   const auto window = [&](const char* name) { return whole(name) < 0 ? kUnbounded : whole(name); };
   const char* causal = attncheck_find_option(call, "causal")->text;
-  return {.q = find_view(call, "q"),
-          .o = find_view(call, "o"),
-          .lse = find_view(call, "lse"),
-          .k = find_cache(call, "k", whole("d"), real("k_scale")),
-          .v = find_cache(call, "v", whole("dv"), real("v_scale")),
-          .mask = find_broadcast(call, "mask"),
-          .bias = find_broadcast(call, "bias"),
-          .slopes = find_view(call, "alibi_slopes"),
-          .sinks = find_view(call, "sinks"),
-          .block_table = find_view(call, "block_table"),
-          .queries = {find_view(call, "cu_seqlens_q"), find_view(call, "seqused_q"), whole("tq")},
-          .keys = {find_view(call, "cu_seqlens_k"), find_view(call, "seqused_k"), whole("tk")},
-          .batch = whole("b"),
-          .hq = whole("hq"),
-          .hkv = whole("hkv"),
-          .group = whole("hq") / whole("hkv"),
-          .page = whole("page"),
-          .splits = whole("splits"),
-          .top_left = std::strcmp(causal, "top_left") == 0,
-          .left = window("window_left"),
-          .right = std::strcmp(causal, "none") == 0 ? window("window_right") : 0,
-          .scale = real("scale"),
-          .softcap = real("softcap")};
+  Problem p{.q = find_view(call, "q"),
+            .o = find_view(call, "o"),
+            .lse = find_view(call, "lse"),
+            .k = find_cache(call, "k", whole("d"), real("k_scale")),
+            .v = find_cache(call, "v", whole("dv"), real("v_scale")),
+            .mask = find_broadcast(call, "mask"),
+            .bias = find_broadcast(call, "bias"),
+            .slopes = find_view(call, "alibi_slopes"),
+            .sinks = find_view(call, "sinks"),
+            .block_table = find_view(call, "block_table"),
+            .queries = {find_view(call, "cu_seqlens_q"), find_view(call, "seqused_q"), whole("tq")},
+            .keys = {find_view(call, "cu_seqlens_k"), find_view(call, "seqused_k"), whole("tk")},
+            .batch = whole("b"),
+            .hq = whole("hq"),
+            .hkv = whole("hkv"),
+            .group = whole("hq") / whole("hkv"),
+            .page = static_cast<uint32_t>(whole("page")),
+            .splits = whole("splits"),
+            .top_left = std::strcmp(causal, "top_left") == 0,
+            .left = window("window_left"),
+            .right = std::strcmp(causal, "none") == 0 ? window("window_right") : 0,
+            .scale = real("scale"),
+            .softcap = real("softcap")};
+  p.scale_alone = !p.mask.present() && !p.bias.present() && p.softcap == 0 && !p.slopes.present();
+  return p;
 }
 
 }  // namespace decode

@@ -1,6 +1,7 @@
 // Split-KV: how a sequence's keys are divided, and the kernel that combines the parts.
 #pragma once
 
+#include "kernels/chunked/occupancy.hpp"
 #include "kernels/decode/slab.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET {
@@ -53,7 +54,8 @@ struct Params {
 inline constexpr int kCombineThreads = 128;
 
 // One block for each output row. The splits are added in order, so empty ones change no bit.
-static ATTNCHECK_KERNEL void combine_kernel(const Params params) {
+static ATTNCHECK_KERNEL void ATTNCHECK_LAUNCH_BOUNDS(kCombineThreads, 8)
+    combine_kernel(const Params params) {
   const Problem& p = params.problem;
   const int64_t head = block_index().x % p.hq;
   const int64_t token = block_index().x / p.hq % p.queries.most;
@@ -81,9 +83,11 @@ static ATTNCHECK_KERNEL void combine_kernel(const Params params) {
   const float inverse_sum = total.share(1);
   for (int column = thread_index(); column < p.v.width; column += kCombineThreads) {
     float o = 0;
-#pragma unroll 8
-    for (int64_t s = 0; s < params.splits; ++s) {
-      const float part = parts[s].sum == 0 ? 0 : outputs[s * p.v.width + column];
+    const float* output = outputs + column;
+#pragma unroll 16
+    for (int s = 0; s < params.splits; ++s, output += p.v.width) {
+      const float stored = *output;  // Written or not, so that no load waits for another.
+      const float part = parts[s].sum == 0 ? 0 : stored;
       o = multiply_add(rounded_product(total.weight(parts[s]), inverse_sum), part, o);
     }
     p.o.store(row, column, o + 0.0F);  // An empty split would turn -0 into 0, so this always does.

@@ -16,15 +16,15 @@ edit(decode/splits.hpp "const Row row = queries.row(token, head);" [[
   const int64_t index = head * queries.length + token;
   const Row row = queries.row(index / p.hq, index % p.hq);]])
 
-fault(decode_reduction_without_body decode_fp16 "the sum across lanes leaves each lane its half of q.k")
+fault(decode_reduction_without_body decode_fp16 "the sum across lanes leaves each lane its own part of q.k")
 caught(accuracy "softmax_attention tq=1 tk=2 d=16 dtype=fp16 grad=none")
-edit(decode/attend.hpp "sum += shuffle_xor(sum, kWarpKeys);" "")
+edit(decode/attend.hpp "sum_of_quarters(parts[0], parts[1])" "parts[quarter_index() % 2]")
 
 fault(decode_barrier_missing decode_fp32 "a warp takes the softmax before the others have stored their products")
 caught(accuracy "softmax_attention tq=2 tk=1 d=128 dv=16 dtype=bf16 grad=none k.dtype=q8_0")
 edit(decode/attend.hpp "block_barrier();  // The products are whole." "")
 
-fault(decode_divergent_barrier decode_fp16 "warps that have no columns of V skip the last barrier")
+fault(decode_divergent_barrier decode_fp16 "warps whose threads all lie past V's pairs of columns skip the last barrier")
 caught(accuracy "softmax_attention tq=1 d=16 dtype=fp16 grad=none")
 edit(decode/attend.hpp "block_barrier();  // The output is whole."
      "if (2 * kWarpSize * warp_index() < p.v.width) block_barrier();")
@@ -34,9 +34,9 @@ caught(accuracy "softmax_attention tq=1 tk=2 d=32 dv=16 dtype=bf16 grad=none")
 edit(decode/attend.hpp "mass.share(weights[0])" "weights[0]")
 edit(decode/attend.hpp "mass.share(weights[1])" "weights[1]")
 edit(decode/attend.hpp "mass.share(earlier)" "mass.weight(before.max)")
-edit(decode/attend.hpp "shared.output[c / 2].row[r][c % 2]"
-     "shared.mass[r].share(shared.output[c / 2].row[r][c % 2])")
-edit(decode/attend.hpp "output[1], sums[r][1]));" [[output[1], sums[r][1]));
+edit(decode/attend.hpp "shared.output(p)[c / 2].row[r][c % 2]"
+     "shared.mass[r].share(shared.output(p)[c / 2].row[r][c % 2])")
+edit(decode/attend.hpp "output[1], high));" [[output[1], high));
     const HalfPair rounded = HalfPair::of(output[0], output[1]);
     output = Pair::of(rounded[0], rounded[1]);]])
 
@@ -52,20 +52,21 @@ edit(decode/problem.hpp "read_index(block_table, span.batch, key / page)" "read_
 
 fault(page_boundary_inside_tile decode_fp16 "the page is looked up once for a whole tile")
 caught(range "softmax_attention tq=1 tk=65 d=16 dtype=fp16 page=32 grad=none seed=7421")
-edit(decode/slab.hpp "const Row row = p.key_row(tile.span, tile.first + key, tile.head);" [[
+edit(decode/slab.hpp "Row row = p.key_row(tile.span, tile.first + key, tile.head);" [[
     Row row = p.key_row(tile.span, tile.first, tile.head);
     row.token += key;]])
+edit(decode/slab.hpp "p.page == 0 ?" "true ?")
 
 fault(page_size_power_of_two decode_fp32 "a key's slot in its page is found with a bit mask")
-caught(range "softmax_attention tq=1 tk=2 d=16 dtype=bf16 page=3 grad=none")
+caught(range "softmax_attention tq=1 tk=4 d=16 dtype=bf16 page=3 grad=none")
 edit(decode/problem.hpp "key % page" "key & (page - 1)")
 
 fault(stale_slots_weighted_by_zero decode_fp16 "the unused slots of a cache's last tile are read, and weighted by 0")
 caught(determinism "softmax_attention tq=1 tk=10 d=16 dtype=fp16 varlen=padded lengths_k=drawn unused=poison grad=none")
 set(slots "count_below(p.keys.used.present() ? p.keys.most : tile.span.length, tile.first, kTileKeys)")
-edit(decode/slab.hpp "key < tile.count;" "key < ${slots};")
-edit(decode/attend.hpp "add_values<decltype(type)>(shared, slab, tile.count,"
-     "add_values<decltype(type)>(shared, slab, ${slots},")
+edit(decode/slab.hpp "kRunKeys, tile.count)" "kRunKeys, ${slots})")
+edit(decode/attend.hpp "add_values<decltype(type)>(shared, p, slab, tile.count,"
+     "add_values<decltype(type)>(shared, p, slab, ${slots},")
 
 set(category splits)
 
