@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_const
   auto& shared = *reinterpret_cast<Shared<D>*>(swizzled_shared);
   if (thread_index() == 0) shared.ring.start(kConsumerWarps);
   block_barrier();
-  const int warp = uniform(warp_index());
+  const int warp = uniform_warp_index();
   if (warp >= kConsumerWarps) {
     shrink_registers<24>();
     if (thread_index() == kConsumerWarps * kWarpSize) produce(shared, p);

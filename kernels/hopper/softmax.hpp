@@ -26,13 +26,6 @@ inline Scale split_scale(float scale) {
           .to_exponent = static_cast<float>(size * 1.4426950408889634)};
 }
 
-// One instruction: within 2 ulp, and 0 below 2^-126.
-ATTNCHECK_DEVICE float flushed_power_of_two(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
 // `query` is the thread's first row.
 ATTNCHECK_DEVICE void hide_keys(Scores& s, const Mask& mask, int query, int first_key) {
   const auto seen = [&](int row) {
