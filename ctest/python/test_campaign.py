@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -186,3 +187,10 @@ def test_a_shard_gets_a_gpu_and_its_part_of_the_cores():
     assert share_of(nodes, Needs(cpus=32)) == (32, 1)
     assert share_of(nodes, Needs(device="host")) == (1, 0)
     assert share_of(nodes[:1], Needs()) == (1, 0)
+
+
+def test_a_python_without_the_dependencies_is_no_failed_kernel(command, tmp_path, monkeypatch):
+    venv.create(tmp_path)
+    monkeypatch.setenv("ATTNCHECK_PYTHON", str(tmp_path / "bin/python"))
+    status, text = command(f"attncheck campaign plain --shards 2 --out {tmp_path}/out")
+    assert (status, text) == (3, "error: ModuleNotFoundError: No module named 'numpy'\n")
