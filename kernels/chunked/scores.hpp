@@ -1,8 +1,8 @@
 // The forward pass over each chunk by itself: decayed queries and keys, scores, and the inverse.
 #pragma once
 
-#include "kernels/chunked/occupancy.hpp"
 #include "kernels/chunked/operands.hpp"
+#include "kernels/device/occupancy.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET {
 namespace chunked {

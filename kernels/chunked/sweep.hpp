@@ -4,8 +4,8 @@
 // holds S, U and O transposed, so each is the left operand of the next product as it stands.
 #pragma once
 
-#include "kernels/chunked/occupancy.hpp"
 #include "kernels/chunked/operands.hpp"
+#include "kernels/device/occupancy.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET {
 namespace chunked {

@@ -1,8 +1,8 @@
 // Split-KV: how a sequence's keys are divided, and the kernel that combines the parts.
 #pragma once
 
-#include "kernels/chunked/occupancy.hpp"
 #include "kernels/decode/slab.hpp"
+#include "kernels/device/occupancy.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET {
 namespace decode {
