@@ -69,10 +69,10 @@ class Backward {
     const DotLine s = tile_.s[i];
     const Line p = p_.line();
     const Pack* dp = tile_.dp.lines.value[i];
-    for (int64_t j = 0, packs = tile_.packs(); j < packs; ++j) {
+    p.fill(tile_.packs(), slice_.numerics.bounds, [&](int64_t j) {
       fetch(dp + j);
-      p.set(j, recomputed_weight(s[j], queries[j], exponent_error, queries.some_wide));
-    }
+      return recomputed_weight(s[j], queries[j], exponent_error, queries.some_wide);
+    });
     return {p_.round(), queries, !std::isinf(slice_.fixed_shift)};
   }
 
@@ -82,10 +82,10 @@ class Backward {
     const Pack* next_scores = tile_.s.lines.value[i + 1];
     const double scale = slice_.scale;
     const bool along_query = tile_.along_query;
-    for (int64_t j = 0, packs = tile_.packs(); j < packs; ++j) {
+    unrounded.fill(tile_.packs(), slice_.numerics.bounds, [&](int64_t j) {
       fetch(next_scores + j);
-      unrounded.set(j, score_gradient(p[j], dp[j], p.queries[j].delta, scale, along_query));
-    }
+      return score_gradient(p[j], dp[j], p.queries[j].delta, scale, along_query);
+    });
     if (slice_.softcap > 0) apply_slope(tile_.slope[i], p, unrounded);
     if (scale == 0 || slice_.softcap > 0) measure_unscaled(p, dp);
 

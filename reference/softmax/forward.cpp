@@ -27,7 +27,7 @@ bool shares_error(const Tile& tile, int64_t i) {
   // Equal keys are cast alike, also where a bias sets their weights apart.
   const Copies copies(tile.s.copies);
   const bool shared = shares_error(tile, i);
-  const bool backward = bool(tile.dp.lines.value);
+  const bool backward = tile.dp.lines.value && tile.slice.numerics.bounds;
   const DotLine dp_line = backward ? tile.dp[i] : DotLine{};
   const Pack* keep = tile.keep ? tile.keep[i] : nullptr;
   Pack score_variance{}, score_sigma{}, variance{}, bias{};

@@ -53,6 +53,16 @@ struct Line {
     variance[j] = x.variance;
     bias[j] = x.bias;
   }
+  // Sets each pack to make(j). Without `bounds` the errors are left as they are, so that the
+  // compiler drops their formulas.
+  template <class Make>
+  void fill(int64_t packs, bool bounds, Make make) const {
+    if (bounds) {
+      for (int64_t j = 0; j < packs; ++j) set(j, make(j));
+    } else {
+      for (int64_t j = 0; j < packs; ++j) value[j] = make(j).value;
+    }
+  }
 };
 
 struct Lines {

@@ -23,7 +23,7 @@ Rounder::Rounder(int64_t length, const Format& format, double truncation, bool b
       truncation_(truncation),
       storage_(kRows, length + kLanes),
       counts_(bounds ? std::bit_ceil(uint64_t(std::min(16 * length, kMostBins))) + kLanes : 0) {
-  for (const int row : {kSizes, kGroups}) std::fill_n(storage_[row], packs_, Pack{});
+  if (!bounds) storage_ = Grid::zeros(kRows, length + kLanes);
 }
 
 // Fills in the sizes and the groups, and returns the sum of the sizes.

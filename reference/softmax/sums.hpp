@@ -34,14 +34,16 @@ class Summation {
     const double cast_variance = b_.cast_variance;
     const Copies copies(copies_);
     const Line line{x_[std::ssize(lines_)], weights_[0], weights_[1]};
-    const float* variances = variance_ ? variance_->next_line() : nullptr;
-    const float* biases = bias_ ? bias_->next_line() : nullptr;
+    if (!variance_ || !bias_) {
+      line.fill(packs, false, [&](int64_t j) { return term(j).x; });
+      return lines_.push_back({});
+    }
+    const float* variances = variance_->next_line();
+    const float* biases = bias_->next_line();
     Tally tally{};
     for (int64_t j = 0; j < packs; ++j) {
-      if (variances != nullptr) {
-        fetch(variances + j * kLanes);
-        fetch(biases + j * kLanes);
-      }
+      fetch(variances + j * kLanes);
+      fetch(biases + j * kLanes);
       const auto [x, own_ties] = term(j);
       // (Σ of n errors that are alike)² ≤ n Σ error².
       const Pack ties = max(own_ties, copies[j]);

@@ -69,6 +69,7 @@ double widen(const Scores& s, const QueryState& query, const Pack* reaches, Pack
 
   const ExponentError exponent_error(numerics);
   const Pack top = splat(query.top);
+  const bool bounds = numerics.bounds;
   Pack* reaches = p.variance;
   Pack sums{};
   Pack farthest{};
@@ -76,6 +77,7 @@ double widen(const Scores& s, const QueryState& query, const Pack* reaches, Pack
     const Uncertain score = s[j];
     const Pack weight = exp(max(score.value - top, kLowestLog));
     sums += p.value[j] = score.value > -kInfinity ? weight : 0;
+    if (!bounds) continue;
     // A score that no error brings back, as under a bias of -3e38, leaves the others linear.
     const Pack far = reach(exponent_error(score, top));
     reaches[j] = score.value + 2 * far - top >= kLowestLog ? far : 0;
@@ -95,14 +97,15 @@ double widen(const Scores& s, const QueryState& query, const Pack* reaches, Pack
     // δO = Σ P δS (V − O), and (V − O)² ≤ 2 V² + 2 O².
     const double bend = query.bend = std::exp(2 * max_of(farthest));
     Pack bias{};
-    for (int64_t j = 0; j < s.packs; ++j) {
+    p.fill(s.packs, bounds, [&](int64_t j) {
       const Pack weight = share * p.value[j];
       const Uncertain error = where(weight > 0, exponent_error(s[j], top));
-      p.set(j, {.value = weight,
-                .variance = 2 * square(bend * weight) * error.variance,
-                .bias = bend * weight * error.bias});
-      bias += p.bias[j];
-    }
+      const Uncertain x{.value = weight,
+                        .variance = 2 * square(bend * weight) * error.variance,
+                        .bias = bend * weight * error.bias};
+      if (bounds) bias += x.bias;
+      return x;
+    });
     query.lse.bias = sum_of(bias);
   }
   if (has_sink) query.sink = first_of(p[packs]);
