@@ -14,7 +14,7 @@ constexpr double kLeastBytes = 1 << 18;  // that a kept entry counts for, which 
 template <class Value>
 struct Entry {
   std::mutex mutex;
-  std::optional<Value> value;
+  std::unique_ptr<Value> value;
 };
 
 double bytes_of(const Array& x) { return 8 * double(x.size()); }
@@ -43,12 +43,12 @@ std::shared_ptr<const Value> Cache::find(const std::string& key, Make make) {
     if (!entry) known = entry = std::make_shared<Entry<Value>>();
   }
   const std::lock_guard lock(entry->mutex);
-  if (entry->value) return {entry, &*entry->value};
-  const Value& value = entry->value.emplace(make());
+  if (entry->value) return {entry, entry->value.get()};
+  entry->value = std::make_unique<Value>(make());
   double bytes = kLeastBytes + double(key.size());
-  for (const auto& [name, tensor] : value) bytes += bytes_of(tensor);
+  for (const auto& [name, tensor] : *entry->value) bytes += bytes_of(tensor);
   keep(entry, bytes);
-  return {entry, &value};
+  return {entry, entry->value.get()};
 }
 
 void Cache::keep(std::shared_ptr<void> entry, double bytes) {

@@ -145,7 +145,7 @@ class Run {
 struct Job {
   Run* run;
   int64_t index;
-  std::optional<GivenCase> given;
+  GivenCase given;
   std::optional<Result> result;
   std::shared_ptr<History> history;
   double seconds = 0;
@@ -227,7 +227,7 @@ class Lockstep {
       auto trial = std::make_unique<Trial>(run.kernel, *run.pool, c, conditions);
       trial->result.index = job->index;
       try {
-        job->result = check(*job->given->property, *trial);
+        job->result = check(*job->given.property, *trial);
       } catch (const WorkerPool::Closed&) {
         continue;
       }
@@ -246,10 +246,12 @@ class Lockstep {
 
     std::map<decltype(Case::keys), std::vector<Job*>> by_case;
     for (Job& job : jobs) {
-      job.given = job.run->deal.at(job.index);
-      if (job.given) by_case[job.given->c.keys].push_back(&job);
+      auto given = job.run->deal.at(job.index);
+      if (!given) continue;
+      job.given = std::move(*given);
+      by_case[job.given.c.keys].push_back(&job);
     }
-    for (const auto& [keys, same] : by_case) check_jobs(same[0]->given->c, same);
+    for (const auto& [keys, same] : by_case) check_jobs(same[0]->given.c, same);
 
     lock.lock();
     for (const Job& job : jobs) {
@@ -260,7 +262,7 @@ class Lockstep {
     for (; waiting_.contains(delivered_); waiting_.erase(delivered_++)) {
       for (Job& job : waiting_.at(delivered_)) {
         if (!job.result || job.run->stopped) continue;
-        job.run->deliver(*std::exchange(job.result, {}), std::move(job.history), seconds(*job.run));
+        job.run->deliver(std::move(*job.result), std::move(job.history), seconds(*job.run));
       }
     }
     return true;
