@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cmath>
 #include <deque>
+#include <shared_mutex>
 
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
@@ -19,13 +21,28 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kMostCauses = 4;    // that are shrunk; the rest stay in the results
-constexpr size_t kMostTogether = 8;  // kernels, each of which keeps a worker on the device
+constexpr size_t kMostTogether = 4;  // kernels, each of which keeps at least one worker
 constexpr int kMostWaiting = 8;      // threads beyond the cores
 
 // A case gets a thread for each so many bytes, or so much Operator::work. Otherwise the few largest
 // would still run long after all others had ended.
 constexpr double kBytesPerThread = 64 << 20;
 constexpr double kWorkPerThread = 5e7;
+
+// Workers are dear to start, so they are shared out anew only for a kernel that is due so many
+// times what it has. The first look comes after so long, and each change doubles the interval.
+constexpr double kWorthwhileGain = 1.3;
+constexpr double kReviewSeconds = 1;
+
+// Whether its tensors, with their gaps, take so much of a GPU that a few such cases could fill it.
+bool spans_far(const Case& c) {
+  double bytes = 0;
+  for (const Operand* operand : c.operands()) {
+    const Placement p = place(c, *operand);
+    bytes += double(p.span()) * info(p.dtype).bytes;
+  }
+  return bytes >= 0x1p30;
+}
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -52,11 +69,13 @@ class Run {
   const Plan& plan;
   const Observer& observer;
   const Deal deal;
-  std::unique_ptr<WorkerPool> pool;
-  int64_t next;        // the index of the first case that no thread has taken
-  bool late = false;   // its time is up
-  double busy = 0;     // seconds that threads have spent on it
-  double seconds = 0;  // its part of the wall time, once its cases have ended
+  std::shared_ptr<WorkerPool> pool;  // for its next cases; those under way keep the one they have
+  int workers = 0;                   // the size of that
+  std::exception_ptr error;          // what kept it from ending
+  int64_t next;                      // the index of the first case that no thread has taken
+  bool late = false;                 // its time is up
+  double busy = 0;                   // seconds that threads have spent on it
+  double seconds = 0;                // its part of the wall time, once its cases have ended
   std::atomic<bool> stopped = false;
 
   [[nodiscard]] bool has_next() const {
@@ -66,7 +85,17 @@ class Run {
   // The cases that still wait for a worker end there.
   void stop() {
     stopped = true;
-    pool->close();
+    for (const auto& each : pools_) {
+      if (const auto open = each.lock()) open->close();
+    }
+  }
+
+  // Returns the pool that it had.
+  std::shared_ptr<WorkerPool> resize(int size) {
+    workers = size;
+    auto fresh = std::make_shared<WorkerPool>(kernel.command, size);
+    pools_.push_back(fresh);
+    return std::exchange(pool, std::move(fresh));
   }
 
   void deliver(Result result, std::shared_ptr<History> history, double elapsed) {
@@ -137,6 +166,7 @@ class Run {
     for (const Failure& failure : failures) observer.on_failure(failure);
   }
 
+  std::vector<std::weak_ptr<WorkerPool>> pools_;
   std::vector<Group> groups_;
   Summary summary_;
 };
@@ -145,8 +175,10 @@ class Run {
 struct Job {
   Run* run;
   int64_t index;
+  std::shared_ptr<WorkerPool> pool;
   GivenCase given;
   std::optional<Result> result;
+  std::exception_ptr error;
   std::shared_ptr<History> history;
   double seconds = 0;
 };
@@ -159,23 +191,19 @@ class Lockstep {
       : runs_(runs), threads_(runs[0]->plan.conditions.threads) {}
 
   void run() {
-    const bool on_host = runs_[0]->kernel.device == "host";
     for (Run* run : runs_) {
-      // Together they take about as much of a GPU as one alone.
-      const int sharers = on_host ? 1 : int(runs_.size());
-      const int workers = (run->kernel.max_workers + sharers - 1) / sharers;
-      run->pool =
-          std::make_unique<WorkerPool>(run->kernel.command, std::clamp(workers, 1, threads_));
+      run->resize(workers_due(*run));
       if (run->kernel.spare) run->pool->adopt(*run->kernel.spare);
       run->observer.on_start();
     }
     // A thread that waits for the GPU leaves its core to another.
-    lanes_ = on_host ? threads_ : threads_ + std::min(threads_ / 2, kMostWaiting);
+    lanes_ = on_host_ ? threads_ : threads_ + std::min(threads_ / 2, kMostWaiting);
     parallel_for(lanes_, lanes_, [&](int64_t) {
       try {
         while (step()) {
         }
       } catch (...) {
+        const std::lock_guard lock(mutex_);
         for (Run* run : runs_) run->stop();
         throw;
       }
@@ -190,6 +218,35 @@ class Lockstep {
     return seconds_since(start_) * (busy_ > 0 ? run.busy / busy_ : 1.0 / double(runs_.size()));
   }
 
+  // Its part of what it would get alone, and at least one. On the host the parts follow the time
+  // that each takes. On a GPU more workers would not speed up a slow kernel, so they are equal.
+  [[nodiscard]] int workers_due(const Run& run) const {
+    const auto weight = [&](const Run& x) {
+      return !x.has_next() ? 0 : on_host_ && busy_ > 0 ? x.busy : 1;
+    };
+    double total = 0;
+    for (const Run* each : runs_) total += weight(*each);
+    const double part = total > 0 ? weight(run) / total : 1;
+    return std::max(1, int(std::lround(part * std::min(run.kernel.max_workers, threads_))));
+  }
+
+  // Returns the pools that are no longer wanted.
+  std::vector<std::shared_ptr<WorkerPool>> review_workers() {
+    if (seconds_since(reviewed_) < review_seconds_) return {};
+    reviewed_ = Clock::now();
+    const auto starved = [&](const Run* run) {
+      return run->has_next() && workers_due(*run) >= kWorthwhileGain * run->workers;
+    };
+    if (std::ranges::none_of(runs_, starved)) return {};
+    review_seconds_ *= 2;
+    std::vector<std::shared_ptr<WorkerPool>> retired;
+    for (Run* run : runs_) {
+      const int due = workers_due(*run);
+      if (due != run->workers) retired.push_back(run->resize(due));
+    }
+    return retired;
+  }
+
   std::vector<Job> take_jobs() {
     std::optional<Turn> first;
     for (Run* run : runs_) {
@@ -201,10 +258,29 @@ class Lockstep {
     std::vector<Job> jobs;
     for (Run* run : runs_) {
       if (!run->has_next() || run->deal.turn(run->next) != first) continue;
-      jobs.push_back({.run = run, .index = run->next});
+      jobs.push_back({.run = run, .index = run->next, .pool = run->pool});
       run->next += run->plan.shards;
     }
     return jobs;
+  }
+
+  // A case that spans far and finds no room is tried again, while no other such case runs.
+  std::unique_ptr<Trial> check_job(Job& job, const Conditions& conditions) {
+    const auto attempt = [&] {
+      auto trial = std::make_unique<Trial>(job.run->kernel, *job.pool, job.given.c, conditions);
+      trial->result.index = job.index;
+      job.result = check(*job.given.property, *trial);
+      job.history = trial->history;
+      return trial;
+    };
+    if (on_host_ || !spans_far(job.given.c)) return attempt();
+    {
+      const std::shared_lock beside_others(far_cases_);
+      auto trial = attempt();
+      if (trial->result.outcome != Outcome::out_of_memory) return trial;
+    }
+    const std::lock_guard alone(far_cases_);
+    return attempt();
   }
 
   // Of jobs that have one case.
@@ -224,25 +300,26 @@ class Lockstep {
       conditions.threads = int(std::min<double>(1 + wanted, threads_));
       // A drawn case does not come back, so there is no use in keeping it.
       if (!conditions.cache || job->index >= std::ssize(run.plan.given)) conditions.cache = cache_;
-      auto trial = std::make_unique<Trial>(run.kernel, *run.pool, c, conditions);
-      trial->result.index = job->index;
       try {
-        job->result = check(*job->given.property, *trial);
+        auto trial = check_job(*job, conditions);
+        if (!holder || !trial->result.tensors.empty()) holder = std::move(trial);
       } catch (const WorkerPool::Closed&) {
         continue;
+      } catch (...) {
+        job->error = std::current_exception();
       }
-      job->history = trial->history;
       job->seconds = seconds_since(start);
-      if (!holder || !trial->result.tensors.empty()) holder = std::move(trial);
     }
   }
 
   bool step() {
     std::unique_lock lock(mutex_);
+    auto retired = review_workers();
     std::vector<Job> jobs = take_jobs();
     if (jobs.empty()) return false;
     const int64_t position = taken_++;
     lock.unlock();
+    retired.clear();  // waits for processes to end
 
     std::map<decltype(Case::keys), std::vector<Job*>> by_case;
     for (Job& job : jobs) {
@@ -252,6 +329,7 @@ class Lockstep {
       by_case[job.given.c.keys].push_back(&job);
     }
     for (const auto& [keys, same] : by_case) check_jobs(same[0]->given.c, same);
+    for (Job& job : jobs) job.pool.reset();
 
     lock.lock();
     for (const Job& job : jobs) {
@@ -261,8 +339,13 @@ class Lockstep {
     waiting_.emplace(position, std::move(jobs));
     for (; waiting_.contains(delivered_); waiting_.erase(delivered_++)) {
       for (Job& job : waiting_.at(delivered_)) {
-        if (!job.result || job.run->stopped) continue;
-        job.run->deliver(std::move(*job.result), std::move(job.history), seconds(*job.run));
+        if (job.run->stopped) continue;
+        if (job.error) {
+          job.run->error = job.error;
+          job.run->stop();
+        } else if (job.result) {
+          job.run->deliver(std::move(*job.result), std::move(job.history), seconds(*job.run));
+        }
       }
     }
     return true;
@@ -270,17 +353,21 @@ class Lockstep {
 
   const std::vector<Run*>& runs_;
   const int threads_;
+  const bool on_host_ = runs_[0]->kernel.device == "host";
   int lanes_ = 1;
   const double memory_ = memory_available();
   const Clock::time_point start_ = Clock::now();
   const std::shared_ptr<Cache> cache_ = std::make_shared<Cache>();
   std::mutex large_case_;
+  std::shared_mutex far_cases_;
 
   std::mutex mutex_;  // guards the rest, and the runs
   int64_t taken_ = 0;
   int64_t delivered_ = 0;
   std::map<int64_t, std::vector<Job>> waiting_;
   double busy_ = 0;
+  Clock::time_point reviewed_ = start_;
+  double review_seconds_ = kReviewSeconds;
 };
 
 bool can_share(const Kernel& a, const Kernel& b) {
@@ -302,7 +389,17 @@ std::vector<Summary> verify(const std::vector<Task>& tasks) {
   std::map<const Run*, Summary> ended;
   for (const auto& party : parties) {
     Lockstep(party).run();
-    for (Run* run : party) ended[run] = run->conclude();
+    for (Run* run : party) {
+      try {
+        if (!run->error) ended[run] = run->conclude();
+      } catch (...) {
+        run->error = std::current_exception();
+      }
+    }
+  }
+  // One kernel's error has cost no other its verdict.
+  for (const Run& run : runs) {
+    if (run.error) std::rethrow_exception(run.error);
   }
   std::vector<Summary> summaries;
   summaries.reserve(runs.size());

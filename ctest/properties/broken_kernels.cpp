@@ -1,9 +1,13 @@
 // Kernels that are wrong, each in one way.
+#include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
+#include <new>
 
 #include "ctest/properties/emulation.hpp"
 
@@ -44,6 +48,32 @@ const char* flaky(const attncheck_call* call) {
   return nullptr;
 }
 
+// For dense fp32 tensors. It keeps the first element of the output for each pair of lengths.
+const char* caches(const attncheck_call* call) {
+  static std::map<std::pair<int64_t, int64_t>, float> kept;
+  emulate(*call, {});
+  float& first = *static_cast<float*>(attncheck_find_tensor(call, "o")->data);
+  first = kept.try_emplace({length(call, "q"), length(call, "k")}, first).first->second;
+  return nullptr;
+}
+
+// Right, but its device has room for one call at a time, which holds a lock on the file $ROOM.
+const char* needs_room(const attncheck_call* call) {
+  const char* path = std::getenv("ROOM");
+  if (path == nullptr) return "ROOM is not set";
+  const int room = open(path, O_RDONLY);
+  const bool taken = flock(room, LOCK_EX | LOCK_NB) != 0;
+  if (!taken) usleep(100'000);
+  close(room);
+  if (taken) throw std::bad_alloc();
+  return styled<Style{}>(call);
+}
+
+const char* slow(const attncheck_call* call) {
+  usleep(100'000);
+  return styled<Style{}>(call);
+}
+
 attncheck_kernel refusing() {
   attncheck_kernel kernel = describe("refuses", "fp32", nullptr, styled<Style{}>);
   kernel.supports = [](const attncheck_call*) { return "no back end has this operator"; };
@@ -68,6 +98,9 @@ const attncheck_kernel* const* attncheck_kernels() {
       describe("reports_an_error", "fp32", nullptr, reports_an_error),
       describe("remembers", "fp32", nullptr, remembers),
       describe("flaky", "fp32", nullptr, flaky),
+      describe("caches", "fp32", nullptr, caches),
+      describe("needs_room", "fp32", nullptr, needs_room),
+      describe("slow", "fp32", nullptr, slow),
       refusing(),
   };
   static std::array<const attncheck_kernel*, kernels.size() + 1> list{};

@@ -77,6 +77,14 @@ TEST(Failure, OneThatNeedsAnEarlierCall) {
   EXPECT_THAT(field(ran, "after"), ContainsRegex("^softmax_attention tq=1 tk=101 d="));
 }
 
+TEST(Failure, AResultKeptByShapeShowsInOneCase) {
+  const Ran ran =
+      attncheck({"verify", broken("caches"), "--property", "determinism", "--cases", "1", "--where",
+                 "dtype=fp32 mixed=0 contiguous=1 inputs=normal grad=none"});
+  expect_reproduced(ran, "out of bound");
+  EXPECT_EQ(field(ran, "after"), "") << ran;
+}
+
 TEST(Failure, AFlakyOneStaysAFailure) {
   const Ran ran = verify("flaky", {"--threads", "1"});
   EXPECT_EQ(ran.status, 1) << ran;

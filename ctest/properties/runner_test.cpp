@@ -7,6 +7,7 @@
 #include <set>
 
 #include "ctest/support/command.hpp"
+#include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/cache.hpp"
 #include "properties/results_file.hpp"
@@ -115,6 +116,68 @@ TEST(Sharing, AKernelThatStopsDoesNotStopAnother) {
   EXPECT_EQ(together.lines.at(kernels[1].name).size(), plan.cases);
   for (const Kernel& kernel : kernels) {
     EXPECT_EQ(together.lines.at(kernel.name), run({kernel}, plan).lines.at(kernel.name));
+  }
+}
+
+// The script runs before each of its workers, and ends the worker where it fails.
+Kernel load_after(const std::string& name, const std::string& script) {
+  Kernel kernel = load(name);
+  kernel.command.insert(kernel.command.begin(), {"sh", "-c", script + R"( && exec "$@")", "sh"});
+  return kernel;
+}
+
+TEST(Sharing, AKernelThatNoLongerLoadsCostsNoOtherItsVerdict) {
+  const Scratch scratch;
+  const Kernel once = load_after(BROKEN_KERNELS ":crashes", "mkdir " + scratch / "loaded");
+  const Kernel right = load(ROUNDING_KERNELS ":fp32");
+  // With one case it cannot be loaded to confirm the crash, and with two for the second case.
+  for (const int cases : {1, 2}) {
+    std::filesystem::remove(scratch / "loaded");
+    Plan plan{.only_given = true};
+    plan.given.assign(cases, {&find_property("accuracy"), small_case("").with("tq", 21)});
+    std::vector<Verdict> verdicts;
+    const Observer observer{.on_end = [&](Summary& x) { verdicts.push_back(x.verdict()); }};
+    EXPECT_THROW(verify({{once, plan, observer}, {right, plan, observer}}), EnvironmentError);
+    EXPECT_EQ(verdicts, std::vector{Verdict::passed});
+  }
+}
+
+// Each kernel's number of workers that were started.
+std::vector<size_t> count_workers(const std::vector<std::string>& names, int cases) {
+  const Scratch scratch;
+  Plan plan{.conditions = {.threads = 8}, .only_given = true};
+  plan.given.assign(cases, {&find_property("accuracy"), small_case("")});
+  std::vector<Kernel> kernels;
+  std::vector<std::string> logs;
+  for (const auto& name : names) {
+    logs.push_back(scratch / std::to_string(logs.size()));
+    kernels.push_back(load_after(name, "echo >> " + logs.back()));
+  }
+  run(kernels, plan);
+  std::vector<size_t> counts(logs.size());
+  std::ranges::transform(logs, counts.begin(), [](const auto& x) { return read_file(x).size(); });
+  return counts;
+}
+
+TEST(Sharing, KernelsDivideTheWorkersOfOne) {
+  EXPECT_THAT(count_workers(std::vector<std::string>(4, BROKEN_KERNELS ":slow"), 8),
+              testing::Each(testing::Le(2)));
+}
+
+TEST(Sharing, ASlowKernelGetsTheWorkersOfAQuickOne) {
+  EXPECT_GT(count_workers({BROKEN_KERNELS ":slow", ROUNDING_KERNELS ":fp32"}, 100)[0], 4);
+}
+
+TEST(Sharing, FarOffsetsThatDoNotFitTogetherRunAlone) {
+  const Scratch scratch;
+  setenv("ROOM", scratch.write("room", "").c_str(), 1);
+  Kernel kernel = load(BROKEN_KERNELS ":needs_room");
+  kernel.device = "cuda";
+  Plan plan{.conditions = {.threads = 4}, .only_given = true};
+  plan.given.assign(3,
+                    {&find_property("limits"), small_case("b=2 grad=none q.stride_b=2147483648")});
+  for (const Summary& summary : verify({{kernel, plan, {}}, {kernel, plan, {}}})) {
+    EXPECT_EQ(summary.cases.passed, 3);
   }
 }
 

@@ -4,11 +4,9 @@
 #include <sys/resource.h>
 
 #include <cmath>
-#include <latch>
 
 #include "ctest/support/command.hpp"
 #include "fixtures/inputs.hpp"
-#include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
 #include "reference/operator.hpp"
 
@@ -239,17 +237,6 @@ TEST(SoftmaxReference, ChecksSampledQueriesAndAllKeys) {
       EXPECT_NEAR(got.at("o").value[at], want.at("o")[at], 1e-12);
     }
   }
-}
-
-TEST(ParallelFor, NestsAndRethrows) {
-  // No body returns until all nine have begun.
-  std::latch begun(9);
-  parallel_for(3, 3,
-               [&](int64_t) { parallel_for(3, 3, [&](int64_t) { begun.arrive_and_wait(); }); });
-  const auto fail = [](int64_t i) {
-    if (i == 50) throw std::out_of_range("50");
-  };
-  for (const int threads : {1, 4}) EXPECT_THROW(parallel_for(99, threads, fail), std::out_of_range);
 }
 
 // The matrix of scores alone would take 128 MiB.

@@ -1,6 +1,8 @@
 // determinism: reruns are bit-equal where the kernel promises it, and within bounds everywhere.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
+#include "fixtures/inputs.hpp"
+#include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
 #include "properties/repeats.hpp"
@@ -23,6 +25,29 @@ Case draw_case(Draw& draw) {
   return draw.any_case();
 }
 
+// Lengths that the seed draws are spelt out, since they fix the shapes of packed tensors.
+Case reseeded(const Case& c) {
+  Case other = c.with("seed", c.integer("seed") ^ 1);
+  for (const auto& ragged : c.signature->ragged) {
+    const auto lengths = sequence_lengths(c, ragged.dimension);
+    if (lengths == sequence_lengths(other, ragged.dimension)) continue;
+    other.keys["lengths" + ragged.suffix] = fmt::format("{}", fmt::join(lengths, "/"));
+  }
+  return other;
+}
+
+// The worker first gets the same case with other data, so that whatever it keeps by shape is stale.
+std::vector<Outputs> run_after_other_data(Trial& trial, std::vector<Call> calls) {
+  Call other = calls[0];
+  other.c = reseeded(trial.c);
+  const Arrays inputs = make_inputs(other.c, trial.conditions.threads);
+  other.inputs = &inputs;
+  calls.insert(calls.begin(), other);
+  auto runs = trial.run(calls);
+  runs.erase(runs.begin());
+  return runs;
+}
+
 void check_reruns(Trial& trial) {
   const bool on_host = trial.kernel.device == "host";
   std::vector<Call> calls(on_host ? 3 : 5, trial.call());
@@ -30,7 +55,7 @@ void check_reruns(Trial& trial) {
     calls[i].schedule += i;
     calls[i].contend = true;
   }
-  auto runs = trial.run(calls);
+  auto runs = run_after_other_data(trial, std::move(calls));
   trial.judge(runs[0]);
 
   std::vector<bool> differs(runs.size());

@@ -51,7 +51,12 @@ class CudaDevice final : public Device {
 
   [[nodiscard]] std::string name() const override { return properties_.name; }
   [[nodiscard]] bool is_host() const override { return false; }
-  [[nodiscard]] void* stream() const override { return stream_.get(); }
+  [[nodiscard]] void* stream() const override { return stream_; }
+
+  void choose_stream(bool timed) override {
+    check(cudaStreamSynchronize(stream_));  // a call that ended early may have left a fill on it
+    stream_ = timed ? blocking_.get() : independent_.get();
+  }
 
   [[nodiscard]] std::map<std::string, std::string> versions() const override {
     return {{"cuda_driver", version_text(cudaDriverGetVersion)},
@@ -72,19 +77,19 @@ class CudaDevice final : public Device {
   // A memset is a launch, which waits for the GPU to turn from another worker. A copy does not.
   void fill(std::byte* memory, uint8_t byte, size_t bytes) override {
     constexpr size_t kCopiedBytes = 4 << 20;
-    if (bytes > kCopiedBytes) return check(cudaMemsetAsync(memory, byte, bytes, stream_.get()));
+    if (bytes > kCopiedBytes) return check(cudaMemsetAsync(memory, byte, bytes, stream_));
     std::shared_ptr<void>& source = fillings_[byte];
     if (!source) {
       void* pinned = nullptr;
       check(cudaMallocHost(&pinned, kCopiedBytes));
       source = {std::memset(pinned, byte, kCopiedBytes), cudaFreeHost};
     }
-    check(cudaMemcpyAsync(memory, source.get(), bytes, cudaMemcpyHostToDevice, stream_.get()));
+    check(cudaMemcpyAsync(memory, source.get(), bytes, cudaMemcpyHostToDevice, stream_));
   }
 
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()));
-    check(cudaStreamSynchronize(stream_.get()));
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_));
+    check(cudaStreamSynchronize(stream_));
   }
 
   void contend(uint64_t seed) override {
@@ -105,8 +110,9 @@ class CudaDevice final : public Device {
 
  private:
   cudaDeviceProp properties_{};
-  // It waits for the default stream, so that a kernel which launches there is timed all the same.
-  Stream stream_ = make_stream(cudaStreamDefault);
+  Stream independent_ = make_stream(cudaStreamNonBlocking);
+  Stream blocking_ = make_stream(cudaStreamDefault);
+  cudaStream_t stream_ = independent_.get();
   Stream rival_ = make_stream(cudaStreamNonBlocking);
   std::vector<std::shared_ptr<std::byte>> blocks_;
   std::shared_ptr<std::byte> scratch_;

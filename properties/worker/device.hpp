@@ -26,6 +26,9 @@ class Device {
   // Whether kernels can use the shared memory as it is.
   [[nodiscard]] virtual bool is_host() const = 0;
   [[nodiscard]] virtual void* stream() const { return nullptr; }
+  // Picks `stream`, which fills, copies and new meters use too. That of a timed call waits for the
+  // default stream, so that work launched there is timed. For other calls that would hide a race.
+  virtual void choose_stream(bool /*timed*/) {}
 
   // Aligned to 256 bytes. With `exact`, an allocation of its own of just that size, so that a
   // sanitizer sees its ends. Throws std::bad_alloc.

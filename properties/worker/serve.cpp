@@ -260,6 +260,7 @@ json run_call(const Message& message, const Loaded& loaded, Mappings& kept) {
     const auto mapped =
         kept_bytes > 0 ? kept.try_emplace(file.st_ino, message.attachment, kept_bytes)
                        : own.try_emplace(0, message.attachment, request.at("bytes").get<int64_t>());
+    loaded.device->choose_stream(request.contains("timing"));
     return Invocation(request, mapped.first->second.data(), *loaded.device).run(*loaded.kernel);
   } catch (const std::bad_alloc&) {
     return answer("out_of_memory", "the device has too little memory for this case");
