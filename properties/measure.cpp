@@ -1,4 +1,5 @@
-// One round of one kernel: a plain call that is judged, then timed calls whose last is judged too.
+// One round of one kernel: a call on other values, a plain call that is judged, then timed calls
+// whose last is judged too.
 #include "properties/measure.hpp"
 
 #include <fmt/core.h>
@@ -9,6 +10,7 @@
 #include <set>
 
 #include "fixtures/errors.hpp"
+#include "fixtures/storage.hpp"
 #include "fixtures/text.hpp"
 #include "properties/measure/cost.hpp"
 #include "properties/measure/standard.hpp"
@@ -55,6 +57,16 @@ Outputs names_and_dtypes(const Trial& trial) {
     outputs.dtypes[x->name] = trial.c.dtype(*x);
   }
   return outputs;
+}
+
+// The input whose sign the main output depends on most. A quantised one is stored as bytes.
+const Operand* negatable(const Case& c) {
+  for (const Role role : {Role::value, Role::query, Role::key}) {
+    for (const Operand* x : c.operands()) {
+      if (x->role == role && stored_dtype(c, *x) != DType::uint8) return x;
+    }
+  }
+  return nullptr;
 }
 
 // `repro` shrinks and explains, but it makes one call, and compares all of it.
@@ -111,7 +123,10 @@ class Workload::State {
     const std::pair entry{&pool, own.has_backward()};
     try {
       prepare(trial);
-      if (!passed_.contains(entry)) call(trial, pool, nullptr, blank);
+      if (!passed_.contains(entry)) {
+        call_on_other_values(trial, pool);
+        call(trial, pool, nullptr, blank);
+      }
       passed_.insert(entry);
       return call(
           trial, pool,
@@ -130,13 +145,61 @@ class Workload::State {
       }
       const Finding& first = result.findings[0];
       const bool later = passed_.contains(entry);
+      const bool whole = standard_->parts()[0].c.line() == c_.line();
+      const bool stale = !later && whole && passes_alone(kernel, own, blank);
+      const char* when = later   ? "it passed once, but not when repeated: "
+                         : stale ? "it passes in a fresh process, but not after other calls: "
+                                 : "";
       Measurement m =
           untimed(first.symptom == Symptom::crash ? Cell::crashed : Cell::failed,
-                  (later ? "it passed once, but not when repeated: " : "") +
-                      (first.tensor.empty() ? "" : first.tensor + ": ") + first.message);
-      m.reproduce = reproducer(trial, !later && standard_->parts()[0].c.line() == c_.line());
+                  when + (first.tensor.empty() ? "" : first.tensor + ": ") + first.message);
+      m.reproduce = reproducer(trial, whole && !later && !stale);
       return m;
     }
+  }
+
+  // Whether the one call that `repro` makes would pass.
+  bool passes_alone(const Kernel& kernel, const Case& own, const Measurement& blank) try {
+    WorkerPool fresh(kernel.command, 1);
+    Trial trial(kernel, fresh, own, options_.conditions, &no_arrays_);
+    prepare(trial);
+    call(trial, fresh, nullptr, blank);
+    return true;
+  } catch (const Trial::Ended&) {
+    return false;
+  } catch (const Untimed&) {
+    return false;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+
+  // With one input negated, so that a result which is kept by shape or address is wrong from then
+  // on. No reference is made for it, so it is not compared.
+  void call_on_other_values(Trial& trial, WorkerPool& pool) {
+    const Operand* operand = negatable(trial.c);
+    if (operand == nullptr) return;
+    const json request = json::parse(arena_->request());
+    const json& tensors = request.at("tensors");
+    const auto tensor = std::find_if(tensors.begin(), tensors.end(),
+                                     [&](const json& x) { return x.at("name") == operand->name; });
+    const Mapping memory(arena_->file(), request.at("bytes").get<int64_t>());
+    const auto store = [&](const RowReader& rows) {
+      place(trial.c, *operand, trial.kernel.layout)
+          .store(rows, memory.data() + tensor->at("start").get<int64_t>(),
+                 options_.conditions.threads);
+    };
+    const RowReader rows = inputs_->rows(*operand);
+    const std::string key = std::exchange(arena_key_, "");  // until it is known to be intact
+    if (!std::exchange(is_blank_, true)) arena_->reset();
+    store([&](const Index& at, std::span<double> row) {
+      rows(at, row);
+      for (double& x : row) x = std::isnan(x) ? x : -x;
+    });
+    const Reply reply = send(trial, pool, nullptr);
+    store(rows);
+    if (reply.status == "hang") throw Untimed{Cell::too_slow, reply.message};
+    trial.require_ok(reply);
+    arena_key_ = key;
   }
 
   void require_within_limit(double bytes, const char* what) const {

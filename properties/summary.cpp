@@ -65,6 +65,7 @@ void Tally::add(const Result& result) {
 }
 
 void Summary::add(const Result& result) {
+  if (properties.empty()) cases = {.failed = cases.failed};
   cases.add(result);
   properties[result.property].add(result);
   if (!result.reason.empty() && result.outcome != Outcome::known)
@@ -85,10 +86,12 @@ void Summary::add(const Result& result) {
   }
 }
 
+// Beside cases that were checked, in either order, timed ones count only where they failed.
 void Summary::add(const Measurement& measurement) {
+  cases.failed += is_failure(measurement);
+  if (!properties.empty()) return;
   const Cell cell = measurement.cell;
   cases.passed += cell == Cell::timed;
-  cases.failed += is_failure(measurement);
   cases.weak += cell == Cell::weak;
   cases.unsupported += cell == Cell::unsupported;
   cases.out_of_memory += cell == Cell::out_of_memory || cell == Cell::too_large;

@@ -91,7 +91,46 @@ std::vector<Group> planned(const Arguments& arguments, const std::vector<Kernel>
   if (groups.empty()) {
     throw UsageError(complaint.empty() ? "no bundled kernel takes these cases" : complaint);
   }
+  for (const std::string& line : arguments.sweep.cases) {
+    const Operator* op = named_operator(line);
+    const auto computes = [&](const Group& group) { return group.kernels[0]->op == op; };
+    if (op != nullptr && std::ranges::none_of(groups, computes))
+      throw UsageError(fmt::format("--case '{}': none of the kernels takes it", line));
+  }
   return groups;
+}
+
+// One kernel's cells.
+struct Cells {
+  Summary summary;
+  std::map<Cell, int64_t> counts;
+
+  void add(const Measurement& m) {
+    summary.add(m);
+    ++counts[m.cell];
+    if (m.cell == Cell::too_slow)
+      summary.omissions.push_back("it is too slow, or hangs, at " + m.c.line());
+  }
+
+  // As in "3 cells timed, 1 too slow".
+  [[nodiscard]] std::string tally() const {
+    const int64_t timed = counts.contains(Cell::timed) ? counts.at(Cell::timed) : 0;
+    std::string text = timed > 0 ? counted(timed, "cell") + " timed" : "it was timed at no case";
+    for (const auto& [cell, count] : counts) {
+      if (cell != Cell::timed) text += fmt::format(", {} {}", count, cell_words(cell));
+    }
+    return text;
+  }
+};
+
+// `bench` leaves this file empty.
+void require_no_results(const std::filesystem::path& out) {
+  std::error_code not_there;
+  const auto bytes = std::filesystem::file_size(out / "results.jsonl", not_there);
+  if (out.empty() || not_there || bytes == 0) return;
+  throw UsageError(fmt::format(
+      "--out {} holds another command's results: give another folder, and `report` joins the two",
+      out.string()));
 }
 
 class Bench {
@@ -107,13 +146,13 @@ class Bench {
     }
     parallel_for(std::ssize(pools), options_.conditions.threads,
                  [&](int64_t i) { pools[i].lease(); });
-    std::vector<Summary> summaries(pools.size());
+    std::vector<Cells> cells(pools.size());
     for (const Series& series : group.series) {
       SpeedTable table(series, group.kernels);
       for (const Series::Point& point : series.points) {
         const auto measurements = measure(point, group.kernels, pools);
         for (size_t i = 0; i < measurements.size(); ++i) {
-          summaries[i].add(measurements[i]);
+          cells[i].add(measurements[i]);
           folder_.add(measurements[i]);
         }
         table.print_point(point, measurements);
@@ -121,15 +160,13 @@ class Bench {
       table.print_notes();
     }
     Verdict verdict = Verdict::passed;
-    for (size_t i = 0; i < summaries.size(); ++i) {
+    for (size_t i = 0; i < cells.size(); ++i) {
       const Kernel& kernel = *group.kernels[i];
-      folder_.finish(kernel, summaries[i]);
-      verdict = worse(verdict, summaries[i].verdict());
-      if (summaries[i].verdict() == Verdict::passed) continue;
-      print(fmt::format("{} {}: {}\n", verdict_word(summaries[i].verdict()), kernel.name,
-                        summaries[i].cases.failed > 0
-                            ? "it failed at " + counted(summaries[i].cases.failed, "case")
-                            : "it was timed at no case"));
+      const Summary& summary = cells[i].summary;
+      folder_.finish(kernel, summary);
+      verdict = worse(verdict, summary.verdict());
+      print(fmt::format("{} {}: {}\n", verdict_word(summary.verdict()), kernel.name,
+                        cells[i].tally()));
     }
     return verdict;
   }
@@ -174,6 +211,7 @@ int run(const Arguments& arguments, const std::string& command_line) {
   if (!arguments.memory_limit.empty()) {
     options.memory_limit = parse_bytes("--memory-limit", arguments.memory_limit);
   }
+  require_no_results(arguments.out);
   const std::vector<Kernel> found = find_side_by_side(arguments.kernel, options.conditions.threads);
   const std::vector<Group> groups = planned(arguments, found);
   std::vector<Kernel> kernels;

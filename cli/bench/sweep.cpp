@@ -65,8 +65,8 @@ Words dimensions_along(const Signature& signature, Axis axis) {
 // Unset for a line of another operator. The operator's name may be left out.
 std::optional<Keys> read_keys(const Signature& signature, const std::string& line) {
   Words words = split(line);
-  if (!words.empty() && words[0].find('=') == std::string::npos) {
-    if (&find_operator(words[0]).signature != &signature) return std::nullopt;
+  if (const Operator* op = named_operator(line)) {
+    if (&op->signature != &signature) return std::nullopt;
     words.erase(words.begin());
   }
   Keys keys;
@@ -118,7 +118,17 @@ class Sweeper {
     if (arguments_.cases.empty()) bases.push_back(default_base());
     Words sweeps = arguments_.sweeps;
     if (!arguments_.dtypes.empty()) sweeps.push_back("dtype=" + join(arguments_.dtypes, ","));
-    for (const std::string& sweep : sweeps) bases = crossed(bases, signature_, sweep);
+    Words swept;
+    if (!arguments_.batches.empty() || !arguments_.tokens.empty())
+      swept.push_back(signature_.dimensions[0].name);
+    if (arguments_.forward_only) swept.emplace_back("grad");
+    for (const std::string& sweep : sweeps) {
+      const std::string key = sweep.substr(0, sweep.find('='));
+      if (contains(swept, key))
+        throw UsageError(fmt::format("two flags set {}: give all its values in one list", key));
+      swept.push_back(key);
+      bases = crossed(bases, signature_, sweep);
+    }
     for (const Keys& base : bases) add_points(completed(base));
     return std::move(all_);
   }
@@ -243,6 +253,12 @@ std::vector<Series> SweepArguments::series(const std::vector<const Kernel*>& ker
     throw UsageError("--tokens takes one size, and sets the batch in place of --batch");
   }
   return Sweeper(*this, kernels).series();
+}
+
+const Operator* named_operator(const std::string& line) {
+  const Words words = split(line);
+  const bool named = !words.empty() && words[0].find('=') == std::string::npos;
+  return named ? &find_operator(words[0]) : nullptr;
 }
 
 std::vector<std::string> short_dimensions(const Kernel& kernel) {

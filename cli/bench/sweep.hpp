@@ -32,6 +32,9 @@ struct SweepArguments {
   [[nodiscard]] std::vector<Series> series(const std::vector<const Kernel*>& kernels) const;
 };
 
+// Null for a case line that leaves its operator out. Throws UsageError.
+const Operator* named_operator(const std::string& line);
+
 // The token dimensions that a kernel keeps too short for a sweep, as one for decoding does.
 std::vector<std::string> short_dimensions(const Kernel& kernel);
 

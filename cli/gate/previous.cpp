@@ -38,7 +38,8 @@ bool same_file(const fs::path& a, const fs::path& b) {
 
 }  // namespace
 
-void check_previous(const std::string& previous, const std::vector<Kernel>& kernels) {
+void check_previous(const std::string& previous, const std::vector<Kernel>& kernels,
+                    KernelArguments arguments) {
   const auto reject = [&](const std::string& cause) {
     throw UsageError(fmt::format("--previous {}: {}", previous, cause));
   };
@@ -62,6 +63,17 @@ void check_previous(const std::string& previous, const std::vector<Kernel>& kern
                 name.substr(file.size()) == kernel.name.substr(holder.size()))) {
       reject("that is this very build");
     }
+  }
+  // An old build may well lack a new kernel, but a whole name that gives none is a slip.
+  if (holds_kernels(previous) || is_executable(previous)) return;
+  arguments.names = {previous};
+  arguments.no_probe = true;
+  try {
+    static_cast<void>(arguments.kernels());
+  } catch (const UsageError& error) {
+    reject(error.what());
+  } catch (const EnvironmentError&) {
+    return;  // find_previous gives it as a gap
   }
 }
 

@@ -14,7 +14,8 @@ struct Peer {
 };
 
 // Throws UsageError where `previous` is missing, or cannot stand for all of these kernels.
-void check_previous(const std::string& previous, const std::vector<Kernel>& kernels);
+void check_previous(const std::string& previous, const std::vector<Kernel>& kernels,
+                    KernelArguments arguments);
 
 // `previous` may also be the whole name of a kernel. `arguments` gave `kernel`.
 Peer find_previous(const std::string& previous, const Kernel& kernel,

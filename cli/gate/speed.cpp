@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 #include <spdlog/spdlog.h>
 
+#include "cli/bench/sweep.hpp"
 #include "cli/gate/previous.hpp"
 #include "cli/gate/shapes.hpp"
 #include "fixtures/errors.hpp"
@@ -46,9 +47,15 @@ SpeedGate::SpeedGate(const SpeedArguments& arguments, const KernelArguments& ker
       return;
     throw UsageError("time and memory are compared only with a build that --previous names");
   }
-  check_previous(arguments.previous, kernels);
+  check_previous(arguments.previous, kernels, kernel_arguments);
   for (const auto& line : arguments.cases) {
-    const Case& c = cases_.emplace_back(parse_case(line));
+    const bool named = named_operator(line) != nullptr;
+    if (!named && std::ranges::count(kernels, kernels[0].op, &Kernel::op) < std::ssize(kernels)) {
+      throw UsageError(fmt::format(
+          "--timed-case '{}': name its operator, since the gated kernels have several", line));
+    }
+    const Case& c = cases_.emplace_back(named ? parse_case(line)
+                                              : parse_case(kernels[0].op->signature, split(line)));
     const auto computes = [&](const Kernel& k) { return &k.op->signature == c.signature; };
     if (std::ranges::none_of(kernels, computes))
       throw UsageError(fmt::format("--timed-case '{}': no gated kernel computes it", line));

@@ -194,7 +194,7 @@ int run(const Arguments& arguments, const std::string& command_line) {
              return promises_demands(kernel, x);
            });
   });
-  if (!arguments.previous.empty()) check_previous(arguments.previous, kernels);
+  if (!arguments.previous.empty()) check_previous(arguments.previous, kernels, arguments.kernel);
   ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, kernels);
   folder.open();
 

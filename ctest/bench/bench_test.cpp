@@ -132,6 +132,20 @@ TEST(Bench, SeesWorkspaceAndWhatAKernelAllocates) {
   EXPECT_NEAR(beyond_tensors("right"), 0, 0.5);
   EXPECT_NEAR(beyond_tensors("quadratic"), 1, 0.5);
   EXPECT_NEAR(beyond_tensors("allocates"), 16, 2);
+  EXPECT_NEAR(beyond_tensors("keeps"), 16, 2);
+}
+
+TEST(Bench, CountsSleepAgainstCpuTime) {
+  const Measurement m =
+      measure(kTimed + "sleeps", kSmall + " grad=none", {.seconds = 0, .cpu_time = true});
+  ASSERT_EQ(m.clock, "cpu") << m.reason;
+  EXPECT_GT(m.forward.value_or(Timing{}).median(), 0.01);
+}
+
+TEST(Bench, GivesNoTimeToAResultThatWasKept) {
+  const Measurement m = measure(kTimed + "caches", kSmall);
+  EXPECT_THAT(m.reason, HasSubstr("it passes in a fresh process, but not after other calls: o: "));
+  EXPECT_EQ(shell(m.reproduce).status, 1);
 }
 
 TEST(Bench, GivesNoTimeWithoutAPass) {
@@ -179,6 +193,24 @@ TEST(BenchCommand, GoesOnPastEveryKindOfCell) {
   EXPECT_EQ(bench(kTimed + "right --case 'tq=16 d=8' --memory-limit 1KiB").status, 3);
 }
 
+TEST(BenchCommand, ACellThatIsTooSlowIsNoPass) {
+  const Scratch scratch;
+  const Ran ran = bench(kBroken + "hangs --case d=8 --length 2,16 --timeout 0.5s --out " +
+                        std::string(scratch / "out"));
+  EXPECT_EQ(ran.status, 3) << ran;
+  EXPECT_THAT(ran.out, HasSubstr("1 cell timed, 1 too slow"));
+  EXPECT_EQ(attncheck({"report", scratch / "out"}).status, 3);
+}
+
+TEST(BenchCommand, ReplacesOnlyItsOwnResults) {
+  const Scratch scratch;
+  const std::string words = kTimed + "right --out " + std::string(scratch / "out");
+  for (int i = 0; i < 2; ++i) EXPECT_EQ(bench(words + " --case 'tq=4 d=8'").status, 0);
+  shell("attncheck verify --cases 1 --property accuracy --where 'tq<=8 tk<=8' " + words);
+  EXPECT_EQ(bench(words + " --case 'tq=4 d=8'").status, 2);
+  EXPECT_EQ(read_lines(scratch / "out/results.jsonl").size(), 1);
+}
+
 TEST(BenchCommand, CrossesItsLists) {
   const auto rows = [](const std::string& arguments) {
     std::vector<std::string> all;
@@ -204,6 +236,9 @@ TEST(BenchCommand, RefusesBadInputWithItsCause) {
            {"--length 8..4", "give sizes from 1"},
            {"--batch 2 --tokens 1k", "in place of --batch"},
            {"--sweep causal", "give a key and values"},
+           {"--sweep d=16 --sweep d=32", "two flags set d"},
+           {"--sweep b=1,2 --batch 3", "two flags set b"},
+           {"--case tq=4 --case 'gla t=4'", "none of the kernels takes it"},
            {"--sweep casual=none", "did you mean 'causal'"},
            {"--case 'tq=4 tk=4' --length 8", "nothing to set"},
            {"--case 'gla t=4'", "no --case is of that operator"},

@@ -1,9 +1,11 @@
 // Kernels whose time and memory are known, and some that save time by being wrong.
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <vector>
 
 #include "ctest/properties/emulation.hpp"
 
@@ -43,15 +45,31 @@ const char* allocates(const attncheck_call* call) {
   return kRight(call);
 }
 
-// After its second call it trusts that the answer is still there.
+const char* keeps(const attncheck_call* call) {
+  static const std::vector<char> kept(16 << 20, 1);
+  return kept[length(call)] == 1 ? kRight(call) : "its buffer has changed";
+}
+
+// For contiguous fp32 tensors of one shape.
+const char* caches(const attncheck_call* call) {
+  const DLTensor& o = *attncheck_find_tensor(call, "o");
+  auto* values = static_cast<float*>(o.data);
+  kRight(call);
+  static const std::vector first(values,
+                                 values + o.shape[0] * o.shape[1] * o.shape[2] * o.shape[3]);
+  std::ranges::copy(first, values);
+  return nullptr;
+}
+
+// After its third call it trusts that the answer is still there.
 const char* rests(const attncheck_call* call) {
   static int calls = 0;
-  return ++calls <= 2 ? kRight(call) : nullptr;
+  return ++calls <= 3 ? kRight(call) : nullptr;
 }
 
 const char* wrong_at_first(const attncheck_call* call) {
   static int calls = 0;
-  emulate(*call, {.dropped_keys = ++calls == 1});
+  emulate(*call, {.dropped_keys = ++calls <= 2});
   return nullptr;
 }
 
@@ -81,6 +99,8 @@ const attncheck_kernel* const* attncheck_kernels() {
       sleeping(),
       quadratic(),
       describe("allocates", "fp32", nullptr, allocates),
+      describe("keeps", "fp32", nullptr, keeps),
+      describe("caches", "fp32", nullptr, caches),
       describe("rests", "fp32", nullptr, rests),
       describe("wrong_at_first", "fp32", nullptr, wrong_at_first),
       describe("wrong_at_the_end", "fp32", nullptr, spoils<2, 3, 0>),

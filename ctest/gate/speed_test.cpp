@@ -81,7 +81,7 @@ class SpeedGate : public WithAdjustableKernel {
 };
 
 const std::string kOneRow = " --timed-case 'softmax_attention tq=1 tk=8 d=8 dtype=fp32 grad=none'";
-const std::string kManyRows = " --timed-case 'softmax_attention tq=20 d=8 dtype=fp32 grad=none'";
+const std::string kManyRows = " --timed-case 'tq=20 d=8 dtype=fp32 grad=none'";
 
 TEST_F(SpeedGate, SeventyMicrosecondsBecomingNinetyTwoFailsByDefault) {
   EXPECT_THAT(gate(1, "row_92us.so --previous old.so --out a"),
@@ -89,7 +89,7 @@ TEST_F(SpeedGate, SeventyMicrosecondsBecomingNinetyTwoFailsByDefault) {
   EXPECT_THAT(read("a/junit.xml"), HasSubstr(R"(name="slowdown"><failure)"));
   EXPECT_THAT(read("a/report.md"), AllOf(HasSubstr("| `old.so` | 7"), HasSubstr("FAILED")));
   EXPECT_THAT(gate(0, "row_70us.so --previous old.so"), HasSubstr("+10% is allowed"));
-  gate(0, "row_70us.so --previous row_92us.so" + kOneRow);
+  EXPECT_THAT(gate(0, "row_70us.so --previous row_92us.so" + kOneRow), HasSubstr(" 4 passed"));
   gate(0, "row_92us.so --previous old.so --max-slowdown 60%" + kOneRow);
 }
 
@@ -126,6 +126,8 @@ TEST_F(SpeedGate, BundledKernelsAreTimedAgainstAnotherExecutable) {
 TEST_F(SpeedGate, BadUsageIsNamedBeforeAnythingRuns) {
   const std::vector<std::pair<std::string, std::string>> mistakes{
       {"k.so --previous gone.so", "no such file"},
+      {"k.so --previous flsh", "did you mean 'flash'"},
+      {"k.so --previous old.so:nope", "unknown kernel 'nope'"},
       {"k.so --previous ./k.so", "this very build"},
       {"k.so row_70us.so --previous old.so", "one by one"},
       {"k.so --previous " + shell_quote(executable()), "only for bundled kernels"},

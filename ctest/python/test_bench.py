@@ -1,7 +1,10 @@
 """bench on Python functions: each framework's time and memory, and results that are not redone."""
 
 import json
+import time
 from pathlib import Path
+
+from attncheck._frameworks.meter import Meter
 
 NUMPY = """
 import time
@@ -22,8 +25,9 @@ def allocates(q, k, v):
     return right(q, k, v)
 
 def writes_once(q, k, v):
-    global kept
-    if kept is None:
+    global calls, kept
+    calls += 1
+    if calls <= 2:
         kept = right(q, k, v)
     return kept
 
@@ -80,6 +84,15 @@ def test_numpy(command, tmp_path):
     assert (once["cell"], "forward" in once) == ("failed", False)
     assert "not when repeated" in once["reason"]
     assert runs_out["cell"] == "out_of_memory"
+
+
+def test_the_cpu_clock_counts_sleep():
+    meter = Meter(cpu_time=True)
+    for _ in range(3):
+        meter.mark()
+        time.sleep(0.02)
+        meter.mark()
+    assert max(meter.take_spans()) > 0.01
 
 
 def test_backward_alone_in_pytorch_and_jax(command, tmp_path):

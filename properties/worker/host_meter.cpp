@@ -1,5 +1,7 @@
 // The host's clock, and its resident memory.
+#include <dlfcn.h>
 #include <malloc.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <cstring>
@@ -28,21 +30,38 @@ double most_resident_bytes() {
   return kibibytes * 1024;
 }
 
+struct Waits {
+  int64_t sleeps = 0;  // the times that this thread gave up its core
+  double queued = 0;   // the seconds for which it was ready, and had none
+};
+
+Waits waits_so_far() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  double running = 0;
+  double queued = 0;
+  std::ifstream("/proc/thread-self/schedstat") >> running >> queued;
+  return {.sleeps = usage.ru_nvcsw, .queued = 1e-9 * queued};
+}
+
 class HostMeter final : public Meter {
  public:
   explicit HostMeter(bool cpu_time) : cpu_time_(cpu_time) {}
 
   void mark() override {
-    marks_.push_back(
-        {.wall = read(CLOCK_MONOTONIC), .cpu = cpu_time_ ? read(CLOCK_PROCESS_CPUTIME_ID) : 0});
+    // The waits are read outside a pair of marks, since that takes microseconds.
+    const bool opens = marks_.size() % 2 == 0;
+    Mark& mark = marks_.emplace_back();
+    if (cpu_time_ && opens) mark.waits = waits_so_far();
+    mark.wall = read(CLOCK_MONOTONIC);
+    if (cpu_time_) mark.cpu = read(CLOCK_PROCESS_CPUTIME_ID);
+    if (cpu_time_ && !opens) mark.waits = waits_so_far();
   }
 
   std::vector<double> take_marks() override {
     std::vector<double> seconds{0};
     for (size_t i = 1; i < marks_.size(); ++i) {
-      const double wall = marks_[i].wall - marks_[i - 1].wall;
-      const double cpu = marks_[i].cpu - marks_[i - 1].cpu;
-      seconds.push_back(seconds.back() + (cpu > 0 ? std::min(wall, cpu) : wall));
+      seconds.push_back(seconds.back() + span(marks_[i - 1], marks_[i]));
     }
     marks_.clear();
     return seconds;
@@ -56,15 +75,33 @@ class HostMeter final : public Meter {
     return lowered ? std::max(most_resident_bytes() - before, 0.0) : 0;
   }
 
+  double in_use() override {
+    if (void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)) {
+      dlclose(driver);
+      return 0;
+    }
+    const auto heap = mallinfo2();
+    return double(heap.uordblks + heap.hblkhd);
+  }
+
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
     std::memcpy(to, from, bytes);
   }
 
  private:
   struct Mark {
-    double wall;
-    double cpu;
+    double wall = 0;
+    double cpu = 0;
+    Waits waits;
   };
+
+  // A call that sleeps takes longer than its CPU time.
+  static double span(const Mark& start, const Mark& end) {
+    const double wall = end.wall - start.wall;
+    const double busy = end.cpu > start.cpu ? std::min(wall, end.cpu - start.cpu) : wall;
+    if (end.waits.sleeps == start.waits.sleeps) return busy;
+    return std::max(busy, wall - (end.waits.queued - start.waits.queued));
+  }
 
   bool cpu_time_;
   std::deque<Mark> marks_;

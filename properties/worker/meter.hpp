@@ -24,11 +24,14 @@ class Meter {
   virtual std::vector<double> take_marks() = 0;
   // The most bytes that were allocated at once within `work`, which waits for the device.
   virtual double allocated_by(const std::function<void()>& work) = 0;
+  // The bytes that the process holds between calls, the workspace among them. 0 where they cannot
+  // be told from a driver's modules.
+  virtual double in_use() { return 0; }
   // On the stream, within the device's memory.
   virtual void copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
 };
 
-// With `cpu_time`, no more time passes between two marks than the process spent on the CPU.
+// With `cpu_time`, the time that other processes took is left out from within each pair of marks.
 std::unique_ptr<Meter> host_meter(bool cpu_time);
 std::unique_ptr<Meter> cuda_meter(Device& device);
 

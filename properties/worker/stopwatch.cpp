@@ -14,6 +14,7 @@ constexpr double kLongProbe = 0.5;      // seconds, beside which noise is nothin
 constexpr double kIdleWait = 3e-5;      // more than waiting for an idle device takes
 constexpr double kFlushSeconds = 4e-5;  // less than a flush takes the device
 constexpr double kMostFlushes = 50;
+constexpr double kOwnHeap = 0x1p20;  // bytes: more than the worker itself holds
 
 struct LaunchError : std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -59,8 +60,10 @@ class Stopwatch {
     for (const double warm = now() + timed_.seconds / 2; count >= 2 && now() < warm;) {
       repeat(backward, count / 8 + 1, waits_);
     }
+    // What it kept from its first call shows in no later rise.
+    const double kept = meter_->in_use() - double(timed_.call.workspace_bytes);
     return {.seconds = repeat(backward, std::max(count, kLeastRepeats), waits_),
-            .held = double(timed_.call.workspace_bytes) + allocated};
+            .held = double(timed_.call.workspace_bytes) + allocated + (kept > kOwnHeap ? kept : 0)};
   }
 
   // 0 where the device has no room for it.

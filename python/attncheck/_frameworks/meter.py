@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import re
+import resource
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,8 +19,16 @@ def _most_resident_bytes() -> int:
     return 1024 * int(found[1]) if found else 0
 
 
+def _waits_so_far() -> tuple[int, float]:
+    """How often this thread gave up its core, and for how long it was ready and had none."""
+    queued = 0.0
+    with contextlib.suppress(OSError):
+        queued = 1e-9 * int(Path("/proc/thread-self/schedstat").read_bytes().split()[1])
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, queued
+
+
 class Meter:
-    """That of the host. With `cpu_time`, a span is no longer than the CPU time within it."""
+    """That of the host. With `cpu_time`, a span leaves out the time that other processes took."""
 
     def __init__(self, cpu_time: bool = False) -> None:
         self.clock = "cpu" if cpu_time else "host"
@@ -32,11 +41,20 @@ class Meter:
         """For the work on all streams."""
 
     def mark(self) -> None:
-        self._marks.append((time.perf_counter(), time.process_time()))
+        # The waits are read outside a pair of marks, since that takes microseconds.
+        opens = len(self._marks) % 2 == 0
+        waits = _waits_so_far() if self.clock == "cpu" and opens else (0, 0.0)
+        clocks = time.perf_counter(), time.process_time()
+        if self.clock == "cpu" and not opens:
+            waits = _waits_so_far()
+        self._marks.append((*clocks, *waits))
 
     def _span(self, start: Any, end: Any) -> float:
-        wall, cpu = end[0] - start[0], end[1] - start[1]
-        return float(min(wall, cpu) if self.clock == "cpu" else wall)
+        wall, cpu, sleeps, queued = (b - a for a, b in zip(start, end, strict=True))
+        if self.clock != "cpu":
+            return float(wall)
+        # A call that sleeps takes longer than its CPU time.
+        return float(max(min(wall, cpu), wall - queued if sleeps else 0))
 
     def take_spans(self) -> list[float]:
         """Waits for the marks, gives the seconds within each pair, and forgets them."""
