@@ -153,6 +153,7 @@ class KernelRun {
     if (!cost.gap.empty()) own.omissions.push_back(cost.gap);
     // A comparison that was begun and not decided is no pass of the kernel either.
     if (!cost.gap.empty() && cost.own) summary_.omissions.push_back(cost.gap);
+    if (!cost.excesses.empty()) result.property = "cost";
     for (const auto& excess : cost.excesses) {
       result.outcome = Outcome::fail;
       result.reason.clear();
@@ -189,9 +190,13 @@ int run(const Arguments& arguments, const std::string& command_line) {
     return 0;
   }
   auto kernels = arguments.kernel.kernels();
+  const auto lacks_peer = [&](const Kernel& kernel, const Demands& demands) {
+    return demands.time_ratio > 0 && arguments.previous.empty() &&
+           contains({"", kernel.name}, demands.peer);
+  };
   std::erase_if(kernels, [&](const Kernel& kernel) {
     return arguments.kernel.names.empty() && std::ranges::none_of(regressions, [&](const auto& x) {
-             return promises_demands(kernel, x);
+             return promises_demands(kernel, x) && !lacks_peer(kernel, x.demands);
            });
   });
   if (!arguments.previous.empty()) check_previous(arguments.previous, kernels, arguments.kernel);
@@ -225,8 +230,11 @@ int run(const Arguments& arguments, const std::string& command_line) {
     // One of time needs a second kernel, so it is missed only where the user has asked for it.
     const bool wanted = regression.demands.time_ratio == 0 || !arguments.words.empty() ||
                         !arguments.previous.empty();
-    if (!kernels_named && wanted && !checked.contains(&regression))
-      verdict = worse(verdict, Verdict::unchecked);
+    if (kernels_named || !wanted || checked.contains(&regression)) continue;
+    verdict = worse(verdict, Verdict::unchecked);
+    const bool alone = regression.demands.time_ratio > 0 && arguments.previous.empty();
+    print(fmt::format("NOT CHECKED {}: no bundled kernel checked it{}\n", regression.name,
+                      alone ? "; --previous names a build to time against" : ""));
   }
   return static_cast<int>(verdict);
 }

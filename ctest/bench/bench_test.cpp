@@ -216,7 +216,8 @@ TEST(BenchCommand, CrossesItsLists) {
     std::vector<std::string> all;
     for (const auto& line : split(bench("--memory-limit 1B " + arguments).out, "\n")) {
       const auto words = split(line);
-      if (line.ends_with("out of memory")) all.push_back(words[0] + "x" + words[1]);
+      if (line.starts_with(" ") && line.ends_with("out of memory"))
+        all.push_back(words[0] + "x" + words[1]);
       if (const size_t end = line.find("  on host"); end < line.size())
         all.push_back(line.substr(0, end));
     }

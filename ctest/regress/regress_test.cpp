@@ -105,6 +105,9 @@ TEST_F(Regress, TimeIsHeldAgainstTheFilesPeerOnlyOnTheSameDevice) {
   const Ran slow = run(text + "peer = 'flash'\n", "plain");
   EXPECT_EQ(slow.status, 1) << slow;
   EXPECT_THAT(slow.out, HasSubstr("slowdown against flash"));
+  EXPECT_THAT(slow.out, HasSubstr("FAIL plain  cost"));
+  EXPECT_THAT(attncheck({"regress", "llama-cpp-7061-one-row-slowdown", "--device", "host"}).out,
+              testing::StartsWith("NOT CHECKED llama-cpp-7061-one-row-slowdown: "));
   EXPECT_EQ(run(text + "peer = 'plain'\n", seeded("control_decode_fp16")).status, 3);
 }
 
