@@ -46,7 +46,12 @@ Waits waits_so_far() {
 
 class HostMeter final : public Meter {
  public:
-  explicit HostMeter(bool cpu_time) : cpu_time_(cpu_time) {}
+  explicit HostMeter(bool cpu_time) : cpu_time_(cpu_time) {
+    if (!cpu_time) return;
+    // Or the heap's chance layout decides whether each call faults its pages in anew.
+    mallopt(M_TRIM_THRESHOLD, 1 << 30);
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  }
 
   void mark() override {
     // The waits are read outside a pair of marks, since that takes microseconds.

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of <malloc.h>
+
 
 def _most_resident_bytes() -> int:
     found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
@@ -33,6 +35,10 @@ class Meter:
     def __init__(self, cpu_time: bool = False) -> None:
         self.clock = "cpu" if cpu_time else "host"
         self._marks: list[Any] = []
+        if cpu_time:
+            # Or the heap's chance layout decides whether each call faults its pages in anew.
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
     def flush(self) -> None:
         """Leaves nothing of earlier calls in a GPU's L2 cache."""
