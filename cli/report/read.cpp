@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
+#include <set>
 #include <unordered_set>
 
 #include "cli/report/lines.hpp"
@@ -186,11 +187,25 @@ class Reader {
   Wholes wholes_;
 };
 
+// The folder itself, or the shards that a campaign has put into it.
+std::set<fs::path> runs_in(const fs::path& folder) {
+  if (!fs::is_directory(folder) || fs::exists(folder / "run.json")) return {folder};
+  std::set<fs::path> shards;
+  for (const fs::path path : fs::directory_iterator(folder)) {
+    if (path.filename().string().starts_with("shard-") && fs::exists(path / "run.json")) {
+      shards.insert(path);
+    }
+  }
+  return shards.empty() ? std::set{folder} : shards;
+}
+
 }  // namespace
 
 Report read_report(const std::vector<std::string>& folders) {
   Reader reader;
-  for (const auto& folder : folders) reader.add(folder);
+  for (const auto& folder : folders) {
+    for (const auto& run : runs_in(folder)) reader.add(run);
+  }
   return std::move(reader).finish();
 }
 

@@ -158,8 +158,19 @@ def test_bad_usage_keeps_earlier_results_and_a_new_run_replaces_them(address, co
     status, text = command(f"attncheck campaign plain --shards 2 --device cuda {rest}")
     assert (status, "no node of the cluster has" in text) == (3, True), text
     assert lines_of(*tmp_path.glob("shard-*")) == before
+    (tmp_path / "shard-3/notes.txt").touch()
     assert command(f"attncheck campaign plain --shards 2 --seed 1 {rest}")[0] == 0
-    assert sorted(path.name for path in tmp_path.glob("shard-*")) == ["shard-1", "shard-2"]
+    assert [path.name for path in tmp_path.glob("shard-3/*")] == ["notes.txt"]
+    assert command(f"attncheck report {tmp_path}")[0] == 0
+
+
+def test_refusals_that_need_no_cluster(command, tmp_path):
+    (tmp_path / "shard-1").mkdir()
+    line = f"attncheck campaign plain --shards 2 --out {tmp_path}"
+    status, text = command(line)
+    assert (status, "not a campaign's" in text) == (2, True), text
+    status, text = command(f"{line} --retrys 1")
+    assert (status, "did you mean '--retries'" in text) == (2, True), text
 
 
 def test_a_function_from_python(address, tmp_path):

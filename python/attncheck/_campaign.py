@@ -6,29 +6,30 @@ import argparse
 import contextlib
 import os
 import re
-import shutil
 import subprocess
 import sys
 import zlib
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from attncheck import _executable, _verify
-from attncheck._cluster import Needs, Shard, run_shards
+from attncheck._cluster import SHARD_FILES, Needs, Shard, run_shards
 from attncheck._declare import Declarations, Unavailable, UsageError, as_text
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 MOST_SHARDS = 10_000
+_MARK = ".campaign"
 _VERDICTS = {0: "passed", 1: "FAILED", 3: "earned no pass"}
 
 
 def _require_sense(shards: int, needs: Needs) -> None:
     if not 1 <= shards <= MOST_SHARDS:
         raise UsageError(f"shards: give a number from 1 to {MOST_SHARDS}")
-    if needs.cpus is not None and needs.cpus < 1:
+    if needs.cpus is not None and (needs.cpus < 1 or needs.cpus % 1):
         raise UsageError("cpus: give a whole number from 1")
     if needs.gpus is not None and not 0 <= needs.gpus <= 1:
         raise UsageError("gpus: give a number from 0 to 1, as a shard uses one GPU at most")
@@ -45,16 +46,34 @@ def _folders(out: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("shard-")))
 
 
+def _claim(out: Path) -> None:
+    """Makes the folder, and refuses one in which a campaign would replace something else."""
+    if (out / "run.json").exists() or (_folders(out) and not (out / _MARK).exists()):
+        raise UsageError(f"{out} holds results that are not a campaign's: give another folder")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / _MARK).touch()
+    except OSError as error:
+        raise UsageError(f"cannot write to the folder {out}: {error.strerror}") from error
+
+
+def _forget(folder: Path) -> None:
+    for name in SHARD_FILES:
+        (folder / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # what the user has put there stays
+        folder.rmdir()
+
+
 def _store(shard: Shard, out: Path) -> None:
     folder = out / f"shard-{shard.number}"
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     for name, packed in shard.files.items():
         (folder / name).write_bytes(zlib.decompress(packed))
 
 
 def _merge(out: Path) -> tuple[int, str]:
     done = subprocess.run(
-        [_executable.find(), "report", f"--out={out}", "--", *_folders(out)],
+        [_executable.find(), "report", f"--out={out}", "--", out],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         errors="replace",
@@ -65,12 +84,7 @@ def _merge(out: Path) -> tuple[int, str]:
 def _conduct(words: Sequence[str], shards: int, out: Path, needs: Needs) -> tuple[int, str]:
     """The exit status and the text of the merged report, which names any shard that is missing."""
     _require_sense(shards, needs)
-    if (out / "run.json").exists():
-        raise UsageError(f"{out} holds the results of a single run: give another folder")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot make the folder {out}: {error.strerror}") from error
+    _claim(out)
     stored = 0
     with contextlib.closing(run_shards(words, shards, needs)) as ended:
         for count, shard in enumerate(ended, 1):
@@ -81,7 +95,7 @@ def _conduct(words: Sequence[str], shards: int, out: Path, needs: Needs) -> tupl
                 news = _VERDICTS[shard.status]
                 # An earlier campaign's shards and reports stay until there is something newer.
                 for folder in [] if stored else _folders(out):
-                    shutil.rmtree(folder)
+                    _forget(folder)
                 _store(shard, out)
                 if not stored:
                     _merge(out)
@@ -113,8 +127,8 @@ def campaign(
 
     `address` to `retries` are the flags of `attncheck campaign`; the rest are those of `verify`.
     """
-    folder = Path(out)
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = Path(out).absolute()  # a task may start in another folder
+    _claim(folder)
     name = kernel if isinstance(kernel, str) else _verify.name_of(kernel, folder)
     flags = {
         "cases": cases,
@@ -128,7 +142,8 @@ def campaign(
     needs = Needs(address, cpus, gpus, retries, declared.get("device", "auto"))
     words = [*_verify.flag_words(kernel, name, flags, declared), name]
     status, report = _conduct(words, shards, folder, needs)
-    return _verify.read_result(_folders(folder), status, report)
+    filled = [shard for shard in _folders(folder) if (shard / "results.jsonl").exists()]
+    return _verify.read_result(filled, status, report)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -150,10 +165,22 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _require_known_flags(words: Sequence[str], own_help: str) -> None:
+    """So that a slip of the hand needs no cluster to be noticed."""
+    verify_help = subprocess.check_output([_executable.find(), "verify", "--help"], text=True)
+    known = set(re.findall(r"--[a-z-]+", own_help + verify_help))
+    for flag in (word.partition("=")[0] for word in words):
+        if flag.startswith("--") and flag not in known:
+            near = "".join(f"; did you mean '{x}'?" for x in get_close_matches(flag, known, 1))
+            raise UsageError(f"unknown flag '{flag}'{near}")
+
+
 def main(arguments: Sequence[str]) -> int:
-    own, words = _parser().parse_known_args(arguments)
+    parser = _parser()
+    own, words = parser.parse_known_args(arguments)
     needs = Needs(own.address, own.cpus, own.gpus, own.retries, own.device)
     try:
+        _require_known_flags(words, parser.format_help())
         if own.shard:
             raise UsageError("--shard is for `verify`: a campaign runs all of its --shards")
         status, report = _conduct([f"--device={own.device}", *words], own.shards, own.out, needs)

@@ -19,6 +19,7 @@ from typing import Any
 from attncheck import _executable
 from attncheck._declare import Unavailable
 
+SHARD_FILES = ("run.json", "results.jsonl")
 _PR_SET_PDEATHSIG = 1
 
 
@@ -65,7 +66,7 @@ def _run_shard(words: Sequence[str], number: int, folder: str | None, path: list
         )
         if done.returncode < 0:
             raise RunnerKilled(signal.strsignal(-done.returncode))
-        kept = filter(Path.exists, [Path(out, "run.json"), Path(out, "results.jsonl")])
+        kept = filter(Path.exists, [Path(out, name) for name in SHARD_FILES])
         files = {file.name: zlib.compress(file.read_bytes()) for file in kept}
     return Shard(number, done.returncode, done.stderr.strip(), files)
 
