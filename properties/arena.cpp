@@ -19,8 +19,8 @@ namespace {
 
 constexpr int64_t kGuardBytes = 4096;
 constexpr double kHugeValue = 57344;  // in unused slots, beside kHugeFill
-// The file of a smaller call has, past the bytes that a worker uses, a copy of the inputs. Comparing
-// with that is quicker than decoding them.
+// The file of a smaller call has, past the bytes that a worker uses, a copy of the inputs.
+// Comparing with that is quicker than decoding them.
 constexpr int64_t kLargestCopied = 16 << 20;
 
 int64_t round_up(int64_t bytes) { return (bytes + kGuardBytes - 1) / kGuardBytes * kGuardBytes; }
@@ -50,7 +50,8 @@ Arena::Arena(const Call& call, const Kernel& kernel, int threads)
   // Nothing of another call may show: not in a hole, nor in an array that a Python function kept.
   const bool private_pages = extents() != std::vector{std::array<int64_t, 2>{0, bytes_}} ||
                              (kernel.allocates && kernel.device == "host");
-  shared_ = private_pages ? std::make_shared<SharedFile>(bytes_, false) : used_file(bytes_ * (bytes_ <= kLargestCopied ? 2 : 1));
+  shared_ = private_pages ? std::make_shared<SharedFile>(bytes_, false)
+                          : used_file(bytes_ * (bytes_ <= kLargestCopied ? 2 : 1));
   request_ = write_request();
   for (const Slot& slot : slots_) {
     for (const auto& [begin, end] : surroundings(slot)) {

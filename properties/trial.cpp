@@ -215,7 +215,9 @@ bool Trial::judge(const Outputs& outputs) {
 
 Difference difference(const Array& a, const Array& b) {
   Difference found;
-  if (a.size() == 0 || std::memcmp(a.values.data(), b.values.data(), a.size() * sizeof(double)) == 0) return found;
+  if (a.size() == 0 ||
+      std::memcmp(a.values.data(), b.values.data(), a.size() * sizeof(double)) == 0)
+    return found;
   for (int64_t i = 0; i < a.size(); ++i) {
     const bool same =
         std::bit_cast<uint64_t>(a.values[i]) == std::bit_cast<uint64_t>(b.values[i]) ||
