@@ -191,7 +191,8 @@ class Reader {
 std::set<fs::path> runs_in(const fs::path& folder) {
   if (!fs::is_directory(folder) || fs::exists(folder / "run.json")) return {folder};
   std::set<fs::path> shards;
-  for (const fs::path path : fs::directory_iterator(folder)) {
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    const fs::path& path = entry.path();
     if (path.filename().string().starts_with("shard-") && fs::exists(path / "run.json")) {
       shards.insert(path);
     }
