@@ -3,8 +3,8 @@ add_library(attncheck_properties STATIC
   channel.cpp explain.cpp generator.cpp hints.cpp judge.cpp kernel.cpp locate.cpp
   measurement.cpp probe.cpp
   process.cpp property.cpp python.cpp randomness.cpp repair.cpp result.cpp results_file.cpp
-  runner.cpp shrink.cpp statistics.cpp summary.cpp triage.cpp trial.cpp worker.cpp
-  causes.cpp
+  lockstep.cpp run.cpp runner.cpp shrink.cpp statistics.cpp summary.cpp triage.cpp trial.cpp
+  causes.cpp worker.cpp
   checks/accuracy.cpp checks/determinism.cpp checks/dropout.cpp checks/invariance.cpp checks/layout.cpp
   checks/limits.cpp checks/memory.cpp checks/mixed_dtype.cpp checks/range.cpp checks/sanitizer.cpp
   worker/host_device.cpp worker/load.cpp worker/serve.cpp
