@@ -12,6 +12,7 @@
 #include "properties/randomness.hpp"
 #include "properties/shrink.hpp"
 #include "properties/triage.hpp"
+#include "properties/wording.hpp"
 
 namespace attncheck {
 namespace {
@@ -282,32 +283,14 @@ class Inquiry {
   WorkerPool pool_;
 };
 
-std::string reproducer(const Setting& setting, const Failure& failure) {
-  const Kernel& kernel = setting.kernel;
-  std::vector<std::string> words{"attncheck", "repro", failure.result.c.line(), "--kernel",
-                                 kernel.name};
-  if (failure.result.property != "accuracy")
-    words.insert(words.end(), {"--property", failure.result.property});
-  words.insert(words.end(), {"--device", kernel.device});
-  words.insert(words.end(), kernel.flags.begin(), kernel.flags.end());
-  for (const Case& earlier : failure.after) words.insert(words.end(), {"--after", earlier.line()});
-  if (setting.conditions.schedule != 0) {
-    words.insert(words.end(), {"--schedule", std::to_string(setting.conditions.schedule)});
-  }
-  if (setting.conditions.timeout != Conditions{}.timeout) {
-    words.insert(words.end(), {"--timeout", fmt::format("{}", setting.conditions.timeout)});
-  }
-  for (auto& word : words) word = shell_quote(word);
-  return join(words, " ");
-}
-
 }  // namespace
 
 Failure explain(const Setting& setting, Failure failure) {
   if (setting.kernel.op->work(failure.result.c) <= kMostHintWork) {
     failure.hints = Inquiry(setting, failure).hints();
   }
-  failure.reproduce = reproducer(setting, failure);
+  failure.reproduce = reproducer(setting.kernel, setting.conditions, failure.result.c,
+                                 failure.result.property, failure.after);
   return failure;
 }
 

@@ -16,6 +16,7 @@
 #include "properties/measure/standard.hpp"
 #include "properties/measure/stored.hpp"
 #include "properties/randomness.hpp"
+#include "properties/wording.hpp"
 
 namespace attncheck {
 namespace {
@@ -31,11 +32,6 @@ struct Untimed {
   std::string reason;
 };
 
-std::string in_units(double bytes) {
-  return bytes < 0x1p30 ? fmt::format("{:.4g} MiB", bytes / 0x1p20)
-                        : fmt::format("{:.1f} GiB", bytes / 0x1p30);
-}
-
 // What an arena depends on.
 std::string arena_key(const Trial& trial) {
   const Kernel& kernel = trial.kernel;
@@ -45,8 +41,9 @@ std::string arena_key(const Trial& trial) {
 
 void require_room(double bytes) {
   if (bytes <= memory_available()) return;
-  throw Untimed{Cell::too_large, fmt::format("checking it takes over {}, and this machine has {}",
-                                             in_units(bytes), in_units(memory_available()))};
+  throw Untimed{Cell::too_large,
+                fmt::format("checking it takes over {}, and this machine has {}",
+                            format_bytes(bytes), format_bytes(memory_available()))};
 }
 
 Outputs names_and_dtypes(const Trial& trial) {
@@ -67,20 +64,6 @@ const Operand* negatable(const Case& c) {
     }
   }
   return nullptr;
-}
-
-// `repro` shrinks and explains, but it makes one call, and compares all of it.
-std::string reproducer(const Trial& trial, bool by_repro) {
-  const Kernel& kernel = trial.kernel;
-  std::vector<std::string> words{"attncheck", "bench", kernel.name, "--case", trial.c.line()};
-  if (by_repro) words = {"attncheck", "repro", trial.c.line(), "--kernel", kernel.name};
-  words.insert(words.end(), {"--device", kernel.device});
-  words.insert(words.end(), kernel.flags.begin(), kernel.flags.end());
-  if (trial.conditions.schedule != 0) {
-    words.insert(words.end(), {"--schedule", std::to_string(trial.conditions.schedule)});
-  }
-  for (auto& word : words) word = shell_quote(word);
-  return join(words, " ");
 }
 
 Timing timing_of(const Trial& trial, const json& said, bool backward) {
@@ -153,7 +136,11 @@ class Workload::State {
       Measurement m =
           untimed(first.symptom == Symptom::crash ? Cell::crashed : Cell::failed,
                   when + (first.tensor.empty() ? "" : first.tensor + ": ") + first.message);
-      m.reproduce = reproducer(trial, whole && !later && !stale);
+      // `repro` shrinks and explains, but it makes one call, and compares all of it.
+      m.reproduce = whole && !later && !stale
+                        ? reproducer(kernel, trial.conditions, trial.c, "accuracy")
+                        : command_for({"bench", kernel.name, "--case", trial.c.line()}, kernel,
+                                      trial.conditions);
       return m;
     }
   }
@@ -205,8 +192,8 @@ class Workload::State {
   void require_within_limit(double bytes, const char* what) const {
     if (options_.memory_limit == 0 || bytes <= options_.memory_limit) return;
     throw Untimed{Cell::out_of_memory,
-                  fmt::format("{} {}, and the limit is {}", what, in_units(bytes),
-                              in_units(options_.memory_limit))};
+                  fmt::format("{} {}, and the limit is {}", what, format_bytes(bytes),
+                              format_bytes(options_.memory_limit))};
   }
 
   static double call_bytes(const Trial& trial) {

@@ -9,6 +9,7 @@
 #include "cli/gate/sources.hpp"
 #include "fixtures/text.hpp"
 #include "properties/results_file.hpp"
+#include "properties/wording.hpp"
 
 namespace attncheck {
 namespace {
@@ -18,9 +19,7 @@ using Strings = std::vector<std::string>;
 
 // Nothing where git fails.
 std::optional<std::string> git(const Strings& arguments) {
-  std::string command = "git";
-  for (const auto& word : arguments) command += " " + shell_quote(word);
-  FILE* pipe = popen((command + " 2>/dev/null").c_str(), "r");
+  FILE* pipe = popen(("git " + shell_line(arguments) + " 2>/dev/null").c_str(), "r");
   if (!pipe) return std::nullopt;
   std::string output;
   std::array<char, 1 << 16> buffer;

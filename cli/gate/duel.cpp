@@ -8,6 +8,7 @@
 #include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 #include "properties/measure.hpp"
+#include "properties/wording.hpp"
 
 namespace attncheck {
 namespace {

@@ -4,8 +4,8 @@
 #include <fmt/core.h>
 
 #include "cli/gate/duel.hpp"
-#include "cli/report/sweeps.hpp"
 #include "properties/measure.hpp"
+#include "properties/wording.hpp"
 
 namespace attncheck {
 namespace {

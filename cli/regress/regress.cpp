@@ -11,6 +11,7 @@
 #include "cli/report/report.hpp"
 #include "fixtures/text.hpp"
 #include "properties/results_file.hpp"
+#include "properties/wording.hpp"
 
 namespace attncheck {
 namespace {
@@ -35,13 +36,10 @@ Failure explain_failure(const Regression& regression, const Setting& setting, co
   if (!promises_demands(setting.kernel, regression)) {
     failure.hints.emplace_back("the regression demands more than this kernel declares");
   }
-  std::vector<std::string> words{"attncheck",         "regress",  regression.locator,   "--kernel",
-                                 setting.kernel.name, "--device", setting.kernel.device};
-  words.insert(words.end(), setting.kernel.flags.begin(), setting.kernel.flags.end());
+  std::vector<std::string> words{"regress", regression.locator, "--kernel", setting.kernel.name};
   if (regression.demands.time_ratio > 0 && !previous.empty())
     words.insert(words.end(), {"--previous", previous});
-  std::ranges::transform(words, words.begin(), shell_quote);
-  failure.reproduce = join(words, " ");
+  failure.reproduce = command_for(std::move(words), setting.kernel, {});
   return failure;
 }
 

@@ -6,6 +6,7 @@
 #include "cli/console.hpp"
 #include "fixtures/text.hpp"
 #include "properties/causes.hpp"
+#include "properties/wording.hpp"
 
 namespace attncheck {
 namespace {
@@ -18,14 +19,10 @@ constexpr size_t kMostUnshrunk = 3;
 constexpr size_t kMostShardsNamed = 10;
 
 Failure unshrunk(const Kernel& kernel, const Result& result) {
-  Strings words{"attncheck",  "repro",         result.c.line(), "--kernel",   kernel.name,
-                "--property", result.property, "--device",      kernel.device};
-  words.insert(words.end(), kernel.flags.begin(), kernel.flags.end());
-  for (auto& word : words) word = shell_quote(word);
   return {.result = result,
           .original = result.c,
           .hints = {"the run did not shrink this case; --shrink does"},
-          .reproduce = join(words, " ")};
+          .reproduce = reproducer(kernel, {}, result.c, result.property)};
 }
 
 struct Sighting {

@@ -7,29 +7,17 @@
 
 #include "cli/report/merge.hpp"
 #include "fixtures/text.hpp"
+#include "properties/wording.hpp"
 
 namespace attncheck {
 namespace {
 
 constexpr size_t kFigures = 5;
 
-std::string three_digits(double x) {
-  const int decimals = x > 0 ? std::clamp(2 - int(std::floor(std::log10(x))), 0, 9) : 0;
-  return fmt::format("{:.{}f}", x, decimals);
-}
-
-// Each unit is `step` times the one before it.
-std::string in_units(double x, double step, const Row& units) {
-  size_t unit = 0;
-  for (; x >= 1000 && unit + 1 < units.size(); ++unit) x /= step;
-  return three_digits(x) + units[unit];
-}
-
 Row figures(const Measurement& m, const Timing& timing) {
   const double seconds = timing.median();
   return {fmt::format("{} ±{:.0f}%", format_seconds(seconds), 50 * timing.spread()),
-          three_digits(timing.flops / seconds * 1e-12),
-          in_units(m.tokens / seconds, 1000, {"", "k", "M", "G"}),
+          three_digits(timing.flops / seconds * 1e-12), format_count(m.tokens / seconds),
           three_digits(timing.bytes / seconds * 1e-9),
           timing.peak_bytes ? format_bytes(*timing.peak_bytes) : "unknown"};
 }
@@ -80,14 +68,6 @@ std::vector<SweepRow> named_rows(const Report& report) {
 }
 
 }  // namespace
-
-std::string format_seconds(double seconds) {
-  return in_units(seconds * 1e6, 1000, {" us", " ms", " s"});
-}
-
-std::string format_bytes(double bytes) {
-  return in_units(bytes / 1024, 1024, {" KiB", " MiB", " GiB"});
-}
 
 std::string cell_words(Cell cell) { return join(split(to_string(cell), "_"), " "); }
 

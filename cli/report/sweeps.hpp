@@ -35,9 +35,6 @@ inline constexpr const char* kSpeedMeaning =
     "A kernel is timed only at a case that it has passed. Each time is a median, beside half the "
     "distance between the quartiles. Peak memory includes the call's tensors.";
 
-// Three digits, as in "70.2 us" and "1.50 GiB".
-std::string format_seconds(double seconds);
-std::string format_bytes(double bytes);
 // As in "out of memory".
 std::string cell_words(Cell cell);
 

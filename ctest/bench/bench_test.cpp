@@ -172,17 +172,18 @@ TEST(Bench, TakesEitherCausalAlignmentOnlyAtEqualLengths) {
 
 TEST(BenchCommand, GoesOnPastEveryKindOfCell) {
   const Scratch scratch;
-  const Ran ran =
-      bench(join({kTimed + "right", kTimed + "quadratic", kBroken + "crashes",
-                  kBroken + "drops_last_key", kBroken + "refuses",
-                  "--case d=8 --length 64,32,16 --memory-limit 2MiB --out", scratch / "out"},
-                 " "));
+  const Ran ran = bench(
+      join({kTimed + "right", kTimed + "quadratic", kBroken + "crashes", kBroken + "drops_last_key",
+            kBroken + "refuses",
+            "--case d=8 --length 64,32,16 --memory-limit 2MiB --timeout 1m --out", scratch / "out"},
+           " "));
   EXPECT_EQ(ran.status, 1) << ran;
   for (const char* row :
        {"64 [^\n]*quadratic +out of memory\n", "32 [^\n]*quadratic [^\n]* not timed",
         "16 [^\n]*quadratic [^\n]*x [^\n]*x [^\n]* 100%\n", "32 [^\n]*crashes +crashed\n",
         "16 [^\n]*crashes [^\n]* 100%\n", "16 [^\n]*drops_last_key +failed\n",
-        "16 [^\n]*refuses +unsupported\n", "attncheck repro [^\n]*drops_last_key",
+        "16 [^\n]*refuses +unsupported\n",
+        "attncheck repro [^\n]*drops_last_key[^\n]* --timeout 60\n",
         "a large copy on host moves"}) {
     EXPECT_THAT(ran.out, ContainsRegex(row));
   }
@@ -190,7 +191,9 @@ TEST(BenchCommand, GoesOnPastEveryKindOfCell) {
   EXPECT_THAT(read_file(scratch / "out/report.md"), HasSubstr("out of memory"));
   EXPECT_EQ(attncheck({"report", scratch / "out"}).status, 1);
   EXPECT_EQ(bench(kTimed + "quadratic --case d=8 --length 64,16 --memory-limit 2MiB").status, 0);
-  EXPECT_EQ(bench(kTimed + "right --case 'tq=16 d=8' --memory-limit 1KiB").status, 3);
+  const Ran cramped = bench(kTimed + "right --case 'tq=16 d=8' --memory-limit 1KiB");
+  EXPECT_EQ(cramped.status, 3);
+  EXPECT_THAT(cramped.out, HasSubstr("the limit is 1.00 KiB"));
 }
 
 TEST(BenchCommand, ACellThatIsTooSlowIsNoPass) {
