@@ -147,6 +147,14 @@ class Announcer {
   int64_t failed_ = 0;
 };
 
+// A further error must not take the place of the first, which decides the exit status.
+void report_abandoned(ResultsFolder& folder, const std::string& cause) try {
+  folder.abandon(cause);
+  write_reports(folder);
+} catch (const std::exception& error) {
+  spdlog::warn("the reports are missing: {}", printable(error.what()));
+}
+
 }  // namespace
 
 std::vector<Summary> verify_aloud(const std::vector<Verification>& all, ResultsFolder& folder) {
@@ -158,7 +166,13 @@ std::vector<Summary> verify_aloud(const std::vector<Verification>& all, ResultsF
     tasks.push_back(
         {each.kernel, each.plan, announcers.emplace_back(each, folder, bar).observer()});
   }
-  return verify(tasks);
+  try {
+    return verify(tasks);
+  } catch (const std::exception& error) {
+    // Until a kernel has started, the folder is still an earlier run's.
+    if (folder.is_open()) report_abandoned(folder, error.what());
+    throw;
+  }
 }
 
 Command verify_command() {

@@ -18,7 +18,8 @@ struct Verification {
   Review review;
 };
 
-// Shows progress, prints each failure and each kernel's verdict, and records every result.
+// Shows progress, prints each failure and each kernel's verdict, and records every result. An
+// error is thrown on once the reports are written, with the kernels that it ended as unfinished.
 std::vector<Summary> verify_aloud(const std::vector<Verification>& all, ResultsFolder& folder);
 
 }  // namespace attncheck

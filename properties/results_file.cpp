@@ -107,6 +107,25 @@ json to_json(const Measurement& m) {
 
 }  // namespace
 
+const char* recorded_name(Verdict verdict) {
+  return verdict == Verdict::passed ? "pass" : verdict == Verdict::failed ? "fail" : "unchecked";
+}
+
+std::string failure_line(const Failure& failure) {
+  json line = to_json(failure.result, true);
+  std::vector<std::string> after(failure.after.size());
+  std::ranges::transform(failure.after, after.begin(), &Case::line);
+  line["failure"] = {{"original", failure.original.line()},
+                     {"cases", failure.cases},
+                     {"failed_runs", failure.failed_runs},
+                     {"runs", failure.runs},
+                     {"after", after},
+                     {"passing", failure.passing},
+                     {"hints", failure.hints},
+                     {"reproduce", failure.reproduce}};
+  return dump(line);
+}
+
 ResultsFolder::ResultsFolder(std::filesystem::path folder, RunInfo info,
                              std::vector<Kernel> kernels)
     : folder_(std::move(folder)), info_(std::move(info)), kernels_(std::move(kernels)) {
@@ -142,18 +161,7 @@ void ResultsFolder::add(const Result& result) {
 
 void ResultsFolder::add(const Failure& failure) {
   if (folder_.empty()) return;
-  json line = to_json(failure.result, true);
-  std::vector<std::string> after(failure.after.size());
-  std::ranges::transform(failure.after, after.begin(), &Case::line);
-  line["failure"] = {{"original", failure.original.line()},
-                     {"cases", failure.cases},
-                     {"failed_runs", failure.failed_runs},
-                     {"runs", failure.runs},
-                     {"after", after},
-                     {"passing", failure.passing},
-                     {"hints", failure.hints},
-                     {"reproduce", failure.reproduce}};
-  append(results_, kResultsFile, dump(line));
+  append(results_, kResultsFile, failure_line(failure));
 }
 
 void ResultsFolder::add(const Measurement& measurement) {
@@ -178,6 +186,11 @@ void ResultsFolder::finish(const Kernel& kernel, const Summary& summary) {
   write_run();
 }
 
+void ResultsFolder::abandon(const std::string& cause) {
+  info_.remarks.push_back({"error", cause});
+  write_run();
+}
+
 void ResultsFolder::write_run() {
   json run{{"format", kResultsFormat},     {"attncheck", info_.version},
            {"command", info_.command},     {"seed", info_.seed},
@@ -196,9 +209,7 @@ void ResultsFolder::write_run() {
     if (const auto done = finished_.find(kernel.name); done != finished_.end()) {
       const Summary& summary = done->second;
       const Verdict verdict = summary.verdict();
-      entry["verdict"] = verdict == Verdict::passed   ? "pass"
-                         : verdict == Verdict::failed ? "fail"
-                                                      : "unchecked";
+      entry["verdict"] = recorded_name(verdict);
       entry["gap"] = verdict == Verdict::unchecked ? summary.gap() : "";
       if (info_.shards > 1) {
         entry["asked"] = {{"properties", summary.asked.properties},

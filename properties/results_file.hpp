@@ -44,6 +44,9 @@ class ResultsFolder {
   // Of what `kernel` was compared with. It is shown beside it, and has no part in its verdict.
   void add_peer(const Kernel& kernel, const Measurement& measurement);
   void finish(const Kernel& kernel, const Summary& summary);
+  // Records why the run ends early. The kernels that have not finished stay `unfinished`.
+  void abandon(const std::string& cause);
+  [[nodiscard]] bool is_open() const { return results_.is_open(); }
   [[nodiscard]] const std::filesystem::path& path() const { return folder_; }
 
  private:
@@ -59,6 +62,10 @@ class ResultsFolder {
   std::ofstream results_;
   std::ofstream measurements_;
 };
+
+// As the files have them.
+const char* recorded_name(Verdict verdict);
+std::string failure_line(const Failure& failure);
 
 // Throws UsageError.
 void make_folder(const std::filesystem::path& folder);

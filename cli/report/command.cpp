@@ -19,11 +19,12 @@ struct Form {
   std::string (*render)(const Report&);
 };
 
-constexpr std::array<Form, 5> kForms{{{"terminal", nullptr, to_terminal},
+constexpr std::array<Form, 6> kForms{{{"terminal", nullptr, to_terminal},
                                       {"markdown", kMarkdownFile, to_markdown},
                                       {"csv", kCsvFile, to_csv},
                                       {"junit", kJunitFile, to_junit},
-                                      {"html", kPageFile, to_html}}};
+                                      {"html", kPageFile, to_html},
+                                      {"json", nullptr, to_json}}};
 
 struct Arguments {
   std::vector<std::string> folders;
@@ -79,8 +80,8 @@ Command report_command() {
   return {.name = "report",
           .summary = "Merge the results of runs, and give tolerances for each dtype",
           .flags = {{"folder", &a->folders, "Folders that --out has filled"},
-                    {"--format", &a->format, "terminal, markdown, csv, junit or html"},
-                    {"--out", &a->out, "A folder for the report in every format"}},
+                    {"--format", &a->format, "terminal, markdown, csv, junit, html or json"},
+                    {"--out", &a->out, "A folder for the report as markdown, csv, junit and html"}},
           .run = [a](const std::string&) { return run(*a); }};
 }
 

@@ -41,6 +41,7 @@ std::string to_markdown(const Report& report);
 std::string to_csv(const Report& report);
 std::string to_junit(const Report& report);
 std::string to_html(const Report& report);
+std::string to_json(const Report& report);
 
 // Ends a run: puts its reports beside its results. Does nothing for a run that has no folder.
 void write_reports(ResultsFolder& folder);

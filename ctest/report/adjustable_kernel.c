@@ -5,7 +5,8 @@
  *   SLOPPY   each output is off by up to this many fp32 epsilons, differently under each schedule
  *   MOODY    under half of the schedules, it is four times as sloppy
  *   RENAMED  its plugin holds two kernels, and this is the name of the second
- *   MARK     it makes this file after 20 calls, and then waits, so that a test can kill the run */
+ *   MARK     it makes this file after 20 calls, and then waits, so that a test can kill the run
+ *   WORN     a call makes this file, and once it is there the plugin crashes as it is loaded */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,12 +31,16 @@ static const char* supports(const attncheck_call* call) {
   return q[1] > 16 ? getenv("REFUSE") : NULL;
 }
 
+static void touch(const char* path) {
+  FILE* file = path ? fopen(path, "w") : NULL;
+  if (file) fclose(file);
+}
+
 static void wait_to_be_killed(void) {
   static int calls = 0;
   const char* mark = getenv("MARK");
   if (!mark || ++calls < 20) return;
-  FILE* file = fopen(mark, "w");
-  if (file) fclose(file);
+  touch(mark);
   sleep(5);
 }
 
@@ -50,6 +55,7 @@ static const char* forward(const attncheck_call* call) {
   uint64_t state = call->schedule;
   double slop = sloppy ? strtod(sloppy, NULL) * 0x1p-23 : 0;
   if (getenv("MOODY") && sin(1e6 * noise(&state)) > 0) slop *= 4;
+  touch(getenv("WORN"));
   wait_to_be_killed();
   for (int64_t row = 0; row < q->shape[0] * queries * heads; ++row) {
     const int64_t b = row / heads / queries, t = row / heads % queries, h = row % heads;
@@ -86,6 +92,8 @@ const attncheck_kernel* const* attncheck_kernels(void) {
       .forward = forward};
   static attncheck_kernel second;
   static const attncheck_kernel* list[] = {&first, NULL, NULL};
+  const char* worn = getenv("WORN");
+  if (worn && access(worn, F_OK) == 0) abort();
   second = first;
   second.name = getenv("RENAMED");
   if (second.name) list[1] = &second;

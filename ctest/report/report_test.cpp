@@ -111,6 +111,25 @@ TEST_F(Report, AKilledRunIsReadAndIsNoPass) {
   EXPECT_THAT(read("a/junit.xml"), HasSubstr(R"(errors="1")"));
 }
 
+// The first kernel keeps the worker that declared it, and the second needs a new one.
+TEST_F(Report, AKernelThatNoLongerLoadsCostsNoOtherItsReport) {
+  expect(3, "cp k.so j.so && WORN=worn " + kVerify + "k.so j.so --threads 1 --out a");
+  EXPECT_THAT(read("a/report.md"),
+              AllOf(testing::StartsWith("## attncheck NOT CHECKED: 1 of 2 kernels"),
+                    HasSubstr("the kernel did not load")));
+  EXPECT_THAT(read("a/junit.xml"), AllOf(ContainsRegex("name=\"k.so[^\n]* errors=\"0\""),
+                                         ContainsRegex("name=\"j.so[^\n]* errors=\"1\"")));
+  EXPECT_THAT(read("a/report.html"), HasSubstr("<title>attncheck NOT CHECKED"));
+  EXPECT_THAT(expect(3, "attncheck report a --format json"),
+              ContainsRegex(R"("k.so"[^}]*"verdict":"pass".*"j.so"[^}]*"verdict":"unchecked")"));
+}
+
+TEST_F(Report, BadUsageLeavesAnEarlierRunsReports) {
+  expect(0, kVerify + "k.so --out a && cp -r a before");
+  expect(2, kVerify + "k.so --where 'tq<4 tq>8' --out a");
+  expect(0, "diff -r before a");
+}
+
 TEST_F(Report, LostLinesAreNoPass) {
   expect(0, kVerify + "k.so --out a && sed -i 5d a/results.jsonl");
   EXPECT_THAT(expect(3, "attncheck report a"), HasSubstr("holds 39 of its 40 results"));
