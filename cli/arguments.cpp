@@ -77,9 +77,13 @@ std::vector<Flag> KernelArguments::flags() {
       {"--no-probe", &no_probe, "Do not call a Python function to find what it left undeclared"}};
 }
 
-std::vector<Kernel> KernelArguments::kernels(bool keep_worker) const {
+void KernelArguments::check_device() const {
   const std::vector<std::string> devices{"auto", "cuda", "host"};
   if (!contains(devices, device)) throw unknown_name("device", device, devices);
+}
+
+std::vector<Kernel> KernelArguments::kernels(bool keep_worker) const {
+  check_device();
   const Operator* wanted = op.empty() ? nullptr : &find_operator(op);
   std::vector<Kernel> all;
   for (const auto& name : names.empty() ? runnable(bundled_kernel_names()) : names) {

@@ -20,6 +20,8 @@ struct KernelArguments {
 
   // All but the one for `names`.
   std::vector<Flag> flags();
+  // Throws UsageError.
+  void check_device() const;
   // Of kernels that nobody named, all but the GPU-only ones that cannot run here, which it logs.
   [[nodiscard]] std::vector<std::string> runnable(std::vector<std::string> defaults) const;
   // `verify` can go on with the first kernel's worker, which saves it a start.

@@ -34,5 +34,6 @@ Command faults_command();
 Command report_command();
 Command gate_command();
 Command bench_command();
+Command campaign_command();
 
 }  // namespace attncheck

@@ -6,11 +6,11 @@
 #include <algorithm>
 
 #include "cli/allotment.hpp"
-#include "cli/campaign.hpp"
 #include "cli/command.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
+#include "properties/wording.hpp"
 #include "properties/worker/serve.hpp"
 
 namespace attncheck {
@@ -84,8 +84,7 @@ int dispatch(int argc, char** argv) {
     subcommand.add_flag_callback(
         "-q,--quiet", [] { spdlog::set_level(spdlog::level::err); }, "Log only errors");
   }
-  std::vector<std::string> words(argv + 1, argv + argc);
-  if (!words.empty() && words[0] == "campaign") become_campaign({words.begin() + 1, words.end()});
+  const std::vector<std::string> words(argv + 1, argv + argc);
   reject_unknown_words(commands, words);
   try {
     app.parse(argc, argv);
@@ -98,9 +97,8 @@ int dispatch(int argc, char** argv) {
     std::fputs(app.help().c_str(), stderr);
     return kBadUsage;
   }
-  for (auto& word : words) word = shell_quote(word);
   return find_named(commands, "command", app.get_subcommands()[0]->get_name())
-      .run("attncheck " + join(words, " "));
+      .run("attncheck " + shell_line(words));
 }
 
 }  // namespace

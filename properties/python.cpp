@@ -125,10 +125,11 @@ std::string python_interpreter() {
 }
 
 std::vector<std::string> python_entry(const std::string& executable, const std::string& module,
-                                      const std::string& call) {
+                                      const std::string& call, const std::string& on_exception) {
   // The package's folder is searched for the package alone, so that it hides no user's module.
-  const std::string start = "import sys; sys.path.insert(0, sys.argv[1]); from attncheck." +
-                            module + " import main; del sys.path[0]; " + call;
+  const std::string start = "import sys\ntry: sys.path.insert(0, sys.argv[1]); from attncheck." +
+                            module + " import main; del sys.path[0]; " + call +
+                            "\nexcept Exception as e: " + on_exception;
   return {python_interpreter(), "-c", start, package_parent(executable)};
 }
 

@@ -23,9 +23,10 @@ bool is_python(const std::string& name);
 std::string python_interpreter();
 
 // Imports `main` from a module of the executable's package, and makes the call. Words that are
-// appended become sys.argv[2:].
+// appended become sys.argv[2:]. `on_exception` is the statement that handles an exception `e`.
 std::vector<std::string> python_entry(const std::string& executable, const std::string& module,
-                                      const std::string& call);
+                                      const std::string& call,
+                                      const std::string& on_exception = "raise");
 
 // Declarations, as in "layout=bhtd", may be appended. Throws UsageError for a misspelt adapter.
 std::vector<std::string> python_command(const KernelRequest& request);

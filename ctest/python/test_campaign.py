@@ -1,9 +1,11 @@
 """Campaigns on a real Ray cluster on loopback, whose workers get killed."""
 
 import contextlib
+import importlib
 import json
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -21,6 +23,13 @@ import attncheck
 from attncheck._cluster import Needs, share_of
 
 NARROW = "--no-probe --dtype fp32 --property accuracy --where 'tq<=20 tk<=20 d<=16' --cases 24"
+FEW = {
+    "cases": 6,
+    "properties": ["accuracy"],
+    "where": "tq<=20 tk<=20 d<=16",
+    "dtypes": ["fp32"],
+    "framework": "numpy",
+}
 # While the file `hold` exists, a call says which process it is in, and waits.
 KERNEL = f"""
 import os, pathlib, sys, time
@@ -171,6 +180,19 @@ def test_refusals_that_need_no_cluster(command, tmp_path):
     assert (status, "not a campaign's" in text) == (2, True), text
     status, text = command(f"{line} --retrys 1")
     assert (status, "did you mean '--retries'" in text) == (2, True), text
+    for slip, cause in [
+        ("--cases many", "give a whole number"),
+        ("--property acuracy", "did you mean 'accuracy'"),
+        ("--device gpu", "unknown device"),
+        ("--gpus half", "give a number from 0 to 1"),
+        ("--gpus 2", "give a number from 0 to 1"),
+        ("--shard 1/2", "did you mean '--shards'"),
+    ]:
+        status, text = command(f"{line} {slip}")
+        assert (status, cause in text) == (2, True), text
+    with pytest.raises(attncheck.UsageError, match="shards"):
+        attncheck.campaign("plain", shards=0, out=tmp_path / "new")
+    assert not (tmp_path / "new").exists()
 
 
 def test_a_function_from_python(address, tmp_path):
@@ -179,16 +201,43 @@ def test_a_function_from_python(address, tmp_path):
         shards=2,
         out=tmp_path,
         address=address,
-        cases=6,
-        properties=["accuracy"],
-        where="tq<=20 tk<=20 d<=16",
-        dtypes=["fp32"],
-        framework="numpy",
+        **FEW,
     )
     assert result.verdict == "fail"
     assert result.counts.total() == 6
     (failure,) = result.failures
     assert f"{tmp_path}/lambda.pickle" in failure.reproduce
+
+
+def test_the_failures_from_python_are_those_of_the_report(address, kernels, tmp_path):
+    out = tmp_path / "out"
+    # Unshrunk, each shard's case is another.
+    result = attncheck.campaign(
+        f"{kernels}:wrong", shards=2, out=out, address=address, shrink_time=0, **FEW
+    )
+    found = [json.loads(line) for line in lines_of(*out.glob("shard-*"))]
+    assert len({line["failure"]["reproduce"] for line in found if "failure" in line}) > 1
+    (failure,) = result.failures
+    assert failure.reproduce in result.report
+
+
+def test_a_closure_finds_its_modules_in_the_working_dir(address, tmp_path, monkeypatch):
+    import ray  # once `address` has set the environment, which Ray reads as it is imported
+
+    project = tmp_path / "project"
+    project.mkdir()
+    shutil.copy(numpy_kernels.__file__, project / "shipped_kernels.py")
+    monkeypatch.syspath_prepend(project)
+    right = importlib.import_module("shipped_kernels").right
+    ray.init(address=address, runtime_env={"working_dir": str(project)})
+    try:
+        shutil.rmtree(project)  # as on another node, only Ray's copy is there
+        result = attncheck.campaign(
+            lambda q, k, v: right(q, k, v), shards=1, out=tmp_path / "out", **FEW
+        )
+    finally:
+        ray.shutdown()
+    assert (result.verdict, result.counts.total()) == ("pass", 6), result
 
 
 def test_a_shard_gets_a_gpu_and_its_part_of_the_cores():

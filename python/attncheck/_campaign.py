@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import os
 import re
@@ -10,7 +9,6 @@ import subprocess
 import sys
 import zlib
 from collections.abc import Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -83,8 +81,6 @@ def _merge(out: Path) -> tuple[int, str]:
 
 def _conduct(words: Sequence[str], shards: int, out: Path, needs: Needs) -> tuple[int, str]:
     """The exit status and the text of the merged report, which names any shard that is missing."""
-    _require_sense(shards, needs)
-    _claim(out)
     stored = 0
     with contextlib.closing(run_shards(words, shards, needs)) as ended:
         for count, shard in enumerate(ended, 1):
@@ -127,6 +123,9 @@ def campaign(
 
     `address` to `retries` are the flags of `attncheck campaign`; the rest are those of `verify`.
     """
+    declared = as_text(declarations)
+    needs = Needs(address, cpus, gpus, retries, declared.get("device", "auto"))
+    _require_sense(shards, needs)
     folder = Path(out).absolute()  # a task may start in another folder
     _claim(folder)
     name = kernel if isinstance(kernel, str) else _verify.name_of(kernel, folder)
@@ -138,57 +137,38 @@ def campaign(
         "timeout": timeout,
         "shrink-time": shrink_time,
     }
-    declared = as_text(declarations)
-    needs = Needs(address, cpus, gpus, retries, declared.get("device", "auto"))
     words = [*_verify.flag_words(kernel, name, flags, declared), name]
     status, report = _conduct(words, shards, folder, needs)
-    filled = [shard for shard in _folders(folder) if (shard / "results.jsonl").exists()]
-    return _verify.read_result(filled, status, report)
+    return _verify.read_result(folder, status, report)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="attncheck campaign",
-        usage="%(prog)s [KERNEL...] --shards N --out DIR [flags, also those of verify]",
-        description="Run one long verify in shards on a Ray cluster, and merge the results.",
-        allow_abbrev=False,
+def main(
+    shards: str,
+    out: str,
+    address: str,
+    cpus: str,
+    gpus: str,
+    retries: str,
+    device: str,
+    *words: str,
+) -> int:
+    """The command, from flags that the executable has read. One that was not given is empty."""
+    needs = Needs(
+        address or None,
+        int(cpus) if cpus else None,
+        float(gpus) if gpus else None,
+        int(retries or Needs.retries),
+        device,
     )
-    add = parser.add_argument
-    add("--shards", type=int, required=True, metavar="N", help="How many tasks share the cases")
-    add("--out", type=Path, required=True, metavar="DIR", help="For the shards and the reports")
-    add("--address", help="Of the cluster ($RAY_ADDRESS, else the one on this machine)")
-    add("--cpus", "--threads", type=int, metavar="N", help="For each shard (its GPU's part, or 1)")
-    add("--gpus", type=float, metavar="X", help="For each shard (1 where the cluster has any)")
-    add("--retries", type=int, default=Needs.retries, metavar="N", help="Of a lost shard (3)")
-    add("--device", choices=["auto", "cuda", "host"], default="auto")
-    add("--shard", help=argparse.SUPPRESS)
-    return parser
-
-
-def _require_known_flags(words: Sequence[str], own_help: str) -> None:
-    """So that a slip of the hand needs no cluster to be noticed."""
-    verify_help = subprocess.check_output([_executable.find(), "verify", "--help"], text=True)
-    known = set(re.findall(r"--[a-z-]+", own_help + verify_help))
-    for flag in (word.partition("=")[0] for word in words):
-        if flag.startswith("--") and flag not in known:
-            near = "".join(f"; did you mean '{x}'?" for x in get_close_matches(flag, known, 1))
-            raise UsageError(f"unknown flag '{flag}'{near}")
-
-
-def main(arguments: Sequence[str]) -> int:
-    parser = _parser()
-    own, words = parser.parse_known_args(arguments)
-    needs = Needs(own.address, own.cpus, own.gpus, own.retries, own.device)
     try:
-        _require_known_flags(words, parser.format_help())
-        if own.shard:
-            raise UsageError("--shard is for `verify`: a campaign runs all of its --shards")
-        status, report = _conduct([f"--device={own.device}", *words], own.shards, own.out, needs)
+        _require_sense(int(shards), needs)
+        _claim(Path(out))
+        status, report = _conduct(words, int(shards), Path(out), needs)
     except (UsageError, Unavailable) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 3
     except KeyboardInterrupt:
-        print(f"error: interrupted; the shards that had ended are in {own.out}", file=sys.stderr)
+        print(f"error: interrupted; the shards that had ended are in {out}", file=sys.stderr)
         return 3
     print(report)
     return status

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,33 +61,29 @@ class Result:
         return self.report
 
 
-def _entries(folders: Sequence[Path]) -> Iterator[Any]:
-    for folder in folders:
-        with (folder / "results.jsonl").open(encoding="utf-8") as lines:
-            yield from map(json.loads, lines)
+def _failure(line: Any) -> Failure:
+    finding = line["findings"][0]
+    return Failure(
+        property=line["property"],
+        case=line["case"],
+        symptom=finding["symptom"],
+        tensor=finding["tensor"],
+        message=finding["message"],
+        hints=tuple(line["failure"]["hints"]),
+        reproduce=line["failure"]["reproduce"],
+    )
 
 
-def read_result(folders: Sequence[Path], status: int, report: str) -> Result:
-    """Of a run, or of its shards."""
-    counts: Counter[str] = Counter()
-    failures: dict[str, Failure] = {}
-    for entry in _entries(folders):
-        if "failure" not in entry:
-            weak = entry["outcome"] == "pass" and entry.get("weak")
-            counts["weak" if weak else entry["outcome"]] += 1
-            continue
-        finding = entry["findings"][0]
-        failures[entry["failure"]["reproduce"]] = Failure(
-            property=entry["property"],
-            case=entry["case"],
-            symptom=finding["symptom"],
-            tensor=finding["tensor"],
-            message=finding["message"],
-            hints=tuple(entry["failure"]["hints"]),
-            reproduce=entry["failure"]["reproduce"],
-        )
-    verdict = {0: "pass", 1: "fail"}.get(status, "unchecked")
-    return Result(verdict, counts, tuple(failures.values()), report)
+def read_result(folder: Path, status: int, report: str) -> Result:
+    """Of a run or a campaign, as `attncheck report` counts its cases and groups its failures."""
+    words = [_executable.find(), "report", "--format=json", "--", str(folder)]
+    done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace")
+    if not done.stdout:
+        raise Unavailable(done.stderr.strip().removeprefix("error: "))
+    kernels = json.loads(done.stdout)["kernels"]
+    counts = sum((Counter(kernel["counts"]) for kernel in kernels), Counter[str]())
+    failures = tuple(_failure(line) for kernel in kernels for line in kernel["failures"])
+    return Result({0: "pass", 1: "fail"}.get(status, "unchecked"), counts, failures, report)
 
 
 def _serve_here(relay: Channel, function: Callable[..., Any] | None) -> None:
@@ -198,7 +194,7 @@ def _run(
             )
         if status not in (0, 1) and (status != 3 or re.search("^error: ", report, re.M)):
             raise Unavailable(report.removeprefix("error: "))
-        result = read_result([folder], status, report)
+        result = read_result(folder, status, report)
         # The commands that reproduce the failures name the pickle.
         keep = callable(kernel) and name.endswith(".pickle") and bool(result.failures)
         return result
