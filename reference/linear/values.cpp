@@ -17,6 +17,8 @@ struct Regime {
   double least;
   double width;
   double centre;
+
+  [[nodiscard]] double log_gate(double unit) const { return 0 - (least + width * unit); }
 };
 
 // All but two remember across chunks, where most faults are. `mixed` draws from the others.
@@ -35,29 +37,43 @@ class Gates {
 
   [[nodiscard]] const Regime& regime(const Site& s, int64_t head, int64_t channel) const {
     if (!mixed()) return *regime_;
-    const Site own{.seed = s.seed, .stream = stream_of("gates"), .at = {0, 0, head, channel}};
-    return kRegimes[random_word(own) % 8 % 5];
+    return regime_of(random_word(regime_site(s, head, channel)));
   }
 
-  [[nodiscard]] bool wipes(const Site& s) const { return mixed() && random_word(s, 1) % 64 == 0; }
-
-  [[nodiscard]] double log_gate(const Site& s) const {
-    return wipes(s) ? -100 : drawn(regime(s, s.at[2], s.at[3]), s);
+  // Sets the elements of the row at which the state is wiped.
+  void wipe(const Site& s, std::span<double> row, double value) const {
+    if (!mixed()) return;
+    const auto words = random_words(s, row.size(), 1);
+    for (size_t i = 0; i < row.size(); ++i) row[i] = words[i] % 64 == 0 ? value : row[i];
   }
 
-  // 1 − eᵍ, for the gate at the same site. IEEE 754 does not fix the last bit of exp.
-  [[nodiscard]] double forgotten(Site s) const {
+  void log_gates(const Site& s, std::span<double> row) const {
+    unit_row(s, row);
+    if (mixed()) {
+      const auto words = random_words(regime_site(s, s.at[2], 0), row.size());
+      for (size_t i = 0; i < row.size(); ++i) row[i] = regime_of(words[i]).log_gate(row[i]);
+    } else {
+      for (double& x : row) x = regime_->log_gate(x);
+    }
+    wipe(s, row, -100);
+  }
+
+  // 1 − eᵍ, for the gates at the same sites. IEEE 754 does not fix the last bit of exp.
+  void forgotten(Site s, std::span<double> row) const {
     s.stream = stream_of("g");
-    double kept = 1 + log_gate(s) * 0x1p-24;
-    for (int i = 0; i < 24; ++i) kept *= kept;
-    return 1 - kept;
-  }
-
-  static double drawn(const Regime& regime, const Site& s) {
-    return 0 - (regime.least + regime.width * unit(s));
+    log_gates(s, row);
+    for (double& x : row) {
+      double kept = 1 + x * 0x1p-24;
+      for (int i = 0; i < 24; ++i) kept *= kept;
+      x = 1 - kept;
+    }
   }
 
  private:
+  static Site regime_site(const Site& s, int64_t head, int64_t channel) {
+    return {.seed = s.seed, .stream = stream_of("gates"), .at = {0, 0, head, channel}};
+  }
+  static const Regime& regime_of(uint32_t word) { return kRegimes[word % 8 % 5]; }
   [[nodiscard]] bool mixed() const { return regime_ == &kRegimes.back(); }
 
   const Regime* regime_;
@@ -96,25 +112,24 @@ RowMaker removal_rows(const Case& c) {
 
 std::vector<std::string> gate_regimes() { return names_of(kRegimes); }
 
-RowMaker normal_rows(const Case& /*c*/) { return elementwise(normal); }
+RowMaker normal_rows(const Case& /*c*/) { return normal_row; }
 
 RowMaker headless_rows(const Case& c) {
-  const auto value = find_named(patterns(), "input pattern", c.text("inputs")).value;
-  return elementwise([value, channels = c.integer("d")](Site s) {
+  return [pattern = pattern_rows(c), channels = c.integer("d")](Site s, std::span<double> row) {
     std::swap(s.at[2], s.at[3]);
     s.channels = channels;
-    return value(s);
-  });
+    pattern(s, row);
+  };
 }
 
-RowMaker gate_rows(const Case& c) {
-  return elementwise([gates = Gates(c)](const Site& s) { return gates.log_gate(s); });
-}
+RowMaker gate_rows(const Case& c) { return std::bind_front(&Gates::log_gates, Gates(c)); }
 
 RowMaker raw_gate_rows(const Case& c) {
   if (!c.meets({"gate_in_kernel"})) return gate_rows(c);
-  return elementwise(
-      [gates = Gates(c)](const Site& s) { return gates.wipes(s) ? 130 : normal(s); });
+  return [gates = Gates(c)](const Site& site, std::span<double> row) {
+    normal_row(site, row);
+    gates.wipe(site, row, 130);
+  };
 }
 
 RowMaker gate_bias_rows(const Case& c) {
@@ -138,7 +153,7 @@ RowMaker feature_rows(const Case& c) {
 
 RowMaker gla_key_rows(const Case& c) {
   if (!c.meets({"hgrn2"})) return pattern_rows(c);
-  return elementwise([gates = Gates(c)](const Site& s) { return gates.forgotten(s); });
+  return std::bind_front(&Gates::forgotten, Gates(c));
 }
 
 // A gain may shorten a key, but not lengthen it.
@@ -155,8 +170,12 @@ RowMaker beta_rows(const Case& c) {
 
 // A slot takes in about as much as it forgets, so that the scores keep their size.
 RowMaker slot_rows(const Case& c) {
-  return elementwise(
-      [gates = Gates(c)](const Site& s) { return (gates.forgotten(s) + 0.125) * unit(s); });
+  return [gates = Gates(c)](const Site& site, std::span<double> row) {
+    std::vector<double> units(row.size());
+    unit_row(site, units);
+    gates.forgotten(site, row);
+    for (size_t i = 0; i < row.size(); ++i) row[i] = (row[i] + 0.125) * units[i];
+  };
 }
 
 RowMaker rwkv7_a_rows(const Case& c) {
@@ -174,13 +193,13 @@ RowMaker rwkv7_b_rows(const Case& c) {
     const double rate = unit(site);
     site.stream = stream_of("b by channel");
     site.at[1] = 0;
-    for (site.at[3] = 0; site.at[3] < std::ssize(row); ++site.at[3]) {
-      row[site.at[3]] *= rate * (1 + unit(site)) / 2;
-    }
+    std::vector<double> units(row.size());
+    unit_row(site, units);
+    for (size_t i = 0; i < row.size(); ++i) row[i] *= rate * (1 + units[i]) / 2;
   };
 }
 
-RowMaker step_rows(const Case& /*c*/) { return elementwise(unit); }
+RowMaker step_rows(const Case& /*c*/) { return unit_row; }
 
 // One in 128 lies past 20, where kernels leave the softplus out.
 RowMaker raw_step_rows(const Case& c) {
@@ -195,7 +214,7 @@ RowMaker step_bias_rows(const Case& /*c*/) {
 // Steps are 1/2 on average.
 RowMaker rate_rows(const Case& c) {
   return elementwise([gates = Gates(c)](const Site& s) {
-    return 2 * Gates::drawn(gates.regime(s, s.at[0], s.at[1]), s);
+    return 2 * gates.regime(s, s.at[0], s.at[1]).log_gate(unit(s));
   });
 }
 

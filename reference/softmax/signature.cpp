@@ -14,31 +14,38 @@
 namespace attncheck {
 namespace {
 
+using Row = std::span<double>;
+
 // One row in eight sees nothing, and one nothing of its first 70 keys. The rest lose one key in
 // four.
-bool is_hidden(Site site) {
-  const bool by_chance = random_word(site, 1) % 4 == 0;
-  const int64_t key = std::exchange(site.at[3], 0);
+void hide(const Site& site, Row row, double hidden) {
+  const auto chances = random_words(site, row.size(), 1);
   const uint32_t kind = random_word(site, 2) % 8;
-  return by_chance || kind == 0 || (kind == 1 && key < 70);
+  for (size_t key = 0; key < row.size(); ++key) {
+    row[key] = chances[key] % 4 == 0 || kind == 0 || (kind == 1 && key < 70) ? hidden : row[key];
+  }
 }
 
 // Whole blocks of 32 x 32, which a kernel may skip, and single keys in the others.
-bool is_in_hidden_block(Site site) {
-  const bool by_chance = random_word(site, 1) % 8 == 0;
-  site.at[1] /= 32;
-  site.at[3] /= 32;
-  const uint32_t kind = random_word(site, 2) % 4;
-  return kind < 2 || (kind == 2 && by_chance);
+void hide_blocks(const Site& site, Row row, double hidden) {
+  const auto chances = random_words(site, row.size(), 1);
+  Site block = site;
+  block.at[1] /= 32;
+  const auto kinds = random_words(block, row.size() / 32 + 1, 2);
+  for (size_t key = 0; key < row.size(); ++key) {
+    const uint32_t kind = kinds[key / 32] % 4;
+    if (kind < 2 || (kind == 2 && chances[key] % 8 == 0)) row[key] = hidden;
+  }
 }
 
 // Padding at the start or at the end, or single keys.
-bool is_hidden_key(Site site) {
-  const bool by_chance = random_word(site, 1) % 4 == 0;
-  const int64_t key = std::exchange(site.at[3], 0);
+void hide_keys(const Site& site, Row row, double hidden) {
+  const auto chances = random_words(site, row.size(), 1);
   const uint32_t kind = random_word(site, 2) % 3;
-  const int64_t edge = random_word(site, 3) % site.keys;
-  return kind == 0 ? key < edge : kind == 1 ? key > edge : by_chance;
+  const size_t edge = random_word(site, 3) % site.keys;
+  for (size_t key = 0; key < row.size(); ++key) {
+    if (kind == 0 ? key < edge : kind == 1 ? key > edge : chances[key] % 4 == 0) row[key] = hidden;
+  }
 }
 
 RowMaker mask_rows(const Case& c) {
@@ -46,16 +53,18 @@ RowMaker mask_rows(const Case& c) {
   if (kind == "causal") {
     return elementwise([](const Site& s) { return s.at[3] <= s.at[1] + s.keys - s.queries; });
   }
-  const auto hidden = kind == "full"   ? is_hidden
-                      : kind == "keys" ? is_hidden_key
-                                       : is_in_hidden_block;
-  return elementwise([hidden](const Site& s) { return !hidden(s); });
+  const auto hider = kind == "full" ? hide : kind == "keys" ? hide_keys : hide_blocks;
+  return [hider](const Site& site, Row row) {
+    std::ranges::fill(row, 1);
+    hider(site, row, 0);
+  };
 }
 
 RowMaker bias_rows(const Case& c) {
-  return elementwise([hides = c.text("bias_inf") == "yes"](const Site& s) {
-    return hides && is_hidden(s) ? -INFINITY : normal(s);
-  });
+  return [hides = c.text("bias_inf") == "yes"](const Site& site, Row row) {
+    normal_row(site, row);
+    if (hides) hide(site, row, -HUGE_VAL);
+  };
 }
 
 // With n the largest power of 2 among the heads: 2^(-8/n), its square and so on, and for the other
