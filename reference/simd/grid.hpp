@@ -91,6 +91,9 @@ Grid grid_like(const Grid& other, Make make) {
 
 // Starts to bring memory into the second-level cache. Any address will do.
 inline void fetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+inline void fetch(const void* start, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine) fetch(static_cast<const char*>(start) + at);
+}
 
 // Writes x as the elements from j · kLanes on.
 inline void store(double* row, int64_t j, Pack x) { reinterpret_cast<Pack*>(row)[j] = x; }

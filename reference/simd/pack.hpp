@@ -55,14 +55,17 @@ inline Pack sqrt(Pack x) { return Pack{std::sqrt(x[0]), std::sqrt(x[1])}; }
 inline Pack to_pack(Counts x) { return __builtin_convertvector(x, Pack); }
 #endif
 
-// For a normal x, at least √x and at most 2^-12 more. The exact root of 8 lanes takes as long as 40
-// products.
-inline Pack rough_sqrt(Pack x) {
+// The lower half of each lane.
+inline Counts to_counts(Bits x) { return __builtin_convertvector(x, Counts); }
+
+// For a normal x, at least factor · √x and at most 2^-12 more. The exact root of 8 lanes takes as
+// long as 40 products.
+inline Pack rough_sqrt(Pack x, double factor = 1) {
 #ifdef __AVX512F__
-  return (1 + 0x1.1p-14) * x *
+  return (1 + 0x1.1p-14) * factor * x *
          _mm512_maskz_rsqrt14_pd(0xff, min(max(x, splat(DBL_MIN)), splat(DBL_MAX)));
 #else
-  return sqrt(x);
+  return factor * sqrt(x);
 #endif
 }
 
@@ -92,6 +95,9 @@ inline double max_of(Pack x) {
   return most;
 }
 
+inline constexpr double kLn2High = 0x1.62e42fefp-1;  // short, so that n times it is exact
+inline constexpr double kLn2Low = 0x1.473de6af278edp-34;
+
 // exp(x) = power · (1 + rest), for |x| < 700.
 struct Exponential {
   Pack power;
@@ -101,8 +107,6 @@ struct Exponential {
 inline Exponential split_exp(Pack x) {
   // Adding it leaves n = round(x / ln 2), plus the exponent's bias, in the lowest bits.
   constexpr double kShift = 0x1.8p52 + 1023;
-  constexpr double kLn2High = 0x1.62e42fefp-1;  // short, so that n times it is exact
-  constexpr double kLn2Low = 0x1.473de6af278edp-34;
   const Pack shifted = x * std::numbers::log2e + kShift;
   const Pack n = shifted - kShift;
   const Pack r = x - n * kLn2High - n * kLn2Low;
@@ -117,8 +121,28 @@ inline Exponential split_exp(Pack x) {
 
 // For |x| < 700.
 inline Pack exp(Pack x) {
+#ifdef __AVX512F__
+  // x = n ln 2 + r, with n in sixteenths. Two registers hold 2^(0/16) to 2^(15/16).
+  constexpr double kShift = 0x1.8p48;  // leaves 16 n in the lowest bits
+  constexpr Pack kLow{0x1.0000000000000p+0, 0x1.0b5586cf9890fp+0, 0x1.172b83c7d517bp+0,
+                      0x1.2387a6e756238p+0, 0x1.306fe0a31b715p+0, 0x1.3dea64c123422p+0,
+                      0x1.4bfdad5362a27p+0, 0x1.5ab07dd485429p+0};
+  constexpr Pack kHigh{0x1.6a09e667f3bcdp+0, 0x1.7a11473eb0187p+0, 0x1.8ace5422aa0dbp+0,
+                       0x1.9c49182a3f090p+0, 0x1.ae89f995ad3adp+0, 0x1.c199bdd85529cp+0,
+                       0x1.d5818dcfba487p+0, 0x1.ea4afa2a490dap+0};
+  const Pack shifted = x * std::numbers::log2e + kShift;
+  const Pack n = shifted - kShift;
+  const Pack r = x - n * kLn2High - n * kLn2Low;
+  const Pack root = _mm512_permutex2var_pd(kLow, __m512i(shifted), kHigh);
+  // With |r| ≤ ln 2 / 32, the first term left out is below 2^-59.
+  const Pack r2 = r * r;
+  const Pack even = 0.5 + r2 * (1.0 / 24 + r2 * (1.0 / 720));
+  const Pack odd = 1.0 / 6 + r2 * (1.0 / 120 + r2 * (1.0 / 5040));
+  return _mm512_maskz_scalef_pd(0xff, root + root * (r + r2 * (even + r * odd)), n);
+#else
   const auto [power, rest] = split_exp(x);
   return power + power * rest;
+#endif
 }
 
 inline Pack tanh(Pack x) {

@@ -51,6 +51,12 @@ struct Block {
 inline constexpr int64_t kBlockRows = 256;
 std::vector<Block> blocks_of(const Columns& columns);
 
+// Memory that is wanted next. It is fetched bit by bit while the arithmetic runs.
+struct Ahead {
+  const char* at = nullptr;
+  int64_t bytes = 0;
+};
+
 // sum += x · form(b) over one block, for the first `lines` lines.
 void add_product(Grid& sum, const Grid& x, int64_t lines, const Grid& b, const Block& block,
                  Range channels, Form form);
@@ -62,8 +68,9 @@ inline constexpr int64_t kChunk = 64;
 
 // The product x · b, and what became of its running sums on the way.
 struct Trace {
-  Trace(int64_t lines, int64_t width);
-  void add(const Grid& x, const Grid& b, const Block& block);
+  // Unless it `follows` them, there is only the total.
+  Trace(int64_t lines, int64_t width, bool follows);
+  void add(const Grid& x, const Grid& b, const Block& block, Ahead first, Ahead second);
 
   Grid total;
   Grid highest;

@@ -67,29 +67,30 @@ class Backward {
   [[gnu::flatten]] Weights recompute_weights(int64_t i, Queries queries) {
     const ExponentError exponent_error(slice_.numerics);
     const DotLine s = tile_.s[i];
-    const Line p = p_.line();
     const Pack* dp = tile_.dp.lines.value[i];
-    p.fill(tile_.packs(), slice_.numerics.bounds, [&](int64_t j) {
+    const Rounded p = p_.round([&](int64_t j) {
       fetch(dp + j);
       return recomputed_weight(s[j], queries[j], exponent_error, queries.some_wide);
     });
-    return {p_.round(), queries, !std::isinf(slice_.fixed_shift)};
+    return {p, queries, !std::isinf(slice_.fixed_shift)};
   }
 
   [[gnu::flatten]] void add_line(int64_t i, Weights p) {
     const DotLine dp = tile_.dp[i];
-    const Line unrounded = ds_.line();
     const Pack* next_scores = tile_.s.lines.value[i + 1];
     const double scale = slice_.scale;
     const bool along_query = tile_.along_query;
-    unrounded.fill(tile_.packs(), slice_.numerics.bounds, [&](int64_t j) {
+    const auto gradient = [&](int64_t j) {
       fetch(next_scores + j);
       return score_gradient(p[j], dp[j], p.queries[j].delta, scale, along_query);
-    });
-    if (slice_.softcap > 0) apply_slope(tile_.slope[i], p, unrounded);
+    };
+    if (slice_.softcap > 0) {
+      ds_.line().fill(tile_.packs(), slice_.numerics.bounds, gradient);
+      apply_slope(tile_.slope[i], p, ds_.line());
+    }
+    const Rounded ds = slice_.softcap > 0 ? ds_.round() : ds_.round(gradient);
     if (scale == 0 || slice_.softcap > 0) measure_unscaled(p, dp);
 
-    const Rounded ds = ds_.round();
     const Copies of_s(tile_.s.copies);
     const Copies of_dp(tile_.dp.copies);
     const bool keeps = bool(kept_.ties);

@@ -15,6 +15,8 @@ namespace {
 constexpr int64_t kWaveElements = int64_t{1} << 24;
 // A slice with fewer pairs is not worth sharing, as long as there are slices for all threads.
 constexpr int64_t kFewPairs = int64_t{1} << 19;
+// With fewer queries or keys, laying the inputs out for the matrix unit costs more than it saves.
+constexpr int64_t kLeastForAmx = 64;
 
 // Tiles hold up to 800,000 pairs, so that memory stays linear in the length.
 int64_t tile_lines(int64_t length) { return std::clamp<int64_t>(800'000 / (length + 1), 8, 64); }
@@ -24,18 +26,15 @@ bool makes_scores(const std::string& name) { return name == "q" || name == "k"; 
 struct Part {
   Place place;
   Slice slice;
+  size_t after = 0;  // the jobs that its next ones wait for
 };
 
-struct Task {
-  Part* part;
-  Range lines;
-};
-
-void add_tasks(std::vector<Task>& tasks, Part& part, Range lines, int64_t length) {
+// Calls visit(lines) for each tile of these lines.
+template <class Visit>
+void each_tile(int64_t lines, int64_t length, Visit visit) {
   const int64_t step = tile_lines(length);
-  for (int64_t first = lines.begin; first < lines.end; first += step) {
-    tasks.push_back({&part, {first, std::min(first + step, lines.end)}});
-  }
+  for (int64_t first = 0; first < lines; first += step)
+    visit(Range{first, std::min(first + step, lines)});
 }
 
 class Evaluation {
@@ -73,16 +72,24 @@ class Evaluation {
 
  private:
   // Room for a factor. Were each thread to allocate its own, malloc would keep a copy for each.
-  [[nodiscard]] Factor reserve(const std::string& name, int64_t rows) const {
+  [[nodiscard]] Factor reserve(const std::string& name, int64_t rows, bool amx) const {
     if (!formats_.contains(name)) return {};
     const int64_t width = inputs_.at(name).shape[3];
     Factor factor{.value = Grid(rows, width)};
+    const bool unit_vectors = makes_scores(name) && settings_.unit_width > 0;
+    if (amx && !unit_vectors && formats_.at(name).digits <= kFp16.digits) {
+      factor.digits = Digits(rows, width);
+    }
     // The gradient of a unit vector takes its sums apart again, and needs all their digits.
-    const bool rough =
-        !makes_scores(name) || (formats_.contains("do") && settings_.unit_width == 0);
+    const bool rough = !unit_vectors && (!makes_scores(name) || formats_.contains("do"));
     if (!numerics_.bounds || !rough) return factor;
-    factor.rough[Form::size] = FloatGrid(rows, width);
-    factor.rough[Form::squared_size] = FloatGrid(rows, width);
+    for (const Form::Kind kind : {Form::size, Form::squared_size}) {
+      if (amx) {
+        factor.coarse[kind] = CoarseFactor(rows, width);
+      } else {
+        factor.rough[kind] = FloatGrid(rows, width);
+      }
+    }
     if (name == "k") factor.rough[Form::value] = FloatGrid(rows, width);
     return factor;
   }
@@ -102,6 +109,7 @@ class Evaluation {
     describe(factor, scale == 1 ? formats_.at(name) : kFp32, numerics_, scores,
              scores ? settings_.operand_variance : 0);
     fill_rough_forms(factor);
+    if (factor.digits) factor.digits.fill(rows);
     if (scores) factor.lengths = length_errors(factor, settings_.unit_width, numerics_);
   }
 
@@ -119,11 +127,15 @@ class Evaluation {
     }
     const int64_t per_head = std::ssize(place.tokens);
     const int64_t keys = pairs_.keys[place.b];
+    const bool pays = std::min(per_head, keys) >= kLeastForAmx && has_matrix_unit();
+    const bool amx = numerics_.amx == Numerics::Amx::where_it_pays
+                         ? pays
+                         : numerics_.amx == Numerics::Amx::always;
     return {std::move(place),
-            {.q = reserve("q", group_ * per_head),
-             .k = reserve("k", keys),
-             .v = reserve("v", keys),
-             .d_o = reserve("do", group_ * per_head),
+            {.q = reserve("q", group_ * per_head, amx),
+             .k = reserve("k", keys, amx),
+             .v = reserve("v", keys, amx),
+             .d_o = reserve("do", group_ * per_head, amx),
              .per_head = per_head,
              .scale = settings_.scale,
              .softcap = settings_.softcap,
@@ -139,7 +151,7 @@ class Evaluation {
   static constexpr int64_t kSteps = 4;  // of `prepare`, which may run side by side
 
   void prepare(Part& part, int64_t step) {
-    auto& [place, slice] = part;
+    auto& [place, slice, after] = part;
     if (step == 0) fill(slice.q, "q", place, true);
     if (step == 1) fill(slice.d_o, "do", place, true);
     if (step == 2) fill(slice.k, "k", place, false, settings_.k_scale);
@@ -154,37 +166,29 @@ class Evaluation {
     results_.guess_output(slice, place);
   }
 
-  void along_queries(std::vector<Part>& parts, int threads) {
-    const auto run = [&](Part& part, Range rows) {
-      results_.add(query_tile(part.slice, rows), part.place, rows);
-    };
-    std::vector<Task> tasks;
-    for (Part& part : parts) {
-      const int64_t count = part.slice.per_head;
-      for (int64_t head = 0; head < (results_.shares_bias() ? 1 : group_); ++head) {
-        add_tasks(tasks, part, {head * count, (head + 1) * count}, part.slice.k.value.rows());
-      }
-      if (!results_.shares_bias()) continue;
-      // Rows that add to one row of dbias must do so in a fixed order.
-      parallel_for(std::ssize(tasks), threads, [&](int64_t i) {
-        for (int64_t start = 0; start < group_ * count; start += count) {
-          run(part, {start + tasks[i].lines.begin, start + tasks[i].lines.end});
-        }
+  void along_queries(Part& part, std::vector<OrderedJob>& jobs, size_t after) {
+    const int64_t count = part.slice.per_head;
+    // Rows that add to one row of dbias must do so in a fixed order.
+    const int64_t together = results_.shares_bias() ? group_ : 1;
+    for (int64_t head = 0; head < group_; head += together) {
+      each_tile(count, part.slice.k.value.rows(), [&](Range tokens) {
+        const auto job = [=, this, &part] {
+          for (int64_t h = head; h < head + together; ++h) {
+            const Range rows{h * count + tokens.begin, h * count + tokens.end};
+            results_.add(query_tile(part.slice, rows), part.place, rows);
+          }
+        };
+        jobs.push_back({after, job});
       });
-      tasks.clear();
     }
-    parallel_for(std::ssize(tasks), threads,
-                 [&](int64_t i) { run(*tasks[i].part, tasks[i].lines); });
   }
 
-  void along_keys(std::vector<Part>& parts, int threads) {
-    std::vector<Task> tasks;
-    for (Part& part : parts) {
-      add_tasks(tasks, part, {0, part.slice.k.value.rows()}, part.place.queries());
-    }
-    parallel_for(std::ssize(tasks), threads, [&](int64_t i) {
-      const auto& [part, keys] = tasks[i];
-      results_.add(key_tile(part->slice, keys), part->place, keys);
+  void along_keys(Part& part, std::vector<OrderedJob>& jobs) {
+    each_tile(part.slice.k.value.rows(), part.place.queries(), [&](Range keys) {
+      const auto job = [=, this, &part] {
+        results_.add(key_tile(part.slice, keys), part.place, keys);
+      };
+      jobs.push_back({part.after, job});
     });
   }
 
@@ -194,10 +198,21 @@ class Evaluation {
       Part part = outline(i);
       if (part.slice.per_head > 0) parts.push_back(std::move(part));
     }
-    parallel_for(kSteps * std::ssize(parts), threads,
-                 [&](int64_t i) { prepare(parts[i / kSteps], i % kSteps); });
-    along_queries(parts, threads);
-    if (formats_.contains("dk") || formats_.contains("dv")) along_keys(parts, threads);
+    std::vector<OrderedJob> jobs;
+    for (Part& part : parts) {
+      for (int64_t step = 0; step < kSteps; ++step) {
+        jobs.push_back({0, [this, &part, step] { prepare(part, step); }});
+      }
+      part.after = jobs.size();
+    }
+    for (Part& part : parts) {
+      along_queries(part, jobs, results_.shares_bias() ? jobs.size() : part.after);
+      part.after = jobs.size();
+    }
+    if (formats_.contains("dk") || formats_.contains("dv")) {
+      for (Part& part : parts) along_keys(part, jobs);
+    }
+    run_in_order(jobs, threads);
   }
 
   const Arrays& inputs_;

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "reference/profile.hpp"
-#include "reference/simd/products.hpp"
+#include "reference/simd/coarse.hpp"
+#include "reference/simd/digits.hpp"
 
 namespace attncheck::softmax {
 
@@ -30,8 +31,11 @@ struct Factor {
   bool has_zeros = false;
   bool overflows = false;
   Lengths lengths;
-  // For each Form::Kind, in fp32 and times `rough_scale`, where a RoughProduct can use that.
+  Digits digits;  // where the matrix unit forms its dot products
+  // For each Form::Kind, times `rough_scale`: in fp32 or in bf16, where a RoughProduct can use
+  // that.
   std::array<FloatGrid, 3> rough;
+  std::array<CoarseFactor, 3> coarse;
   double rough_scale = 0;
 
   [[nodiscard]] Range channels() const { return {0, value.columns()}; }

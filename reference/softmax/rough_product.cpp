@@ -18,12 +18,14 @@ bool is_moderate(double x) { return x > 0x1p-300 && x < 0x1p300; }
 void fill_rough_forms(Factor& factor) {
   if (!is_moderate(factor.largest) || factor.smallest < 2 * kLeastSize * factor.largest) {
     factor.rough = {};
+    factor.coarse = {};
     return;
   }
   factor.rough_scale = 0.5 / binade_of(factor.largest);
   const int64_t packs = factor.value.packs();
   for (const Form::Kind kind : {Form::value, Form::size, Form::squared_size}) {
     const Form form{.kind = kind, .floor = factor.floor, .scale = factor.rough_scale};
+    if (factor.coarse[kind]) factor.coarse[kind].fill(factor.value, form);
     FloatGrid& rough = factor.rough[kind];
     for (int64_t i = 0; i < rough.rows(); ++i) {
       const Pack* from = factor.value[i];
@@ -36,22 +38,32 @@ void fill_rough_forms(Factor& factor) {
 
 RoughProduct::RoughProduct(int64_t lines, const Factor& b, const Columns& columns, Form::Kind kind)
     : b_(b),
+      lines_(lines),
+      length_(columns.size()),
       packs_(packs_for(columns.size())),
       form_(b.form(kind)),
-      narrow_(lines, columns.size()),
-      narrow_sums_(FloatGrid::zeros(lines, b.value.columns())) {
+      narrow_sums_(
+          FloatGrid::zeros(sides_for(lines) * kSide, sides_for(b.value.columns()) * kSide)) {
   places_.reserve(lines);
+  if (b.rough[kind]) fine_ = FloatGrid(lines, length_);
+  if (b.coarse[kind]) coarse_ = CoarseLines(lines, length_);
+}
+
+RoughProduct::Destination RoughProduct::next_line() const {
+  if (fine_) return {reinterpret_cast<const char*>(fine_.row(narrow_lines_)), kPackBytes / 2};
+  return {reinterpret_cast<const char*>(coarse_.row(narrow_lines_)),
+          b_.coarse[form_.kind] ? kPackBytes / 4 : 0};
 }
 
 double RoughProduct::scale_for(double total) const {
-  if (!b_.rough[form_.kind]) return 0;
+  if (!b_.rough[form_.kind] && !b_.coarse[form_.kind]) return 0;
   return total == 0 ? 1 : is_moderate(total) ? kTotal / binade_of(total) : 0;
 }
 
 Pack* RoughProduct::add_wide_line() {
   if (!wide_) {
-    wide_ = Grid(narrow_.rows(), narrow_.columns());
-    wide_sums_ = Grid::zeros(narrow_.rows(), b_.value.columns());
+    wide_ = Grid(lines_, length_);
+    wide_sums_ = Grid::zeros(lines_, b_.value.columns());
   }
   places_.push_back({wide_lines_, 0});
   return wide_[wide_lines_++];
@@ -59,14 +71,18 @@ Pack* RoughProduct::add_wide_line() {
 
 void RoughProduct::add(const Block& block) {
   ++blocks_;
-  add_product(narrow_sums_, narrow_, narrow_lines_, b_.rough[form_.kind], block);
+  if (const CoarseFactor& coarse = b_.coarse[form_.kind]) {
+    coarse.add_product(narrow_sums_, coarse_, narrow_lines_, block);
+  } else {
+    add_product(narrow_sums_, fine_, narrow_lines_, b_.rough[form_.kind], block);
+  }
   add_product(wide_sums_, wide_, wide_lines_, b_.value, block, b_.channels(), form_);
 }
 
 Grid RoughProduct::result() const {
-  Grid sums(narrow_.rows(), b_.value.columns());
+  Grid sums(lines_, b_.value.columns());
   // A sum of sizes is raised by the most that fp32 can have taken from it.
-  const double raised = 1 + kU * double(std::min(narrow_.columns(), kBlockRows) + blocks_ + 4);
+  const double raised = 1 + kU * double(std::min(length_, kBlockRows) + blocks_ + 4);
   const double b_scale = form_.kind == Form::squared_size ? square(b_.rough_scale) : b_.rough_scale;
   const int64_t width = sums.packs() * kLanes;
   for (int64_t i = 0; i < sums.rows(); ++i) {

@@ -1,11 +1,12 @@
-// A product that only a bound needs, and for which fp32 is therefore precise enough.
+// A product that only a bound needs, and for which fp32, or bf16 that is rounded up, is therefore
+// precise enough.
 #pragma once
 
 #include "reference/softmax/factor.hpp"
 
 namespace attncheck::softmax {
 
-// Fills the forms in fp32 that a factor has room for, or drops them if its range is too wide.
+// Fills the rough forms that a factor has room for, or drops them if its range is too wide.
 void fill_rough_forms(Factor& factor);
 
 // weights · form(b[columns]). A line is scaled into fp32's range where no term that matters can
@@ -19,24 +20,33 @@ class RoughProduct {
   void add_line(double total, Weight weight) {
     const int64_t packs = packs_;
     const double scale = scale_for(total);
-    if (scale > 0) {
-      float* row = narrow_.row(narrow_lines_);
-      Pack lost{};
-      for (int64_t j = 0; j < packs; ++j) {
-        const Pack x = weight(j);
-        const auto tiny = abs(scale * x) < kLeastWeight;
-        store(row, j, tiny ? 0 : scale * x);
-        lost = from_bits(bits_of(lost) | bits_of(tiny ? x : 0));
+    // Unless the factor has zeros, the line's other weights outweigh what is lost in every sum.
+    if (scale > 0 && (!b_.has_zeros || scale * least_of(weight) >= kLeastWeight)) {
+      if (b_.coarse[form_.kind]) {
+        Bf16* row = coarse_.row(narrow_lines_);
+        const RoundUp round(scale);
+        for (int64_t j = 0; j < packs; ++j) store(row, j, round(weight(j)));
+      } else {
+        float* row = fine_.row(narrow_lines_);
+        for (int64_t j = 0; j < packs; ++j) {
+          const Pack x = scale * weight(j);
+          store(row, j, abs(x) < kLeastWeight ? 0 : x);
+        }
       }
-      // Unless the factor has zeros, the line's other weights outweigh what is lost in every sum.
-      if (!b_.has_zeros || all_zero(lost)) return places_.push_back({narrow_lines_++, scale});
+      return places_.push_back({narrow_lines_++, scale});
     }
     Pack* row = add_wide_line();
     for (int64_t j = 0; j < packs; ++j) row[j] = weight(j);
   }
 
   // Where the next line is likely to go.
-  [[nodiscard]] const float* next_line() const { return narrow_.row(narrow_lines_); }
+  struct Destination {
+    const char* start;
+    int64_t pack_bytes;
+
+    void fetch(int64_t j) const { simd::fetch(start + j * pack_bytes); }
+  };
+  [[nodiscard]] Destination next_line() const;
 
   // Once every line is set, for each block in turn.
   void add(const Block& block);
@@ -51,17 +61,29 @@ class RoughProduct {
     double scale;  // 0: in fp64
   };
 
+  // The least size that is not 0.
+  template <class Weight>
+  [[nodiscard]] double least_of(Weight weight) const {
+    Pack least = splat(kInfinity);
+    for (int64_t j = 0; j < packs_; ++j)
+      least = weight(j) != 0 ? min(least, abs(weight(j))) : least;
+    return -max_of(-least);
+  }
+
   [[nodiscard]] double scale_for(double total) const;
   Pack* add_wide_line();
 
   const Factor& b_;
+  int64_t lines_;
+  int64_t length_;
   int64_t packs_;
   Form form_;
   std::vector<Place> places_;
   int64_t narrow_lines_ = 0;
   int64_t wide_lines_ = 0;
   int64_t blocks_ = 0;
-  FloatGrid narrow_;
+  FloatGrid fine_;      // the narrow lines in fp32,
+  CoarseLines coarse_;  // or in bf16
   FloatGrid narrow_sums_;
   Grid wide_;
   Grid wide_sums_;

@@ -87,11 +87,12 @@ Sums Summation::sum(Partials partials, RoughProduct* also) {
   const int64_t width = b_.value.columns();
   const bool by_range =
       numerics_.partials && partials == Partials::each_range && columns_.ranges.size() > 1;
-  Trace trace(count, width);
+  Trace trace(count, width, numerics_.bounds);
   Grid before = by_range ? Grid::zeros(count, width) : Grid();  // the range that is being summed
   Grid range_energy = by_range ? Grid::zeros(count, width) : Grid();
   for (const Block& block : blocks_of(columns_)) {
-    trace.add(x_, b_.value, block);
+    trace.add(x_, b_.value, block, b_.coarse[Form::squared_size].memory(block),
+              b_.coarse[Form::size].memory(block));
     if (variance_) variance_->add(block);
     if (bias_) bias_->add(block);
     if (also != nullptr) also->add(block);

@@ -38,12 +38,12 @@ class Summation {
       line.fill(packs, false, [&](int64_t j) { return term(j).x; });
       return lines_.push_back({});
     }
-    const float* variances = variance_->next_line();
-    const float* biases = bias_->next_line();
+    const auto variances = variance_->next_line();
+    const auto biases = bias_->next_line();
     Tally tally{};
     for (int64_t j = 0; j < packs; ++j) {
-      fetch(variances + j * kLanes);
-      fetch(biases + j * kLanes);
+      variances.fetch(j);
+      biases.fetch(j);
       const auto [x, own_ties] = term(j);
       // (Σ of n errors that are alike)² ≤ n Σ error².
       const Pack ties = max(own_ties, copies[j]);
