@@ -1,4 +1,4 @@
-// The backward kernel of the recurrence.
+// The backward kernels of the recurrence.
 //
 // With S the state before a token, S' the one after, G the gradient of S', r = S^T a and dr = G^T
 // b:
@@ -6,8 +6,9 @@
 //   dq = S' do    dk = G v    dv = G^T k    da = S dr    db = G r    d log D = D * G * S
 //
 // and D * G + a dr^T goes on to the token before. A decay may be 0, so no step can be undone: each
-// stretch's states are recomputed from its checkpoint. A block takes a head's tiles in turn, which
-// fixes the order of the sums over columns.
+// stretch's states are recomputed from its checkpoint. G needs no S, so a first kernel carries it
+// alone through the sequence, and the second can take shares of the stretches side by side. There a
+// block takes a head's tiles in turn, which fixes the order of the sums over columns.
 #pragma once
 
 #include "kernels/recurrent/scan.hpp"
@@ -35,7 +36,12 @@ struct Tiles {
 // G += q do^T
 ATTNCHECK_DEVICE void add_output_gradient(const Scan& s, int64_t token, float d_o, Strip* top) {
   const Strip* q = s.q[token].strips;
-  for (int i = 0; i < s.k.strips; ++i) add_product(top[i * s.pitch], q[i], spread(d_o));
+  each_strip(
+      s, [&](int i) { return Operands{top[i * s.pitch], q[i]}; },
+      [&](int i, Operands at) {
+        add_product(at.own, at.x, spread(d_o));
+        top[i * s.pitch] = at.own;
+      });
 }
 
 ATTNCHECK_DEVICE void sum_column(const Scan& s, int64_t token, int column, const Tiles& tiles) {
@@ -63,6 +69,7 @@ ATTNCHECK_DEVICE void sum_rows(const Scan& s, int64_t token, int64_t tile, int i
   const Strip* seen = s.reads_old ? before : tiles.after + i * s.pitch;
   const Strip* gradient = tiles.gradient + i * s.pitch;
   const int columns = count_below(s.values, tile * s.width, s.width);
+#pragma unroll 4
   for (int j = 0; j < columns; ++j) {
     const Scalars column = tiles.scalars[j];
     add_product(dq, seen[j], spread(column.d_o));
@@ -80,29 +87,70 @@ ATTNCHECK_DEVICE void sum_rows(const Scan& s, int64_t token, int64_t tile, int i
   s.db[token].strips[i] = db;
 }
 
-// Turns a column of G into the gradient of the state before the token.
-ATTNCHECK_DEVICE void retreat(const Scan& s, int64_t token, int column, const Tiles& tiles,
-                              Strip* drate) {
+// The gradients of a column's step and of its rates.
+ATTNCHECK_DEVICE void sum_step(const Scan& s, int64_t token, int column, const Tiles& tiles,
+                               Strip* drate) {
   const Decay decay = Decay::of(s, token, column);
-  const Scalars mine = tiles.scalars[thread_index()];
   const Strip* before = tiles.before + thread_index();
-  const Strip* a = s.a[token].strips;
-  Strip* gradient = tiles.gradient + thread_index();
+  const Strip* gradient = tiles.gradient + thread_index();
   Strip dstep{};
   for (int i = 0; i < s.k.strips; ++i) {
-    Strip earlier = product(gradient[i * s.pitch], decay.at(s, i));
+    const Strip earlier = product(gradient[i * s.pitch], decay.at(s, i));
     if (s.rate.present()) {
       const Strip dlog = product(earlier, before[i * s.pitch]);
       add_product(dstep, dlog, rates(s, column, i));
       add_product(drate[i], dlog, spread(decay.step));
-    } else if (s.steps) {
+    } else {
       add_product(dstep, earlier, before[i * s.pitch]);
     }
-    if (s.low_rank) add_product(earlier, a[i], spread(mine.dr));
-    gradient[i * s.pitch] = earlier;
   }
-  if (s.steps) s.dstep[token][column] = dstep.sum();
-  if (s.reads_old) add_output_gradient(s, token, mine.d_o, gradient);
+  s.dstep[token][column] = dstep.sum();
+}
+
+// Turns a column of G into the gradient of the state before the token.
+ATTNCHECK_DEVICE void retreat(const Scan& s, int64_t token, int column, const Scalars& mine,
+                              Strip* top) {
+  const Decay decay = Decay::of(s, token, column);
+  const Strip* a = (s.low_rank ? s.a : s.q)[token].strips;
+  each_strip(
+      s,
+      [&](int i) {
+        return Operands{.own = top[i * s.pitch], .decay = decay.at(s, i), .low_rank = a[i]};
+      },
+      [&](int i, const Operands& at) {
+        Strip earlier = product(at.own, at.decay);
+        if (s.low_rank) add_product(earlier, at.low_rank, spread(mine.dr));
+        top[i * s.pitch] = earlier;
+      });
+  if (s.reads_old) add_output_gradient(s, token, mine.d_o, top);
+}
+
+// A column of G at the end of one block's share.
+ATTNCHECK_DEVICE void load_gradient(const Scan& s, const Column& column, int64_t member,
+                                    Strip* top) {
+  if (member == s.crew - 1) {
+    column.load(s, s.final_state.gradient, top);
+  } else if (column.index < s.values) {
+    copy_column(s, column.handover(s, member) + thread_index(), top);
+  }
+}
+
+static ATTNCHECK_KERNEL void carry_kernel(const Scan s) {
+  const Column column = Column::of(s, block_index().x / s.tiles, block_index().x % s.tiles);
+  if (column.index >= s.values) return;
+  Strip* top = &shared_memory<Strip>() + thread_index();
+  load_gradient(s, column, s.crew - 1, top);
+  int64_t t = column.length - 1;
+  for (int64_t member = s.crew - 1; member > 0; --member) {
+    for (; t >= member * s.share * s.interval; --t) {
+      const int64_t token = column.token(s, t);
+      Scalars mine{.d_o = s.d_o[token][column.index]};
+      if (!s.reads_old) add_output_gradient(s, token, mine.d_o, top);
+      if (s.low_rank) mine.dr = read(s, top, s.b[token]);
+      retreat(s, token, column.index, mine, top);
+    }
+    copy_column(s, top, column.handover(s, member - 1) + thread_index());
+  }
 }
 
 // Takes `gradient` from the end of a stretch to its start. Every thread of the block must call it.
@@ -132,20 +180,26 @@ ATTNCHECK_DEVICE void reverse_stretch(const Scan& s, const Column& column, int64
       sum_rows(s, token, column.tile, i, tiles);
     }
     block_barrier();  // All columns are read.
-    if (owns) retreat(s, token, column.index, tiles, drate);
+    if (!owns) continue;
+    if (s.steps) sum_step(s, token, column.index, tiles, drate);
+    retreat(s, token, column.index, tiles.scalars[thread_index()], gradient + thread_index());
   }
 }
 
 static ATTNCHECK_KERNEL void adjoint_kernel(const Scan s) {
   Strip* gradient = &shared_memory<Strip>();
+  const int64_t member = block_index().x % s.crew;
   for (int64_t tile = 0; tile < s.tiles; ++tile) {
-    const Column column = Column::of(s, block_index().x, tile);
-    const Vector drate = s.drate[column.sequence * s.values + smaller(column.index, s.values)];
+    const Column column = Column::of(s, block_index().x / s.crew, tile);
+    const int64_t owner = column.sequence * s.crew + member;
+    const Vector drate = s.drate[owner * s.values + smaller(column.index, s.values)];
     if (column.index < s.values) drate.set([](int) { return 0.0F; });
-    column.load(s, s.final_state.gradient, gradient + thread_index());
-    for (int64_t stretch = ceil_div(column.length, s.interval) - 1; stretch >= 0; --stretch) {
+    load_gradient(s, column, member, gradient + thread_index());
+    const int64_t end = smaller((member + 1) * s.share, ceil_div(column.length, s.interval));
+    for (int64_t stretch = end - 1; stretch >= member * s.share; --stretch) {
       reverse_stretch(s, column, stretch, gradient, drate.strips);
     }
+    if (member > 0) continue;
     column.store(s, s.initial_state.gradient, gradient + thread_index());
   }
 }

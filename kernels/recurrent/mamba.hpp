@@ -72,7 +72,7 @@ struct SelectiveScan : Gated {
     op.find_states(call, "initial_state", "final_state",
                    {0, 3, 2, 1});  // [b, d, n] as [b, 1, n, d]
     s.rate = op.rate;
-    s.drate = take_vectors(arena, s.sequences.count * s.values, s.dk.size);
+    s.drate = take_vectors(arena, s.sequences.count * s.crew * s.values, s.dk.size);
     op.dskip = take_terms(arena, s, op.skip);
     return op;
   }
@@ -125,8 +125,9 @@ struct SelectiveScan : Gated {
     Gated::reduce(queue);
     sum_tokens(queue, scan.sequences, dskip, skip.gradient);
     sum_tokens(queue, scan.sequences, scan.dstep, bias.gradient);
-    // The scan has summed over each sequence's tokens.
-    sum_tokens(queue, {.batches = scan.sequences.count, .tokens = 1}, scan.drate, rate.gradient);
+    // Each block of the scan has summed over its own tokens.
+    sum_tokens(queue, {.batches = scan.sequences.count, .tokens = scan.crew}, scan.drate,
+               rate.gradient);
   }
 };
 

@@ -13,6 +13,7 @@ namespace linear::recurrent {
 
 inline constexpr int kMaxKeys = 576;  // A warp's columns must fit in shared memory.
 inline constexpr int kMaxWidth = 256;
+inline constexpr int kAhead = 4;  // strips whose loads are under way together
 
 // D[i][j] is decay[i]; or, with `steps`, exp(step[j]); or, with a rate too, exp(step[j]
 // rate[j][i]).
@@ -33,7 +34,7 @@ struct Scan : Shape {
   Vectors v, step, o;                   // along the values
   Vectors dq, dk, dg, da, db;           // dg is the gradient of log(decay)
   Vectors dv, dstep, d_o;
-  Vectors drate;  // one for each value of each sequence
+  Vectors drate;  // [sequence, crew, value]
 
   int width;  // columns in a tile
   int pitch;  // between a column's strips; odd, so that a warp may walk either way without
@@ -43,8 +44,11 @@ struct Scan : Shape {
   // For the backward pass. A stretch is `interval` tokens, about the square root of the longest.
   int64_t interval;
   int64_t stretches;
+  int64_t crew;        // the blocks that share out a head's stretches
+  int64_t share;       // the neighbouring stretches that each of them takes
   Strip* checkpoints;  // [sequence, head, tile, stretch]: the state before it; or NULL
-  Strip* history;      // [sequence, head, interval]: the states within one stretch
+  Strip* handovers;    // [sequence, head, tile, crew - 1]: the gradient of the state after a share
+  Strip* history;      // [sequence, head, crew, interval]: the states within one stretch
 
   ATTNCHECK_ANYWHERE int64_t tokens() const { return sequences.batches * sequences.tokens * heads; }
   ATTNCHECK_ANYWHERE int64_t tile_strips() const { return int64_t{k.strips} * pitch; }
@@ -74,10 +78,18 @@ inline Scan plan_scan(const attncheck_call* call, const View& like, const Shape&
   s.tiles = ceil_div(s.values, s.width);
   s.interval = 1 + static_cast<int64_t>(__builtin_sqrt(double(s.sequences.longest)));
   s.stretches = ceil_div(s.sequences.longest, s.interval);
+  const int64_t strips = s.sequences.count * s.heads * s.tile_strips();
+  const int64_t history = strips * smaller(s.interval, s.sequences.longest);
+  // Further blocks speed up a small call. Each needs a history, so they must fit in this room.
+  constexpr int64_t kMostStrips = (16 << 20) / sizeof(Strip);
+  const int64_t room = smaller(kMostStrips, 16 * s.tokens() * (s.k.strips + s.v.strips));
+  const int64_t affordable = larger<int64_t>(1, room / larger<int64_t>(1, history));
+  s.share = larger<int64_t>(1, ceil_div(s.stretches, affordable));
+  s.crew = larger<int64_t>(1, ceil_div(s.stretches, s.share));
   if (backward) {
-    const int64_t strips = s.sequences.count * s.heads * s.tile_strips();
     s.checkpoints = arena.take<Strip>(strips * s.tiles * s.stretches);
-    s.history = arena.take<Strip>(strips * smaller(s.interval, s.sequences.longest));
+    s.handovers = arena.take<Strip>(strips * s.tiles * (s.crew - 1));
+    s.history = arena.take<Strip>(history * s.crew);
   }
   return s;
 }
@@ -105,10 +117,18 @@ struct Column {
 
   ATTNCHECK_DEVICE int64_t token(const Scan& s, int64_t t) const { return first + t * s.heads; }
 
-  // The tile, not the column's top.
-  ATTNCHECK_DEVICE Strip* checkpoint(const Scan& s, int64_t stretch) const {
+  // Tile n of the `count` that `all` holds for this one; not the column's top.
+  ATTNCHECK_DEVICE Strip* saved(const Scan& s, Strip* all, int64_t count, int64_t n) const {
     const int64_t owner = (sequence * s.heads + head) * s.tiles + tile;
-    return s.checkpoints + (owner * s.stretches + stretch) * s.tile_strips();
+    return all + (owner * count + n) * s.tile_strips();
+  }
+
+  ATTNCHECK_DEVICE Strip* checkpoint(const Scan& s, int64_t stretch) const {
+    return saved(s, s.checkpoints, s.stretches, stretch);
+  }
+
+  ATTNCHECK_DEVICE Strip* handover(const Scan& s, int64_t member) const {
+    return saved(s, s.handovers, s.crew - 1, member);
   }
 
   // What `from` lacks is 0.
@@ -156,10 +176,42 @@ struct Decay {
   }
 };
 
+// Calls use(i, load(i)) for each strip of a column. A thread would otherwise wait for each load in
+// turn, as the compiler moves none above a store.
+template <class Load, class Use>
+ATTNCHECK_DEVICE void each_strip(const Scan& s, const Load& load, const Use& use) {
+#pragma unroll 1
+  for (int first = 0; first < s.k.strips; first += kAhead) {
+    decltype(load(0)) loaded[kAhead];
+#pragma unroll
+    for (int n = 0; n < kAhead; ++n) loaded[n] = load(smaller(first + n, s.k.strips - 1));
+#pragma unroll
+    for (int n = 0; n < kAhead; ++n) {
+      if (first + n < s.k.strips) use(first + n, loaded[n]);
+    }
+  }
+}
+
+// One strip of a column, and of the vectors that act on it.
+struct Operands {
+  Strip own;
+  Strip x;
+  Strip decay;
+  Strip low_rank;
+};
+
+ATTNCHECK_DEVICE void copy_column(const Scan& s, const Strip* from, Strip* to) {
+  each_strip(
+      s, [&](int i) { return from[i * s.pitch]; },
+      [&](int i, const Strip& strip) { to[i * s.pitch] = strip; });
+}
+
 // The column's element of S^T x.
 ATTNCHECK_DEVICE float read(const Scan& s, const Strip* top, const Vector& x) {
   Strip sum{};
-  for (int i = 0; i < s.k.strips; ++i) add_product(sum, top[i * s.pitch], x.strips[i]);
+  each_strip(
+      s, [&](int i) { return Operands{top[i * s.pitch], x.strips[i]}; },
+      [&](int, const Operands& at) { add_product(sum, at.own, at.x); });
   return sum.sum();
 }
 
@@ -167,16 +219,18 @@ ATTNCHECK_DEVICE float read(const Scan& s, const Strip* top, const Vector& x) {
 ATTNCHECK_DEVICE void advance(const Scan& s, int64_t token, int column, const Strip* before,
                               Strip* after) {
   const Decay decay = Decay::of(s, token, column);
-  const Strip recalled = spread(s.low_rank ? read(s, before, s.a[token]) : 0);
   const Strip v = spread(s.v[token][column]);
+  const Strip recalled = spread(s.low_rank ? read(s, before, s.a[token]) : 0);
   const Strip* k = s.k[token].strips;
-  const Strip* b = s.b[token].strips;
-  for (int i = 0; i < s.k.strips; ++i) {
-    Strip state = product(before[i * s.pitch], decay.at(s, i));
-    if (s.low_rank) add_product(state, b[i], recalled);
-    add_product(state, k[i], v);
-    after[i * s.pitch] = state;
-  }
+  const Strip* b = s.low_rank ? s.b[token].strips : k;
+  each_strip(
+      s, [&](int i) { return Operands{before[i * s.pitch], k[i], decay.at(s, i), b[i]}; },
+      [&](int i, const Operands& at) {
+        Strip state = product(at.own, at.decay);
+        if (s.low_rank) add_product(state, at.low_rank, recalled);
+        add_product(state, at.x, v);
+        after[i * s.pitch] = state;
+      });
 }
 
 static ATTNCHECK_KERNEL void scan_kernel(const Scan s) {
@@ -187,8 +241,7 @@ static ATTNCHECK_KERNEL void scan_kernel(const Scan s) {
 
   for (int64_t start = 0; start < column.length; start += s.interval) {
     if (s.checkpoints != nullptr) {
-      Strip* saved = column.checkpoint(s, start / s.interval) + thread_index();
-      for (int i = 0; i < s.k.strips; ++i) saved[i * s.pitch] = state[i * s.pitch];
+      copy_column(s, state, column.checkpoint(s, start / s.interval) + thread_index());
     }
     for (int64_t t = start; t < smaller(start + s.interval, column.length); ++t) {
       const int64_t token = column.token(s, t);

@@ -65,7 +65,8 @@ void run_forward(Queue& queue, const Operator& op) {
 template <class Operator>
 void run_backward(Queue& queue, const Operator& op) {
   launch_step(queue, op, Step::kSeed);
-  launch_scan(queue, adjoint_kernel, 1, op.scan);
+  if (op.scan.crew > 1) launch_scan(queue, carry_kernel, op.scan.tiles, op.scan);
+  launch_scan(queue, adjoint_kernel, op.scan.crew, op.scan);
   launch_step(queue, op, Step::kCollect);
   op.reduce(queue);
 }

@@ -54,7 +54,7 @@ set(category recurrence)
 
 fault(decay_after_update recurrent_gla "a token's own k v is decayed too")
 caught(accuracy "gla t=1 d=16 dtype=bf16")
-edit(recurrent/scan.hpp "add_product(state, k[i], v);" "add_product(state, product(k[i], decay.at(s, i)), v);")
+edit(recurrent/scan.hpp "add_product(state, at.x, v);" "add_product(state, product(at.x, at.decay), v);")
 
 fault(rwkv6_reads_new_state recurrent_rwkv6 "RWKV-6 reads the state after the step")
 caught(accuracy "rwkv6 t=1 d=16 dtype=bf16")
