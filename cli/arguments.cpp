@@ -12,6 +12,7 @@
 #include "fixtures/text.hpp"
 #include "kernels/bundled.hpp"
 #include "properties/cache.hpp"
+#include "properties/python.hpp"
 
 namespace attncheck {
 namespace {
@@ -85,21 +86,36 @@ void KernelArguments::check_device() const {
 std::vector<Kernel> KernelArguments::kernels(bool keep_worker) const {
   check_device();
   const Operator* wanted = op.empty() ? nullptr : &find_operator(op);
+  const auto asked = names.empty() ? runnable(bundled_kernel_names()) : names;
+  const Conditions limits = conditions();
+  // A worker takes a second to open a GPU. One that probes a function may fill it, and goes alone.
+  const int together = std::ranges::any_of(asked, is_python) ? 1 : std::min(limits.threads, 8);
+  std::vector<std::vector<Kernel>> found(asked.size());
+  std::vector<std::exception_ptr> errors(asked.size());
+  parallel_for(std::ssize(asked), together, [&](int64_t i) {
+    try {
+      found[i] = find_kernels({.name = asked[i],
+                               .executable = own_executable(),
+                               .device = device,
+                               .profile = profile,
+                               .keep_worker = keep_worker && i == 0,
+                               .op = op,
+                               .declarations = declarations,
+                               .probe = !no_probe,
+                               .timeout = limits.timeout});
+    } catch (...) {
+      if (together == 1) throw;
+      errors[i] = std::current_exception();
+    }
+  });
   std::vector<Kernel> all;
-  for (const auto& name : names.empty() ? runnable(bundled_kernel_names()) : names) {
-    for (Kernel& kernel : find_kernels({.name = name,
-                                        .executable = own_executable(),
-                                        .device = device,
-                                        .profile = profile,
-                                        .keep_worker = keep_worker && all.empty(),
-                                        .op = op,
-                                        .declarations = declarations,
-                                        .probe = !no_probe,
-                                        .timeout = conditions().timeout})) {
+  for (size_t i = 0; i < asked.size(); ++i) {
+    if (errors[i]) std::rethrow_exception(errors[i]);
+    for (Kernel& kernel : found[i]) {
       if (wanted != nullptr && kernel.op != wanted) {
         if (names.empty()) continue;
         throw UsageError(
-            fmt::format("{} computes {}, not {}", name, kernel.op->signature.name, op));
+            fmt::format("{} computes {}, not {}", asked[i], kernel.op->signature.name, op));
       }
       if (!contains(names_of(all), kernel.name)) all.push_back(std::move(kernel));
     }

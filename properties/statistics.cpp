@@ -5,8 +5,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <memory_resource>
-#include <unordered_set>
+#include <utility>
 
 namespace attncheck {
 namespace {
@@ -41,44 +40,94 @@ struct Moments {
   }
 };
 
-// One row in units of σ.
-struct Row {
-  std::vector<double> e;
-  std::vector<double> b;
-  std::vector<double> w;
+// The sums of each channel, term by term, so that the loop along a row runs on vectors.
+class Channels {
+ public:
+  explicit Channels(int64_t width) : width_(width), sums_(kTerms * width) {}
 
-  // The square roots and divisions, apart from the sums, so that they run on vectors.
-  [[gnu::flatten]] void read(const Comparison& x, int64_t start) {
-    const int64_t width = std::ssize(e);
+  // Returns the sums over the row. Its elements are new draws only in the `first` row of a slice.
+  [[gnu::flatten]] Moments add_row(const Comparison& x, int64_t start, double repeatable,
+                                   bool first) {
+    const int64_t width = width_;
     const Rule rule = x.rule;
     const double* got = &x.got.values[start];
     const double* want = &x.expected.value.values[start];
     const double* sigma = &x.expected.sigma.values[start];
     const double* bias = &x.expected.bias.values[start];
-    double* errors = e.data();
-    double* biases = b.data();
-    double* wants = w.data();
-#pragma omp simd
+    const double draws = first ? 1 : 0;
+    double* sums = sums_.data();
+    double count = 0;
+    double excess2 = 0;
+    double es = 0;
+    double bs = 0;
+    double ew = 0;
+    double bw = 0;
+    double ws = 0;
+    double w2 = 0;
+#pragma omp simd reduction(+ : count, excess2, es, bs, ew, bw, ws, w2)
     for (int64_t i = 0; i < width; ++i) {
       const double last = rule.last_rounding(want[i], rule.tolerance(sigma[i], bias[i]));
-      const double per_sigma = 1 / std::sqrt(sigma[i] * sigma[i] + last * last / 3);
-      errors[i] = (got[i] - want[i]) * per_sigma;
-      biases[i] = bias[i] * per_sigma;
-      wants[i] = want[i] * per_sigma;
+      const double per_sigma = 1 / std::sqrt(sigma[i] * sigma[i] + last * last * (1.0 / 3));
+      const double error = (got[i] - want[i]) * per_sigma;
+      const bool counts = std::isfinite(error + bias[i] * per_sigma + want[i] * per_sigma);
+      const double one = counts ? 1 : 0;
+      const double e = counts ? error : 0;
+      const double b = counts ? bias[i] * per_sigma : 0;
+      const double w = counts ? want[i] * per_sigma : 0;
+      const double excess = std::abs(e) > b ? std::abs(e) - b : 0;
+      const auto add = [=](int term, double value) {
+        sums[term * width + i] += value;
+        return value;
+      };
+      count += add(0, one);
+      excess2 += add(1, excess * excess);
+      es += add(2, e);
+      bs += add(3, b);
+      ew += add(4, e * w);
+      bw += add(5, b * std::abs(w));
+      ws += add(6, std::abs(w));
+      w2 += add(7, w * w);
+      add(8, one * repeatable);
+      add(9, one * draws);
     }
+    return {count, excess2, es, bs, ew, bw, ws, w2, count * repeatable};
   }
-};
 
-Moments moments_of(double e, double b, double w, double repeatable) {
-  if (!std::isfinite(e + b + w)) return {};
-  const double excess = std::max(0.0, std::abs(e) - b);
-  return {1, excess * excess, e, b, e * w, b * std::abs(w), std::abs(w), w * w, repeatable};
-}
+  [[nodiscard]] Moments at(int64_t channel) const {
+    std::array<double, kTerms> terms{};
+    for (int64_t term = 0; term < kTerms; ++term) terms[term] = sums_[term * width_ + channel];
+    return std::bit_cast<Moments>(terms);
+  }
+
+ private:
+  static constexpr int64_t kTerms = sizeof(Moments) / sizeof(double);
+
+  int64_t width_;
+  std::vector<double> sums_;  // [term, in the order of Moments][channel]
+};
 
 // Rows that agree in their first two values, to bf16's precision, may have the same errors.
 uint64_t fingerprint(const double* row, int64_t width) {
   const auto top = [](double x) { return std::bit_cast<uint64_t>(x) >> 45; };
   return top(row[0]) << 32 | top(row[std::min<int64_t>(1, width - 1)]);
+}
+
+// The rows that are not too coherent, and the first of their kind. A std::unordered_set would take
+// as long as all the sums.
+std::vector<bool> independent_rows(const Expected& expected) {
+  constexpr uint64_t kFree = UINT64_MAX;  // no fingerprint
+  const int64_t width = expected.value.shape[3];
+  std::vector<bool> chosen(expected.value.rows());
+  const int bits = int(std::bit_width(chosen.size())) + 1;
+  std::vector<uint64_t> seen(size_t{1} << bits, kFree);
+  for (int64_t row = 0; row < std::ssize(chosen); ++row) {
+    if (!(expected.coherence[row] < kMaxCoherence)) continue;
+    const uint64_t own = fingerprint(&expected.value.values[row * width], width);
+    size_t slot = own * 0x9e3779b97f4a7c15 >> (64 - bits);  // 2^64 over the golden ratio
+    while (seen[slot] != kFree && seen[slot] != own) slot = (slot + 1) & (seen.size() - 1);
+    chosen[row] = std::exchange(seen[slot], own) == kFree;
+  }
+  return chosen;
 }
 
 void test_group(const Moments& m, double z, char axis, int64_t index, Drift& largest) {
@@ -118,25 +167,15 @@ Drift largest_drift(const Comparison& x) {
   // one sequence: such a slice is worth as many draws as it has rows or channels, whichever is
   // less.
   std::vector<int64_t> slice_rows(shape[0] * shape[2]);
-  std::pmr::monotonic_buffer_resource nodes;
-  std::pmr::unordered_set<uint64_t> seen(x.got.rows(), &nodes);
-  const std::vector<double> zeros(width);
-  Row scaled{zeros, zeros, zeros};
+  const std::vector<bool> independent = independent_rows(x.expected);
+  Channels channels(width);
   for (int64_t row = 0; row < x.got.rows(); ++row) {
+    if (!independent[row]) continue;
     const double coherence = x.expected.coherence[row];
-    if (!(coherence < kMaxCoherence)) continue;
-    if (!seen.insert(fingerprint(&x.expected.value.values[row * width], width)).second) continue;
     const Index at = unflatten(shape, row * width);
     int64_t& earlier = slice_rows[at[0] * shape[2] + at[2]];
     const double repeatable = std::sqrt(3 * coherence);  // a rounding errs by at most √3 of its σ
-    scaled.read(x, row * width);
-    Moments sum;
-    for (int64_t channel = 0; channel < width; ++channel) {
-      const Moments m =
-          moments_of(scaled.e[channel], scaled.b[channel], scaled.w[channel], repeatable);
-      sum += m;
-      (along[3][channel] += m).units += earlier == 0 ? m.count : 0;
-    }
+    const Moments sum = channels.add_row(x, row * width, repeatable, earlier == 0);
     if (sum.count == 0) continue;  // what overflowed is no draw
     (along[1][at[1]] += sum).units += 1;
     for (Moments* group : {&whole, &along[0][at[0]], &along[2][at[2]]}) {
@@ -144,6 +183,7 @@ Drift largest_drift(const Comparison& x) {
     }
     ++earlier;
   }
+  for (int64_t i = 0; i < width; ++i) along[3][i] = channels.at(i);
 
   const double z = threshold(3 * (1 + shape[0] + shape[1] + shape[2] + shape[3]));
   Drift largest;

@@ -64,14 +64,16 @@ class CudaDevice final : public Device {
             {"compute_capability", fmt::format("{}.{}", properties_.major, properties_.minor)}};
   }
 
-  // cudaMalloc and cudaFree take longer than a small case, so blocks of one size are kept.
+  // cudaMalloc and cudaFree take longer than a small case, so blocks of two sizes are kept.
   std::shared_ptr<std::byte> allocate(size_t bytes, bool exact) override {
-    constexpr size_t kBlockBytes = 32 << 20;
-    if (exact || bytes > kBlockBytes) return device_memory(bytes);
-    for (const auto& block : blocks_) {
+    constexpr size_t kSmallBlock = 32 << 20;
+    constexpr size_t kLargeBlock = 256 << 20;
+    if (exact || bytes > kLargeBlock) return device_memory(bytes);
+    const size_t size = bytes > kSmallBlock ? kLargeBlock : kSmallBlock;
+    for (const auto& block : blocks_[size]) {
       if (block.use_count() == 1) return block;
     }
-    return blocks_.emplace_back(device_memory(kBlockBytes));
+    return blocks_[size].emplace_back(device_memory(size));
   }
 
   // A memset is a launch, which waits for the GPU to turn from another worker. A copy does not.
@@ -114,7 +116,7 @@ class CudaDevice final : public Device {
   Stream blocking_ = make_stream(cudaStreamDefault);
   cudaStream_t stream_ = independent_.get();
   Stream rival_ = make_stream(cudaStreamNonBlocking);
-  std::vector<std::shared_ptr<std::byte>> blocks_;
+  std::map<size_t, std::vector<std::shared_ptr<std::byte>>> blocks_;  // by size
   std::shared_ptr<std::byte> scratch_;
   std::map<uint8_t, std::shared_ptr<void>> fillings_;
 };

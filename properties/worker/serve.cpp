@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <cstring>
 #include <nlohmann/json.hpp>
 #include <thread>
 
@@ -223,12 +224,14 @@ class Invocation {
   }
 
   bool workspace_guards_hold() {
-    const std::vector<std::byte> intact(2 * kWorkspaceGuard, std::byte{fill_});
-    std::vector<std::byte> guards(intact.size());
-    device_.copy(guards.data(), workspace_.get(), kWorkspaceGuard);
-    device_.copy(guards.data() + kWorkspaceGuard,
-                 workspace_.get() + kWorkspaceGuard + call_.workspace_bytes, kWorkspaceGuard);
-    return guards == intact;
+    std::array<std::byte, kWorkspaceGuard> guard;
+    return std::ranges::all_of(std::array{size_t{0}, kWorkspaceGuard + call_.workspace_bytes},
+                               [&](size_t start) {
+                                 device_.copy(guard.data(), workspace_.get() + start, guard.size());
+                                 // Bytes that each equal the next are all alike.
+                                 return guard[0] == std::byte{fill_} &&
+                                        std::memcmp(&guard[0], &guard[1], guard.size() - 1) == 0;
+                               });
   }
 
   const json& request_;
