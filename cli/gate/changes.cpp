@@ -84,7 +84,8 @@ Picked pick_changed(const Strings& names, const std::string& revision, const fs:
 
   Strings changed = paths(*differing + *untracked);
   Strings results;
-  for (const char* name : {"run.json", "results.jsonl", kJunitFile, kPageFile, kCsvFile}) {
+  for (const char* name :
+       {"run.json", "results.jsonl", kMeasurementsFile, kJunitFile, kPageFile, kCsvFile}) {
     if (!out.empty()) results.push_back(fs::relative(fs::absolute(out / name), root));
   }
   std::erase_if(changed,

@@ -221,6 +221,7 @@ TEST_F(Changes, TheGateRunsWhatWasPickedAndSaysWhenThatIsNothing) {
   const std::string gate = "WRONG=1" + kGate + "--out out --changed-since ";
   EXPECT_THAT(expect(0, "echo >> README.md;" + gate + "HEAD"), HasSubstr("NO KERNEL WAS RUN"));
   EXPECT_THAT(read("out/report.md"), HasSubstr("no kernel was run"));
+  expect(0, "touch out/measurements.jsonl");  // as a run with --previous leaves it
   EXPECT_THAT(expect(1, "echo >> src/two.c;" + gate + "HEAD"),
               AllOf(HasSubstr("FAILED two.so"), HasSubstr("one.so is untouched")));
   EXPECT_THAT(expect(1, gate + "nowhere"),
