@@ -229,6 +229,17 @@ ATTNCHECK_DEVICE void store_rows(Shared<Pair, R>& shared, const Params& params, 
   }
 }
 
+// The combine step reads every split, so that none of its loads waits for another.
+ATTNCHECK_DEVICE void store_empty_rows(const Params& params, const Task& task) {
+  const int width = params.problem.v.width;
+#pragma unroll 1
+  for (int r = warp_index(); r < task.rows; r += kWarps) {
+    const int64_t part = task.part(params, r);
+    if (lane_index() == 0) params.masses[part] = {};
+    for (int c = lane_index(); c < width; c += kWarpSize) params.outputs[part * width + c] = 0;
+  }
+}
+
 template <class Pair, int R>
 ATTNCHECK_KERNEL void ATTNCHECK_LAUNCH_BOUNDS(kThreads, R <= 4 ? 5 : 4)
     attend_kernel(const Params params) {
@@ -243,10 +254,7 @@ ATTNCHECK_KERNEL void ATTNCHECK_LAUNCH_BOUNDS(kThreads, R <= 4 ? 5 : 4)
   const int64_t begin = start + unseen / kTileKeys * kTileKeys;
   const int64_t end = smaller(smaller<int64_t>(start + size, task.keys.length),
                               task.query(p, task.rows - 1).position + p.right + 1);
-  if (begin >= end) {
-    if (thread_index() < task.rows) params.masses[task.part(params, thread_index())] = {};
-    return;
-  }
+  if (begin >= end) return store_empty_rows(params, task);
   auto& shared = shared_memory<Shared<Pair, R>>();
 
   // A tile takes one step for each slab of K, and then one for each slab of V.

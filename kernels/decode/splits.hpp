@@ -44,7 +44,7 @@ struct Params {
   Problem problem;
   int splits;
   Mass* masses;    // [b, tq, hq, splits]
-  float* outputs;  // [b, tq, hq, splits, dv]: normalised, and unwritten where the mass is 0
+  float* outputs;  // [b, tq, hq, splits, dv]: normalised, and of no meaning where the mass is 0
 
   ATTNCHECK_DEVICE int64_t first_part(int64_t sequence, int64_t token, int64_t head) const {
     return ((sequence * problem.queries.most + token) * problem.hq + head) * splits;
@@ -86,7 +86,7 @@ static ATTNCHECK_KERNEL void ATTNCHECK_LAUNCH_BOUNDS(kCombineThreads, 8)
     const float* output = outputs + column;
 #pragma unroll 16
     for (int s = 0; s < params.splits; ++s, output += p.v.width) {
-      const float stored = *output;  // Written or not, so that no load waits for another.
+      const float stored = *output;  // Wanted or not, so that no load waits for another.
       const float part = parts[s].sum == 0 ? 0 : stored;
       o = multiply_add(rounded_product(total.weight(parts[s]), inverse_sum), part, o);
     }

@@ -82,6 +82,7 @@ edit(decode/splits.hpp "s < params.splits; ++s) total.sum" "s < smaller(params.s
 fault(empty_split_output_read decode_fp16 "the unwritten output of an empty split is read, and weighted by 0")
 caught(determinism "softmax_attention tq=1 d=16 dtype=fp16 varlen=padded lengths_k=drawn grad=none seed=2979")
 edit(decode/splits.hpp "parts[s].sum == 0 ? 0 : " "")
+edit(decode/attend.hpp "params.outputs[part * width + c] = 0;" "{}")
 
 fault(split_size_rounded_down decode_fp16 "keys that do not fill a split are lost")
 caught(limits "softmax_attention tq=1 tk=3 d=16 dtype=fp16 splits=2 grad=none")
