@@ -87,7 +87,7 @@ struct Consumer {
 #pragma unroll
       for (int m = 0; m < 4; ++m) q.step[n].pair[m] = p.scale.with_sign(q.step[n].pair[m]);
     }
-    shared.ring.release(slot);
+    shared.ring.release_own(slot);
     clear_end = uniform(static_cast<int>(p.mask.key_end(task.queries.token + first_row)));
     softmax = {};
     return true;

@@ -40,6 +40,12 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  ATTNCHECK_DEVICE void arrive_for_warp() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "n"(kWarpSize)
+                 : "memory");
+  }
+
   ATTNCHECK_DEVICE void arrive_and_expect(int bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -86,7 +92,7 @@ struct Ring {
   ATTNCHECK_DEVICE void start(int reading_warps) {
     for (int slot = 0; slot < Slots; ++slot) {
       full[slot].start(1);
-      empty[slot].start(reading_warps);
+      empty[slot].start(reading_warps * kWarpSize);
     }
     fence_for_copies();
   }
@@ -105,11 +111,14 @@ struct Ring {
     return cursor.advance();
   }
 
-  // By a whole warp, once it has read the slot.
+  // By a whole warp, once its products have read the slot.
   ATTNCHECK_DEVICE void release(int slot) {
     __syncwarp();
-    if (lane_index() == 0) empty[slot].arrive();
+    if (lane_index() == 0) empty[slot].arrive_for_warp();
   }
+
+  // By each lane that has read the slot itself. Racecheck does not let lane 0 speak for those.
+  ATTNCHECK_DEVICE void release_own(int slot) { empty[slot].arrive(); }
 };
 
 }  // namespace attncheck::hopper
