@@ -8,6 +8,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/python.hpp"
+#include "reference/profile.hpp"
 
 namespace attncheck {
 namespace {
@@ -64,7 +65,8 @@ int run(Arguments& a) {
   if (a.shards == 0 || a.out.empty()) throw UsageError("campaign needs --shards N and --out DIR");
   if (!a.gpus.empty() && !parse_real(a.gpus))
     throw UsageError(fmt::format("--gpus {}: give a number from 0 to 1", a.gpus));
-  // So that a slip of the hand needs no cluster to be noticed.
+  // Slips that show without the kernel need no cluster to be noticed.
+  if (!a.kernel.profile.empty()) static_cast<void>(parse_profile(a.kernel.profile));
   a.kernel.check_device();
   static_cast<void>(a.plan.plan(a.kernel.conditions()));
 

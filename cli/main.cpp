@@ -7,6 +7,7 @@
 
 #include "cli/allotment.hpp"
 #include "cli/command.hpp"
+#include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
@@ -16,6 +17,7 @@
 namespace attncheck {
 namespace {
 
+constexpr int kFailed = 1;
 constexpr int kBadUsage = 2;
 constexpr int kUnchecked = 3;
 
@@ -111,6 +113,9 @@ int main(int argc, char** argv) {
     attncheck::keep_freed_memory();
     attncheck::use_allotted_gpu();
     return attncheck::dispatch(argc, argv);
+  } catch (const attncheck::ErrorAfterFailure& error) {
+    spdlog::error("{}", attncheck::printable(error.what()));
+    return attncheck::kFailed;
   } catch (const attncheck::UsageError& error) {
     spdlog::error("{}", attncheck::printable(error.what()));
     return attncheck::kBadUsage;

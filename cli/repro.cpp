@@ -126,10 +126,19 @@ int run(Arguments& arguments, const std::string& command_line) {
   std::ranges::transform(arguments.after, after.begin(),
                          [](const auto& line) { return parse_case(line); });
   if (arguments.shrink && !after.empty()) throw UsageError("--shrink cannot go with --after");
-  for (const auto& list : {cases, after}) std::ranges::for_each(list, require_memory);
+  if (arguments.kernel.op.empty()) arguments.kernel.op = cases[0].signature->name;
+  const Signature& signature = find_operator(arguments.kernel.op).signature;
+  for (const auto& list : {cases, after}) {
+    for (const Case& c : list) {
+      if (c.signature != &signature) {
+        throw UsageError(fmt::format("'{}' is no case of {}: repro takes one operator at a time",
+                                     c.line(), signature.name));
+      }
+      require_memory(c);
+    }
+  }
   const Property& property = find_property(arguments.property);
   const Conditions conditions = arguments.kernel.conditions();
-  if (arguments.kernel.op.empty()) arguments.kernel.op = cases[0].signature->name;
   const auto kernels = arguments.kernel.kernels();
   if (!arguments.dump.empty()) {
     require_dump_path(arguments.dump);
@@ -148,7 +157,8 @@ int run(Arguments& arguments, const std::string& command_line) {
     const Setting setting{.kernel = kernel,
                           .conditions = conditions,
                           .shrink_seconds = arguments.shrink ? Plan{}.shrink_seconds : 0};
-    const Summary summary = run_kernel(setting, property, cases, after, folder);
+    Summary summary;
+    report_on_error(folder, [&] { summary = run_kernel(setting, property, cases, after, folder); });
     folder.finish(kernel, summary);
     // With no kernel named, one that does not take the case was not asked for.
     if (arguments.kernel.names.empty() && summary.cases.unsupported == summary.cases.total())

@@ -65,8 +65,19 @@ std::vector<Verification> pick_bundled(const std::vector<Kernel>& kernels, const
   return picked;
 }
 
+// What `bench` leaves: measurements, and no results.
+void require_no_timings(const std::filesystem::path& out) {
+  std::error_code not_there;
+  if (out.empty() || !std::filesystem::exists(out / kMeasurementsFile, not_there) ||
+      std::filesystem::file_size(out / kResultsFile, not_there) != 0)
+    return;
+  throw UsageError(fmt::format(
+      "--out {} holds timings: give another folder, and `report` joins the two", out.string()));
+}
+
 int run(const Arguments& arguments, const std::string& command_line) {
   const Plan plan = arguments.plan.plan(arguments.kernel.conditions());
+  require_no_timings(arguments.out);
   const std::vector<Kernel> found = arguments.kernel.kernels(true);
   std::vector<Verification> all;
   if (arguments.kernel.names.empty()) {
@@ -147,14 +158,6 @@ class Announcer {
   int64_t failed_ = 0;
 };
 
-// A further error must not take the place of the first, which decides the exit status.
-void report_abandoned(ResultsFolder& folder, const std::string& cause) try {
-  folder.abandon(cause);
-  write_reports(folder);
-} catch (const std::exception& error) {
-  spdlog::warn("the reports are missing: {}", printable(error.what()));
-}
-
 }  // namespace
 
 std::vector<Summary> verify_aloud(const std::vector<Verification>& all, ResultsFolder& folder) {
@@ -166,13 +169,9 @@ std::vector<Summary> verify_aloud(const std::vector<Verification>& all, ResultsF
     tasks.push_back(
         {each.kernel, each.plan, announcers.emplace_back(each, folder, bar).observer()});
   }
-  try {
-    return verify(tasks);
-  } catch (const std::exception& error) {
-    // Until a kernel has started, the folder is still an earlier run's.
-    if (folder.is_open()) report_abandoned(folder, error.what());
-    throw;
-  }
+  std::vector<Summary> summaries;
+  report_on_error(folder, [&] { summaries = verify(tasks); });
+  return summaries;
 }
 
 Command verify_command() {

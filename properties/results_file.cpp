@@ -17,8 +17,6 @@ namespace {
 
 using json = nlohmann::ordered_json;
 
-constexpr const char* kResultsFile = "results.jsonl";
-
 std::string dump(const json& value, int indent = -1) {
   return value.dump(indent, ' ', false, json::error_handler_t::replace) + "\n";
 }
@@ -126,6 +124,8 @@ std::string failure_line(const Failure& failure) {
   return dump(line);
 }
 
+std::string measurement_line(const Measurement& measurement) { return dump(to_json(measurement)); }
+
 ResultsFolder::ResultsFolder(std::filesystem::path folder, RunInfo info,
                              std::vector<Kernel> kernels)
     : folder_(std::move(folder)), info_(std::move(info)), kernels_(std::move(kernels)) {
@@ -151,6 +151,7 @@ void ResultsFolder::append(std::ofstream& file, const char* name, const std::str
 }
 
 void ResultsFolder::add(const Result& result) {
+  has_failure_ |= result.outcome == Outcome::fail;
   if (folder_.empty()) return;
   Tally& written = written_[result.kernel];
   written.add(result);
@@ -165,9 +166,10 @@ void ResultsFolder::add(const Failure& failure) {
 }
 
 void ResultsFolder::add(const Measurement& measurement) {
+  has_failure_ |= is_failure(measurement);
   if (folder_.empty()) return;
   ++measured_[measurement.kernel];
-  append(measurements_, kMeasurementsFile, dump(to_json(measurement)));
+  append(measurements_, kMeasurementsFile, measurement_line(measurement));
 }
 
 void ResultsFolder::add_peer(const Kernel& kernel, const Measurement& measurement) {
@@ -180,6 +182,7 @@ void ResultsFolder::add_peer(const Kernel& kernel, const Measurement& measuremen
 }
 
 void ResultsFolder::finish(const Kernel& kernel, const Summary& summary) {
+  has_failure_ |= summary.verdict() == Verdict::failed;
   if (folder_.empty()) return;
   open();
   finished_[kernel.name] = summary;

@@ -11,6 +11,7 @@ namespace attncheck {
 
 inline constexpr int kResultsFormat = 1;
 
+inline constexpr const char* kResultsFile = "results.jsonl";
 inline constexpr const char* kMeasurementsFile = "measurements.jsonl";
 
 // What is made from a folder's results when its run ends.
@@ -47,6 +48,8 @@ class ResultsFolder {
   // Records why the run ends early. The kernels that have not finished stay `unfinished`.
   void abandon(const std::string& cause);
   [[nodiscard]] bool is_open() const { return results_.is_open(); }
+  // Whether it was given one, even with an empty path.
+  [[nodiscard]] bool has_failure() const { return has_failure_; }
   [[nodiscard]] const std::filesystem::path& path() const { return folder_; }
 
  private:
@@ -61,11 +64,13 @@ class ResultsFolder {
   std::map<std::string, int64_t> measured_;
   std::ofstream results_;
   std::ofstream measurements_;
+  bool has_failure_ = false;
 };
 
 // As the files have them.
 const char* recorded_name(Verdict verdict);
 std::string failure_line(const Failure& failure);
+std::string measurement_line(const Measurement& measurement);
 
 // Throws UsageError.
 void make_folder(const std::filesystem::path& folder);

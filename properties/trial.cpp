@@ -10,6 +10,7 @@
 #include <deque>
 #include <nlohmann/json.hpp>
 
+#include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/cache.hpp"
 #include "properties/randomness.hpp"
@@ -50,7 +51,13 @@ Trial::Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Condit
       result{.kernel = kernel.name, .device = kernel.device, .c = this->c},
       pool_(pool),
       given_(given),
-      cache_(conditions.cache && given == nullptr ? conditions.cache : std::make_shared<Cache>()) {}
+      cache_(conditions.cache && given == nullptr ? conditions.cache : std::make_shared<Cache>()) {
+  // One operator's reference can often read another's case, and would pass the wrong kernel.
+  if (c.signature != &kernel.op->signature) {
+    throw UsageError(fmt::format("{} computes {}, not {}", kernel.name, kernel.op->signature.name,
+                                 c.signature->name));
+  }
+}
 
 const Arrays& Trial::inputs() {
   if (observed_) return *observed_;

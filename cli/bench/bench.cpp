@@ -126,7 +126,7 @@ struct Cells {
 // `bench` leaves this file empty.
 void require_no_results(const std::filesystem::path& out) {
   std::error_code not_there;
-  const auto bytes = std::filesystem::file_size(out / "results.jsonl", not_there);
+  const auto bytes = std::filesystem::file_size(out / kResultsFile, not_there);
   if (out.empty() || not_there || bytes == 0) return;
   throw UsageError(fmt::format(
       "--out {} holds another command's results: give another folder, and `report` joins the two",
@@ -226,7 +226,9 @@ int run(const Arguments& arguments, const std::string& command_line) {
   }
   Bench bench(options, arguments.rounds, folder);
   Verdict verdict = Verdict::passed;
-  for (const Group& group : groups) verdict = worse(verdict, bench.run(group));
+  report_on_error(folder, [&] {
+    for (const Group& group : groups) verdict = worse(verdict, bench.run(group));
+  });
   write_reports(folder);
   return static_cast<int>(verdict);
 }

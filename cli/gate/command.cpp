@@ -97,7 +97,9 @@ int run(Arguments& arguments, const std::string& command_line) {
   std::vector<Record> records;
   std::vector<std::function<void(Summary&)>> timings;
   timings.reserve(kernels.size());
-  for (const Kernel& kernel : kernels) timings.push_back(speed.run(kernel, folder));
+  report_on_error(folder, [&] {
+    for (const Kernel& kernel : kernels) timings.push_back(speed.run(kernel, folder));
+  });
   for (Gated& gated : gate_kernels(kernels, baseline, plan, arguments.update, folder, timings)) {
     verdict = worse(verdict, gated.verdict);
     records.push_back(std::move(gated.record));

@@ -97,6 +97,7 @@ std::function<void(Summary&)> SpeedGate::run(const Kernel& kernel, ResultsFolder
     for (const Case& c : named ? cases : default_timed_cases(*peer)) {
       spdlog::info("timing {} against {} at {}", printable(kernel.name), printable(peer->name),
                    c.line());
+      folder.open();
       const Duel duel = run_duel(kernel, *peer, c, allowance_, kernel_arguments_.conditions());
       folder.add_peer(kernel, duel.peer);
       folder.add(measurements.emplace_back(duel.own));

@@ -2,6 +2,7 @@
 #include "cli/command.hpp"
 
 #include <fmt/core.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <memory>
@@ -9,6 +10,7 @@
 #include "cli/console.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
 
 namespace attncheck {
 namespace {
@@ -39,9 +41,31 @@ void write_files(const Report& report, const std::filesystem::path& folder) {
   }
 }
 
+// A further error must not take the place of the first.
+void report_abandoned(ResultsFolder& folder, const std::string& cause) try {
+  folder.abandon(cause);
+  write_reports(folder);
+} catch (const std::exception& error) {
+  spdlog::warn("the reports are missing: {}", printable(error.what()));
+}
+
+void require_no_other_run(const Arguments& arguments) {
+  const std::filesystem::path out = arguments.out;
+  std::error_code not_there;
+  const auto is_out = [&](const std::string& folder) {
+    return std::filesystem::equivalent(folder, out, not_there);
+  };
+  if (out.empty() || !std::filesystem::exists(out / "run.json", not_there) ||
+      std::ranges::any_of(arguments.folders, is_out))
+    return;
+  throw UsageError(
+      fmt::format("--out {} holds another run and its reports: give another folder", out.string()));
+}
+
 int run(const Arguments& arguments) {
   const Form& form = find_named(kForms, "format", arguments.format);
   if (arguments.folders.empty()) throw UsageError("report needs a folder that --out has filled");
+  require_no_other_run(arguments);
   const Report report = read_report(arguments.folders);
   if (!arguments.out.empty()) write_files(report, arguments.out);
   print(form.render(report));
@@ -73,6 +97,15 @@ void write_reports(ResultsFolder& folder) {
   if (folder.path().empty()) return;
   folder.open();
   write_files(read_report({folder.path()}), folder.path());
+}
+
+void report_on_error(ResultsFolder& folder, const std::function<void()>& part) try {
+  part();
+} catch (const std::exception& error) {
+  // Until a kernel has started, the folder is still an earlier run's.
+  if (folder.is_open()) report_abandoned(folder, error.what());
+  if (folder.has_failure()) throw ErrorAfterFailure(error.what());
+  throw;
 }
 
 Command report_command() {

@@ -4,11 +4,22 @@
 #include "cli/report/report.hpp"
 
 namespace attncheck {
+namespace {
+
+using json = nlohmann::ordered_json;
+
+json list_of(const std::vector<Remark>& remarks) {
+  json list = json::array();
+  for (const auto& [kind, text] : remarks) list.push_back({{"kind", kind}, {"text", text}});
+  return list;
+}
+
+}  // namespace
 
 std::string to_json(const Report& report) {
-  using json = nlohmann::ordered_json;
   json all{{"format", kResultsFormat},
            {"verdict", recorded_name(report.verdict())},
+           {"remarks", list_of(report.remarks)},
            {"kernels", json::array()}};
   for (const auto& [kernel, domain, summary, figures] : report.kernels) {
     const Tally& cases = summary.cases;
@@ -27,7 +38,18 @@ std::string to_json(const Report& report) {
                                 {"known", cases.known},
                                 {"unsupported", cases.unsupported},
                                 {"out_of_memory", cases.out_of_memory}}},
-                              {"failures", failures}});
+                              {"failures", failures},
+                              {"alarms", list_of(summary.alarms)},
+                              {"remarks", list_of(summary.remarks)},
+                              {"measurements", json::array()}});
+  }
+  for (const Measured& measured : report.measurements) {
+    json& kernel = all["kernels"][measured.kernel];
+    json line = json::parse(measurement_line(measured.measurement));
+    if (measured.peer) line["peer"] = measured.measurement.kernel;
+    line["kernel"] = kernel["name"];
+    line["folder"] = measured.folder;
+    kernel["measurements"].push_back(std::move(line));
   }
   return all.dump(-1, ' ', false, json::error_handler_t::replace) + "\n";
 }

@@ -1,6 +1,9 @@
 // The merged results of runs, and the forms in which they are shown. docs/reports.md is the manual.
 #pragma once
 
+#include <functional>
+#include <stdexcept>
+
 #include "cli/report/figures.hpp"
 #include "properties/measurement.hpp"
 #include "properties/results_file.hpp"
@@ -45,5 +48,13 @@ std::string to_json(const Report& report);
 
 // Ends a run: puts its reports beside its results. Does nothing for a run that has no folder.
 void write_reports(ResultsFolder& folder);
+
+// An error that came after a kernel had failed. The failure decides the exit status.
+struct ErrorAfterFailure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Does a part of a run. If that throws, the reports are written first, with the error as a remark.
+void report_on_error(ResultsFolder& folder, const std::function<void()>& part);
 
 }  // namespace attncheck

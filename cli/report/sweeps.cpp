@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <utility>
 
 #include "cli/report/merge.hpp"
 #include "fixtures/text.hpp"
@@ -92,23 +93,36 @@ Row Sweep::cells(const SweepRow& row) const {
 
 std::vector<std::string> Sweep::notes() const {
   Row notes;
-  std::set<std::pair<size_t, Row>> said;  // reasons that differ only in their numbers are one
+  Row general;
+  // Reasons that differ only in their numbers are one.
+  const auto reason_of = [](const SweepRow& row) {
+    const Measurement& m = row.measured->measurement;
+    return m.cell == Cell::timed ? m.backward_gap : m.reason;
+  };
+  const auto kind_of = [&](const SweepRow& row) {
+    return std::pair(row.series, split(reason_of(row), "0123456789"));
+  };
+  std::map<std::pair<size_t, Row>, int64_t> unsaid;
+  for (const SweepRow& row : rows) ++unsaid[kind_of(row)];
   for (const SweepRow& row : rows) {
     const Measurement& m = row.measured->measurement;
     const bool timed = m.cell == Cell::timed;
-    const std::string& reason = timed ? m.backward_gap : m.reason;
-    if (!reason.empty() && said.insert({row.series, split(reason, "0123456789")}).second) {
-      notes.push_back(fmt::format("{}, batch {}, length {}, {}: {}{}", row.name, row.batch,
-                                  row.length, timed ? "no backward pass" : cell_words(m.cell),
+    const std::string reason = reason_of(row);
+    const int64_t alike = std::exchange(unsaid[kind_of(row)], 0);
+    if (!reason.empty() && alike > 0) {
+      const std::string more = alike > 1 ? fmt::format(" and {} more", alike - 1) : "";
+      notes.push_back(fmt::format("{}, batch {}, length {}{}, {}: {}{}", row.name, row.batch,
+                                  row.length, more, timed ? "no backward pass" : cell_words(m.cell),
                                   reason, m.reproduce.empty() ? "" : "\n" + m.reproduce));
     }
     if (m.copy_bandwidth > 0) {
-      add_once(notes, fmt::format("a large copy on {} moves {} GB/s", m.device,
-                                  three_digits(m.copy_bandwidth * 1e-9)));
+      add_once(general, fmt::format("a large copy on {} moves {} GB/s", m.device,
+                                    three_digits(m.copy_bandwidth * 1e-9)));
     }
     if (timed && m.device == "cuda" && m.clock != "device")
-      add_once(notes, row.name + " was timed by the host's clock");
+      add_once(general, row.name + " was timed by the host's clock");
   }
+  notes.insert(notes.end(), general.begin(), general.end());
   return notes;
 }
 

@@ -209,6 +209,7 @@ TEST(BenchCommand, ReplacesOnlyItsOwnResults) {
   const Scratch scratch;
   const std::string words = kTimed + "right --out " + std::string(scratch / "out");
   for (int i = 0; i < 2; ++i) EXPECT_EQ(bench(words + " --case 'tq=4 d=8'").status, 0);
+  std::filesystem::remove_all(scratch / "out");
   shell("attncheck verify --cases 1 --property accuracy --where 'tq<=8 tk<=8' " + words);
   EXPECT_EQ(bench(words + " --case 'tq=4 d=8'").status, 2);
   EXPECT_EQ(read_lines(scratch / "out/results.jsonl").size(), 1);

@@ -32,6 +32,8 @@ TEST(Command, RefusesBadInputWithItsCause) {
            {"verify --where 'b=4096 tq=1000000 d=128'", "too large for memory"},
            {"repro", "needs a case"},
            {"repro no/such/file.txt", "cannot read"},
+           {"repro 'retention t=4 d=8' --op linear_attention", "no case of linear_attention"},
+           {"repro 'gla t=4 d=8' --after 'rwkv7 t=4 d=8'", "no case of gla"},
            {"repro 'tq=4 d=8'", "starts with its operator"},
            {"repro 'softmax_attention tq=4 d=8 sead=1'", "did you mean 'seed'"},
            {"repro 'softmax_attention hq=6 hkv=4 tq=4 d=8'", "not a multiple of hkv=4"},
@@ -100,6 +102,15 @@ TEST(Repro, GivesNoPassToACaseThatIsRefused) {
       attncheck({"repro", "softmax_attention tq=4 d=264", "--kernel", "flash", "--device", "host"});
   EXPECT_EQ(ran.status, 3) << ran;
   EXPECT_THAT(ran.out, HasSubstr("head dims end at 256"));
+}
+
+// The kernel and the reference of the first would agree on the second, without its gate.
+TEST(Repro, RefusesAFileOfTwoOperators) {
+  const Scratch scratch;
+  const Ran ran = attncheck(
+      {"repro", scratch.write("cases.txt", "delta_rule t=4 d=8\ngated_delta_rule t=4 d=8\n")});
+  EXPECT_EQ(ran.status, 2) << ran;
+  EXPECT_THAT(ran.err, HasSubstr("no case of delta_rule"));
 }
 
 TEST(Repro, ReadsAFileAsWindowsSavesIt) {

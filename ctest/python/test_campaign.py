@@ -20,6 +20,7 @@ import numpy_kernels
 import pytest
 
 import attncheck
+from attncheck import _campaign, _cluster
 from attncheck._cluster import Needs, share_of
 
 NARROW = "--no-probe --dtype fp32 --property accuracy --where 'tq<=20 tk<=20 d<=16' --cases 24"
@@ -156,6 +157,19 @@ def test_a_failure_that_every_shard_finds_is_shown_once(address, command, kernel
     shrunk = [x for x in lines_of(*tmp_path.glob("out/shard-*")) if "failure" in json.loads(x)]
     assert len(shrunk) == 3
     assert text.count("attncheck repro") == 1, text
+
+
+def test_a_node_that_cannot_load_the_kernel_costs_only_its_shard(tmp_path, monkeypatch):
+    words = ["plain", "--device=host", "--cases=8", "--property=accuracy"]
+
+    def run_shards(*_):
+        yield _cluster._run_shard(["--shard=1/2", *words], 1, None, [])
+        yield _cluster._run_shard(["--shard=2/2", "gone.so"], 2, None, [])
+
+    monkeypatch.setattr(_campaign, "run_shards", run_shards)
+    result = attncheck.campaign("plain", shards=2, out=tmp_path)
+    assert (result.verdict, result.counts["pass"]) == ("unchecked", 4)
+    assert "missing shard: 2/2" in result.report
 
 
 def test_bad_usage_keeps_earlier_results_and_a_new_run_replaces_them(address, command, tmp_path):

@@ -124,6 +124,36 @@ TEST_F(Report, AKernelThatNoLongerLoadsCostsNoOtherItsReport) {
               ContainsRegex(R"("k.so"[^}]*"verdict":"pass".*"j.so"[^}]*"verdict":"unchecked")"));
 }
 
+TEST_F(Report, AFailureOutweighsALaterError) {
+  for (const char* out : {"", " --out a"}) {
+    EXPECT_THAT(expect(1, "rm -f worn && WORN=worn SLOPPY=1e6 " + kVerify + "k.so --threads 1" +
+                              out + " 2>&1"),
+                HasSubstr("the kernel did not load"));
+  }
+  EXPECT_THAT(read("a/report.md"), testing::StartsWith("## attncheck FAIL"));
+}
+
+TEST_F(Report, AnErrorInTimingLeavesNoEarlierPass) {
+  expect(0, kVerify + "k.so --out a && cp k.so j.so");
+  expect(3, "WORN=worn attncheck gate k.so --previous j.so --cases 4 --out a");
+  EXPECT_THAT(read("a/report.md"), AllOf(testing::StartsWith("## attncheck NOT CHECKED"),
+                                         HasSubstr("the kernel did not load")));
+}
+
+TEST_F(Report, TheJsonSaysWhyATimedKernelFailed) {
+  expect(1, "SLOPPY=1e6" + kBench + "k.so --out a");
+  EXPECT_THAT(expect(1, "attncheck report a --format json"),
+              ContainsRegex(R"("measurements":[^}]*"cell":"failed".*"reproduce":"attncheck )"));
+  EXPECT_THAT(expect(1, "attncheck report a"), ContainsRegex("length 8 and [1-5] more"));
+}
+
+TEST_F(Report, AnotherCommandsFolderIsLeftWhole) {
+  expect(0, kVerify + "k.so --out a &&" + kBench + "k.so --out b && cp -r b before");
+  expect(2, kVerify + "k.so --out b");
+  expect(2, "attncheck report a --out b");
+  expect(0, "diff -r before b && attncheck report ./b --out b");
+}
+
 TEST_F(Report, BadUsageLeavesAnEarlierRunsReports) {
   expect(0, kVerify + "k.so --out a && cp -r a before");
   expect(2, kVerify + "k.so --where 'tq<4 tq>8' --out a");
@@ -235,7 +265,8 @@ TEST_F(Report, TimesOfTwoRunsStandApartAndAWrongCellFails) {
   EXPECT_THAT(expect(1, "attncheck report before after"),
               AllOf(ContainsRegex("32 +k.so in before +[0-9]"),
                     ContainsRegex("32 +k.so in after +failed"), HasSubstr("attncheck repro")));
-  expect(0, kVerify + "k.so --out after && test ! -e after/measurements.jsonl");
+  expect(0, "attncheck repro 'softmax_attention tq=4 d=8 dtype=fp32' --kernel k.so --out after");
+  expect(0, "test ! -e after/measurements.jsonl");
 }
 
 TEST_F(Report, ThePageDoesNotGrowWithTheResults) {

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 MOST_SHARDS = 10_000
 _MARK = ".campaign"
-_VERDICTS = {0: "passed", 1: "FAILED", 3: "earned no pass"}
+_VERDICTS = {0: "passed", 1: "FAILED", 2: "ended in an error", 3: "earned no pass"}
 
 
 def _require_sense(shards: int, needs: Needs) -> None:
@@ -84,7 +84,8 @@ def _conduct(words: Sequence[str], shards: int, out: Path, needs: Needs) -> tupl
     stored = 0
     with contextlib.closing(run_shards(words, shards, needs)) as ended:
         for count, shard in enumerate(ended, 1):
-            if shard.status == 2:
+            # Once a shard has run, the flags are right, and it is a node that is broken.
+            if shard.status == 2 and not stored:
                 raise UsageError(_complaint(shard))
             news = f"has no results: {_complaint(shard)}"
             if shard.files and shard.status in _VERDICTS:
