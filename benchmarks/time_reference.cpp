@@ -10,6 +10,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/inputs.hpp"
 #include "fixtures/parallel.hpp"
+#include "fixtures/text.hpp"
 #include "reference/operator.hpp"
 
 namespace attncheck {
@@ -52,7 +53,7 @@ void require_evaluated(const std::string& name, const Expected& x, bool bounds) 
 }
 
 int positive(const std::string& word) {
-  const int number = std::atoi(word.c_str());
+  const int number = int(parse_integer(word).value_or(0));
   if (number < 1) throw UsageError(kUsage);
   return number;
 }

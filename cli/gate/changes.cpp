@@ -19,6 +19,7 @@ using Strings = std::vector<std::string>;
 
 // Nothing where git fails.
 std::optional<std::string> git(const Strings& arguments) {
+  // NOLINTNEXTLINE(bugprone-command-processor): each word is quoted
   FILE* pipe = popen(("git " + shell_line(arguments) + " 2>/dev/null").c_str(), "r");
   if (!pipe) return std::nullopt;
   std::string output;

@@ -30,7 +30,7 @@ Verdict verdict_on(const Machine& machine) {
 
 // Of 200 gates, where each round takes up to `noise` longer than it should.
 std::map<Verdict, int> verdicts(double seconds, double noise) {
-  std::mt19937 random(1);  // NOLINT(cert-*): the same draws each time
+  std::mt19937 random(1);
   std::map<Verdict, int> counts;
   for (int i = 0; i < 200; ++i) {
     ++counts[verdict_on([&](int, bool of_peer) {

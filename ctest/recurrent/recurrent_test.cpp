@@ -66,7 +66,8 @@ double workspace_of_gla(int64_t tokens) {
   std::vector<attncheck_tensor> tensors;
   for (const char* name : {"q", "k", "v", "g", "o", "do", "dq", "dk", "dv", "dg"}) {
     tensors.push_back({.name = name,
-                       .tensor = {.ndim = 4,
+                       .tensor = {.device = {kDLCPU, 0},
+                                  .ndim = 4,
                                   .dtype = {kDLFloat, 32, 1},
                                   .shape = shape.data(),
                                   .strides = strides.data()}});

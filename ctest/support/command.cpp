@@ -25,6 +25,7 @@ Ran shell(const std::string& command) {
   const std::string path = shell_quote(fs::path(executable()).parent_path().string());
   const std::string line = "(PATH=" + path + ":$PATH; " + command + "\n) </dev/null >" +
                            shell_quote(scratch / "out") + " 2>" + shell_quote(scratch / "err");
+  // NOLINTNEXTLINE(bugprone-command-processor): the tests are shell lines
   const int status = std::system(line.c_str());
   return {WEXITSTATUS(status), read_file(scratch / "out"), read_file(scratch / "err")};
 }

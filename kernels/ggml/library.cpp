@@ -139,6 +139,7 @@ Library open_library(const std::string& folder, const std::string& backend) {
                       {"ggml_backend", fs::canonical(file)}};
   // GGML_KQ_MASK_PAD, which 0.9.5 no longer has.
   std::array<int, 3> numbers{};
+  // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): what is missing stays 0
   std::sscanf(version, "%d.%d.%d", &numbers[0], &numbers[1], &numbers[2]);
   library.mask_row_multiple = numbers < std::array{0, 9, 5} ? 64 : 1;
   return library;

@@ -61,7 +61,7 @@ void store(void* to, int64_t pitch) {
 
 template <class T, int Sums, int A, int B>
 void accumulate() {
-  if constexpr (std::is_same_v<T, Bf16>) {
+  if constexpr (std::is_same_v<T, Bf16>) {  // NOLINT(bugprone-branch-clone): it reads no assembly
     asm volatile("tdpbf16ps %%tmm%c0, %%tmm%c1, %%tmm%c2" : : "i"(B), "i"(A), "i"(Sums));
   } else {
     asm volatile("tdpbssd %%tmm%c0, %%tmm%c1, %%tmm%c2" : : "i"(B), "i"(A), "i"(Sums));
