@@ -38,6 +38,8 @@ sys.path.append({str(Path(__file__).parent)!r})
 import numpy_kernels
 here = pathlib.Path(__file__).parent
 calls = 0
+if "BROKEN_NODE" in os.environ:
+    import absent_on_this_node
 
 def right(q, k, v):
     global calls
@@ -61,31 +63,56 @@ def wait_for(condition):
 
 
 @pytest.fixture(scope="module")
-def address():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+def home():
+    """A home folder for Ray. Ray reads the environment as it is imported, which must be later."""
     with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # stay on loopback
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         # Without this file, Ray asks the clouds' metadata servers where it is.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        flags = f"--port={port} --temp-dir={home} --num-cpus=2 --num-gpus=0 --disable-usage-stats"
-        flags += " --include-dashboard=false --object-store-memory=100000000"
-        head = subprocess.Popen(
-            [Path(sys.executable).with_name("ray"), "start", "--head", "--block", *flags.split()],
-            env=os.environ | {"HOME": home, "PYTHONUNBUFFERED": "1"},
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
+        yield home
+
+
+@pytest.fixture(scope="module")
+def address(home):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    flags = f"--port={port} --temp-dir={home} --num-cpus=2 --num-gpus=0 --disable-usage-stats"
+    flags += " --include-dashboard=false --object-store-memory=100000000"
+    head = subprocess.Popen(
+        [Path(sys.executable).with_name("ray"), "start", "--head", "--block", *flags.split()],
+        env=os.environ | {"HOME": home, "PYTHONUNBUFFERED": "1"},
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        assert any("Ray runtime started" in line for line in head.stdout)
+        yield f"127.0.0.1:{port}"
+    finally:
+        head.terminate()
+        head.communicate()
+
+
+@pytest.fixture
+def half_broken(home, monkeypatch):
+    """The address of a cluster with two nodes, of which one cannot import the kernels."""
+    monkeypatch.setenv("HOME", home)
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    with tempfile.TemporaryDirectory() as scratch:
+        monkeypatch.setenv("RAY_TMPDIR", scratch)
+        cluster = importlib.import_module("ray.cluster_utils").Cluster()
         try:
-            assert any("Ray runtime started" in line for line in head.stdout)
-            yield f"127.0.0.1:{port}"
+            cluster.add_node(include_dashboard=False)
+            with monkeypatch.context() as patch:
+                patch.setenv("BROKEN_NODE", "1")
+                cluster.add_node()
+            assert cluster.address.startswith("127.0.0.1:")
+            yield cluster.address
         finally:
-            head.terminate()
-            head.communicate()
+            cluster.shutdown()
 
 
 @pytest.fixture
@@ -159,7 +186,18 @@ def test_a_failure_that_every_shard_finds_is_shown_once(address, command, kernel
     assert text.count("attncheck repro") == 1, text
 
 
-def test_a_node_that_cannot_load_the_kernel_costs_only_its_shard(tmp_path, monkeypatch):
+def test_the_shards_of_a_broken_node_go_to_the_others(half_broken, command, kernels, tmp_path):
+    rest = f"{NARROW} --shards 6 --address {half_broken} --out {tmp_path}/out"
+    status, text = command(f"attncheck campaign {kernels}:right {rest}")
+    assert status == 0, text
+    assert text.count("cannot start a shard") == 1, text
+    assert "absent_on_this_node" in text
+    assert len(lines_of(*tmp_path.glob("out/shard-*"))) == 24
+    status, text = command(f"attncheck campaign plane {rest}")
+    assert (status, "did you mean" in text) == (2, True), text
+
+
+def test_a_kernel_that_vanishes_midway_costs_only_the_later_shards(tmp_path, monkeypatch):
     words = ["plain", "--device=host", "--cases=8", "--property=accuracy"]
 
     def run_shards(*_):
@@ -236,7 +274,7 @@ def test_the_failures_from_python_are_those_of_the_report(address, kernels, tmp_
 
 
 def test_a_closure_finds_its_modules_in_the_working_dir(address, tmp_path, monkeypatch):
-    import ray  # once `address` has set the environment, which Ray reads as it is imported
+    import ray  # after `home`
 
     project = tmp_path / "project"
     project.mkdir()

@@ -35,10 +35,6 @@ def _require_sense(shards: int, needs: Needs) -> None:
         raise UsageError("retries: give a whole number from 0")
 
 
-def _complaint(shard: Shard) -> str:
-    return shard.printed.rpartition("error: ")[2]
-
-
 def _folders(out: Path) -> list[Path]:
     found = [path for path in out.glob("shard-*") if re.fullmatch(r"shard-\d+", path.name)]
     return sorted(found, key=lambda path: int(path.name.removeprefix("shard-")))
@@ -84,10 +80,10 @@ def _conduct(words: Sequence[str], shards: int, out: Path, needs: Needs) -> tupl
     stored = 0
     with contextlib.closing(run_shards(words, shards, needs)) as ended:
         for count, shard in enumerate(ended, 1):
-            # Once a shard has run, the flags are right, and it is a node that is broken.
+            # Once a shard has run, the flags are right, and what it found is worth keeping.
             if shard.status == 2 and not stored:
-                raise UsageError(_complaint(shard))
-            news = f"has no results: {_complaint(shard)}"
+                raise UsageError(shard.complaint)
+            news = f"has no results: {shard.complaint}"
             if shard.files and shard.status in _VERDICTS:
                 news = _VERDICTS[shard.status]
                 # An earlier campaign's shards and reports stay until there is something newer.
@@ -99,7 +95,7 @@ def _conduct(words: Sequence[str], shards: int, out: Path, needs: Needs) -> tupl
                 stored += 1
             print(f"[{count}/{shards}] shard {shard.number} {news}", file=sys.stderr, flush=True)
     if not stored:
-        raise Unavailable(f"no shard has results: {_complaint(shard)}")
+        raise Unavailable(f"no shard has results: {shard.complaint}")
     return _merge(out)
 
 
