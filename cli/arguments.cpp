@@ -126,6 +126,9 @@ std::vector<Kernel> KernelArguments::kernels(bool keep_worker) const {
 std::vector<std::string> KernelArguments::runnable(std::vector<std::string> defaults) const {
   std::erase_if(defaults, [&](const std::string& name) {
     if (!is_gpu_only(name)) return false;
+    const auto bundled = bundled_kernels();
+    const attncheck_kernel* kernel = *std::ranges::find(bundled, name, &attncheck_kernel::name);
+    if (!op.empty() && find_operator(op).signature.name != kernel->op) return true;
     try {
       find_kernels({.name = name, .executable = own_executable(), .device = device});
       return false;

@@ -22,7 +22,8 @@ struct KernelArguments {
   std::vector<Flag> flags();
   // Throws UsageError.
   void check_device() const;
-  // Of kernels that nobody named, all but the GPU-only ones that cannot run here, which it logs.
+  // Of kernels that nobody named, all but the GPU-only ones that cannot run here, which it logs,
+  // or that compute another operator.
   [[nodiscard]] std::vector<std::string> runnable(std::vector<std::string> defaults) const;
   // `verify` can go on with the first kernel's worker, which saves it a start.
   [[nodiscard]] std::vector<Kernel> kernels(bool keep_worker = false) const;

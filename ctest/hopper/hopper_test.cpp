@@ -32,6 +32,12 @@ TEST(Hopper, UnnamedItIsLeftOutAloud) {
   EXPECT_THAT(ran.out, testing::Not(HasSubstr("hopper")));
 }
 
+TEST(Hopper, AnotherOperatorsCaseDoesNotMentionIt) {
+  const Ran ran = attncheck({"repro", "hgrn t=2 d=16", "--device", "host"});
+  EXPECT_EQ(ran.status, 0) << ran;
+  EXPECT_THAT(ran.err, testing::Not(HasSubstr("hopper")));
+}
+
 class OnHopper : public testing::Test {
  protected:
   void SetUp() override {
