@@ -11,7 +11,6 @@ namespace attncheck {
 namespace {
 
 constexpr std::array<size_t, 5> kFigureWidths{13, 8, 8, 6, 8};
-constexpr double kManyZeros = 0.125;
 
 std::string ratio(const std::optional<Timing>& first, const std::optional<Timing>& own) {
   return first && own ? fmt::format("{:.2f}x", first->median() / own->median()) : "";
@@ -32,17 +31,17 @@ SpeedTable::SpeedTable(const Series& series, const std::vector<const Kernel*>& k
     for (const Kernel* kernel : kernels) places.push_back(kernel->place() + " for " + kernel->name);
   }
   print(fmt::format("{}  on {}\n", series.title, join(places, ", ")));
-  print_row(sweep_.columns(), {"speed", "speed"}, "compared");
+  print_row(sweep_.columns(), {"speed", "speed"});
 }
 
-void SpeedTable::print_row(Row cells, const Row& ratios, const std::string& compared) const {
+void SpeedTable::print_row(const Row& cells, const Row& ratios) const {
   std::string line = fmt::format("{:>5} {:>6}  {:<{}}", cells[0], cells[1], cells[2], name_width_);
-  for (size_t i = 0; i + kSweepTextColumns < cells.size(); ++i) {
+  for (size_t i = 0; i + kSweepTextColumns + 1 < cells.size(); ++i) {
     const size_t figure = i % kFigureWidths.size();
     line += fmt::format(" {:>{}}", cells[i + kSweepTextColumns], kFigureWidths[figure]);
     if (figure == 0 && has_ratios_) line += fmt::format(" {:>6}", ratios[i / kFigureWidths.size()]);
   }
-  line += fmt::format(" {:>8}", compared);
+  line += fmt::format(" {:>8}", cells.back());
   print(line.erase(line.find_last_not_of(' ') + 1) + "\n");
 }
 
@@ -57,21 +56,13 @@ void SpeedTable::print_point(const Series::Point& point,
                            .name = m.kernel,
                            .measured = &measured_.emplace_back(Measured{.measurement = m})});
     print_row(sweep_.cells(sweep_.rows.back()),
-              {ratio(first.forward, m.forward), ratio(first.backward, m.backward)},
-              m.cell == Cell::timed ? fmt::format("{:.3g}%", 100 * m.compared) : "");
+              {ratio(first.forward, m.forward), ratio(first.backward, m.backward)});
   }
 }
 
 void SpeedTable::print_notes() const {
-  Row notes = sweep_.notes();
-  for (const SweepRow& row : sweep_.rows) {
-    const double zeroed = row.measured->measurement.zeroed;
-    if (zeroed <= kManyZeros) continue;
-    add_once(notes, fmt::format("batch {}, length {}: sampling left {:.0f}% of the upstream "
-                                "gradient 0, which can flatter a backward pass",
-                                row.batch, row.length, 100 * zeroed));
-  }
-  for (const std::string& note : notes) print("  " + join(split(note, "\n"), "\n    ") + "\n");
+  for (const std::string& note : sweep_.notes())
+    print("  " + join(split(note, "\n"), "\n    ") + "\n");
   print("\n");
 }
 

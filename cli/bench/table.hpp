@@ -18,8 +18,8 @@ class SpeedTable {
   void print_notes() const;
 
  private:
-  // The report's columns, with a ratio for each pass and the share that was compared.
-  void print_row(Row cells, const Row& ratios, const std::string& compared) const;
+  // The report's columns, with a ratio for each pass.
+  void print_row(const Row& cells, const Row& ratios) const;
 
   Sweep sweep_;
   std::deque<Measured> measured_;

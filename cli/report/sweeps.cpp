@@ -14,6 +14,7 @@ namespace attncheck {
 namespace {
 
 constexpr size_t kFigures = 5;
+constexpr double kManyZeros = 0.125;
 
 Row figures(const Measurement& m, const Timing& timing) {
   const double seconds = timing.median();
@@ -75,6 +76,7 @@ std::string cell_words(Cell cell) { return join(split(to_string(cell), "_"), " "
 Row Sweep::columns() const {
   Row all{"batch", "length", "kernel", "forward", "TFLOP/s", "tokens/s", "GB/s", "peak"};
   if (has_backward) all.insert(all.end(), {"backward", "TFLOP/s", "tokens/s", "GB/s", "peak"});
+  all.emplace_back("compared");
   return all;
 }
 
@@ -87,7 +89,8 @@ Row Sweep::cells(const SweepRow& row) const {
     some.resize(kFigures);
     all.insert(all.end(), some.begin(), some.end());
   }
-  all.resize(columns().size());
+  all.resize(columns().size() - 1);
+  all.push_back(m.cell == Cell::timed ? fmt::format("{:.3g}%", 100 * m.compared) : "");
   return all;
 }
 
@@ -121,6 +124,11 @@ std::vector<std::string> Sweep::notes() const {
     }
     if (timed && m.device == "cuda" && m.clock != "device")
       add_once(general, row.name + " was timed by the host's clock");
+    if (m.zeroed > kManyZeros) {
+      add_once(general, fmt::format("batch {}, length {}: sampling left {:.0f}% of the upstream "
+                                    "gradient 0, which can flatter a backward pass",
+                                    row.batch, row.length, 100 * m.zeroed));
+    }
   }
   notes.insert(notes.end(), general.begin(), general.end());
   return notes;

@@ -19,7 +19,7 @@ struct Sweep {
   std::vector<SweepRow> rows;  // by batch, length and series
   bool has_backward = false;
 
-  // batch, length, kernel, and then five figures for each pass.
+  // batch, length, kernel, five figures for each pass, and the share that was compared.
   [[nodiscard]] Row columns() const;
   // A word such as "out of memory" stands for a pass that was not timed, and empty cells follow it.
   [[nodiscard]] Row cells(const SweepRow& row) const;
@@ -33,7 +33,8 @@ std::vector<Sweep> sweeps(const Report& report);
 inline constexpr size_t kSweepTextColumns = 3;
 inline constexpr const char* kSpeedMeaning =
     "A kernel is timed only at a case that it has passed. Each time is a median, beside half the "
-    "distance between the quartiles. Peak memory includes the call's tensors.";
+    "distance between the quartiles. Peak memory includes the call's tensors. The last column is "
+    "the share of the output that was held against the reference.";
 
 // As in "out of memory".
 std::string cell_words(Cell cell);

@@ -196,6 +196,18 @@ TEST(BenchCommand, GoesOnPastEveryKindOfCell) {
   EXPECT_THAT(cramped.out, HasSubstr("the limit is 1.00 KiB"));
 }
 
+TEST(BenchCommand, TheReportsSayHowLittleWasCompared) {
+  const Scratch scratch;
+  const Ran ran =
+      bench(kTimed + "right --case 'tq=64 d=8 sample=4' --out " + std::string(scratch / "out"));
+  EXPECT_EQ(ran.status, 0) << ran;
+  for (const std::string& text :
+       {ran.out, read_file(scratch / "out/report.md"), read_file(scratch / "out/report.html")}) {
+    EXPECT_THAT(text, ContainsRegex("[ \"]25%"));
+    EXPECT_THAT(text, HasSubstr("sampling left 75% of the upstream gradient 0"));
+  }
+}
+
 TEST(BenchCommand, ACellThatIsTooSlowIsNoPass) {
   const Scratch scratch;
   const Ran ran = bench(kBroken + "hangs --case d=8 --length 2,16 --timeout 0.5s --out " +

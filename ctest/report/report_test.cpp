@@ -296,6 +296,7 @@ TEST_F(Report, ThePageDrawsInChromium) {
             HasSubstr("rtol=1.2e-07</button>"), HasSubstr("attncheck repro 'softmax_attention"),
             HasSubstr("id=\"coverage\""), HasSubstr("&lt;/script&gt;&lt;img"),
             Not(HasSubstr("<img")), Not(HasSubstr("NaN"))));
+  EXPECT_THAT(dom, HasSubstr("<td class=\"pass\">100%</td></tr>")) << "the share that was compared";
 }
 
 }  // namespace

@@ -95,7 +95,7 @@ function speedRow(row, i, rows) {
   const peers = rows.filter(({batch, length}) => batch === row.batch && length === row.length);
   const first = peers[0] === row;
   const figures = ["forward", "backward"].map((pass, p) => {
-    const cells = row.cells.slice(TEXT_COLUMNS + p * FIGURES.length).slice(0, FIGURES.length);
+    const cells = row.cells.slice(TEXT_COLUMNS + p * FIGURES.length, -1).slice(0, FIGURES.length);
     if (!row[pass]) {
       return cells.length > 0 && html("td", {colspan: FIGURES.length, class: "pass untimed"},
                                       html("span", {class: row.failed ? "alarm" : ""}, cells[0]));
@@ -109,7 +109,7 @@ function speedRow(row, i, rows) {
   });
   return html("tr", {class: first ? "first" : ""},
     [first && row.batch, first && row.length, [dot(colourOf(row)), row.name]]
-      .map((cell) => html("td", {}, cell)), figures);
+      .map((cell) => html("td", {}, cell)), figures, html("td", {class: "pass"}, row.cells.at(-1)));
 }
 
 function speed() {
@@ -119,7 +119,7 @@ function speed() {
     html("div", {class: "card"},
       html("div", {class: "scroll"}, html("table", {},
         html("thead", {}, html("tr", {}, sweep.columns.map((name) =>
-          html("th", {class: name.endsWith("ward") ? "pass" : ""}, name)))),
+          html("th", {class: /ward$|compared/.test(name) ? "pass" : ""}, name)))),
         html("tbody", {}, sweep.rows.map(speedRow)))),
       sweep.notes.map((note) => html("pre", {class: "soft note"}, note)))));
   const plotted = (pass) => data.sweeps.some((sweep) => speedPlots(sweep, pass, FIGURES[0]).length > 0);
