@@ -24,4 +24,4 @@ attncheck_pytest(CompareOptions ctest/python/test_compare_options.py)
 attncheck_pytest(Campaign ctest/python/test_campaign.py)
 # It builds the executable anew, so it starts first.
 attncheck_pytest(Installed ctest/python/test_installed.py)
-set_tests_properties(Python.Installed PROPERTIES COST 1000 TIMEOUT 1800)
+set_tests_properties(Python.Installed PROPERTIES COST 1000 TIMEOUT 3600)
