@@ -18,6 +18,8 @@ chunked_case(fp32_keys_and_gates "gla t=130 d=32 dtype=bf16 hgrn2=yes k.dtype=fp
 chunked_case(parallel_keys "delta_rule t=200 d=32 dtype=bf16 inputs=offset ${states}")
 chunked_case(packed_edges "ssd b=6 h=4 groups=2 t=129 d=16 varlen=packed lengths=0/64/1/63/0/129 ${states}")
 chunked_case(denominator_in_own_slice "linear_attention t=70 d=16 dv=64 dtype=bf16 normalize=yes")
+chunked_case(key_matches_distant_queries
+  "gla b=2 h=2 t=31 d=96 dtype=bf16 inputs=dominant q.stride_h=0 k.stride_h=0 g.stride_d=0 do.stride_h=0 seed=8250")
 chunked_case(all_steps
   "gated_delta_rule h=2 hv=4 t=70 d=32 dtype=bf16 l2norm=yes beta_sigmoid=yes gate_in_kernel=yes")
 

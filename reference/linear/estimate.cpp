@@ -203,6 +203,30 @@ Vector overlap(const Matrix& x, const Matrix& y) {
   return ratios;
 }
 
+Vector chunk_overlap(const Matrix& x, const Matrix& y, int64_t chunk) {
+  const int64_t tokens = x.rows();
+  const int64_t span = std::min(chunk, tokens);
+  Vector ratios = Vector::Ones(tokens);
+  if (x.cols() == 1 || tokens <= kNeighbours + 1) return ratios;
+  for_rows((tokens + chunk - 1) / chunk, chunk * x.cols(), [&](int64_t index) {
+    const int64_t first = index * chunk;
+    const int64_t count = std::min(chunk, tokens - first);
+    const int64_t start = first + count - span;
+    const auto others = y.middleRows(start, span);
+    Matrix scores(count, span);
+    scores.matrix().noalias() = x.middleRows(first, count).matrix() * others.matrix().transpose();
+    const Matrix energies = others.square().colwise().sum();
+    for (int64_t t = first; t < first + count; ++t) {
+      scores(t - first, t - start) = 0;
+      const double apart = (x.row(t).square() * (energies.row(0) - y.row(t).square())).sum();
+      // Where its own y dwarfs the others, the difference is noise. No ratio exceeds the length.
+      const double ratio = scores.row(t - first).square().sum() / apart;
+      if (apart > 0 && ratio > 1) ratios[t] = std::min(ratio, double(x.cols()));
+    }
+  });
+  return ratios;
+}
+
 Vector row_energies(const Matrix& x) {
   Vector energies(x.rows());
   for_rows(x.rows(), x.cols(), [&](int64_t t) {

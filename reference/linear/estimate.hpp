@@ -43,6 +43,9 @@ inline double summed_variance(double variances, double alike, double total, doub
 // For each token, (x·y)² / Σ x²y² over the y of its neighbours: about 1 for centred rows, and up to
 // their length for rows with a common mean.
 Vector overlap(const Matrix& x, const Matrix& y);
+// The same over the other tokens of its chunk, of which a distant one may match it. A last chunk
+// that is short reaches back into the one before.
+Vector chunk_overlap(const Matrix& x, const Matrix& y, int64_t chunk);
 inline double mean_of(const Vector& overlap) { return overlap.size() > 0 ? overlap.mean() : 1; }
 
 // Σ x² of each row.

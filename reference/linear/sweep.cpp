@@ -42,7 +42,10 @@ Reading Sweeps::reading(const State& state, const Estimate& x, Side side, const 
   for (const Pair& pair : state.pairs) {
     const Matrix& written = pair.on(side).value;
     if (written.size() == 0) continue;  // the sweep is yet to find it
-    r.overlap = r.overlap.max(overlap_of(like != nullptr ? *like : x.value, written));
+    const Matrix& reader = like != nullptr ? *like : x.value;
+    r.overlap = r.overlap.max(overlap_of(reader, written));
+    if (p_.format.digits < kFp32.digits)
+      r.overlap = r.overlap.max(chunk_overlap(reader, written, s_.chunk));
   }
   return r;
 }
