@@ -142,6 +142,10 @@ Reply Trial::send(Worker& worker, const Call& call, const Arena& arena, double p
   const double seconds = patience * (conditions.timeout + work / slowest);
   Reply reply = worker.call(arena.line(), arena.request(), arena.file(), seconds);
   if (!reply.output.empty()) spdlog::debug("{} printed:\n{}", kernel.name, printable(reply.output));
+  if (reply.status == "environment") {
+    throw EnvironmentError(fmt::format("{} lacks something on this machine, at '{}':\n{}",
+                                       kernel.name, call.c.line(), reply.message));
+  }
   return reply;
 }
 

@@ -91,6 +91,18 @@ def test_an_exception_is_a_refusal_only_outside_declared_limits():
     assert failure.message.endswith("IndexError: past the table")
 
 
+@pytest.mark.parametrize("error", [ModuleNotFoundError, FileNotFoundError])
+def test_what_the_machine_lacks_is_no_refusal(error):
+    def lazy(q, k, v):
+        if q.shape[1] % 2:
+            raise error("no fast_path here")
+        return kernels.right(q, k, v)
+
+    with pytest.raises(attncheck.Unavailable, match="no fast_path here"):
+        attncheck.verify(lazy, **QUICK)
+    assert attncheck.verify(lazy, refusals="fast_path", **QUICK).ok
+
+
 def test_unsupported_is_a_refusal_even_inside_declared_limits():
     result = attncheck.repro(kernels.refuses_odd_lengths, SMALL, domain="")
     assert result.verdict == "unchecked"

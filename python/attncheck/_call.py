@@ -156,6 +156,8 @@ class Server:
             status = "error"
         elif (refusals := self._declared.get("refusals")) and re.search(refusals, message):
             status, message = "unsupported", message.partition(": ")[2]
+        elif isinstance(error, (ImportError, OSError)):
+            status, message = "environment", user_traceback(error)
         else:
             status = "exception"
         reply = {"status": status, "message": message}
