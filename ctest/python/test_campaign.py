@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import socket
@@ -20,7 +21,7 @@ import numpy_kernels
 import pytest
 
 import attncheck
-from attncheck import _campaign, _cluster
+from attncheck import _campaign, _shard
 from attncheck._cluster import Needs, share_of
 
 NARROW = "--no-probe --dtype fp32 --property accuracy --where 'tq<=20 tk<=20 d<=16' --cases 24"
@@ -38,11 +39,16 @@ sys.path.append({str(Path(__file__).parent)!r})
 import numpy_kernels
 here = pathlib.Path(__file__).parent
 calls = 0
-if "BROKEN_NODE" in os.environ:
+flaw = os.environ.get("FLAW")
+if flaw == "import":
     import absent_on_this_node
 
 def right(q, k, v):
     global calls
+    if flaw == "late import":
+        import absent_until_called
+    if flaw == "raise":
+        raise RuntimeError("no compiler on this node")
     calls += 1
     while calls == 3 and (here / "hold").exists():
         (here / f"held-{{os.getpid()}}").touch()
@@ -97,20 +103,25 @@ def address(home):
 
 
 @pytest.fixture
-def half_broken(home, monkeypatch):
-    """The address of a cluster with two nodes, of which one cannot import the kernels."""
+def cluster(home, monkeypatch):
+    """A cluster whose head takes no shard. `add(NAME=value)` gives it a node with that setting."""
     monkeypatch.setenv("HOME", home)
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+
+    def add(**environment):
+        with monkeypatch.context() as patch:
+            for name, value in environment.items():
+                patch.setenv(name, value)
+            return cluster.add_node()
+
     with tempfile.TemporaryDirectory() as scratch:
         monkeypatch.setenv("RAY_TMPDIR", scratch)
         cluster = importlib.import_module("ray.cluster_utils").Cluster()
+        cluster.add = add
         try:
-            cluster.add_node(include_dashboard=False)
-            with monkeypatch.context() as patch:
-                patch.setenv("BROKEN_NODE", "1")
-                cluster.add_node()
+            cluster.add_node(num_cpus=0, include_dashboard=False)
             assert cluster.address.startswith("127.0.0.1:")
-            yield cluster.address
+            yield cluster
         finally:
             cluster.shutdown()
 
@@ -186,23 +197,64 @@ def test_a_failure_that_every_shard_finds_is_shown_once(address, command, kernel
     assert text.count("attncheck repro") == 1, text
 
 
-def test_the_shards_of_a_broken_node_go_to_the_others(half_broken, command, kernels, tmp_path):
-    rest = f"{NARROW} --shards 6 --address {half_broken} --out {tmp_path}/out"
+def test_the_shards_of_broken_nodes_go_to_the_others(cluster, command, kernels, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/sitecustomize.py").write_text(
+        "import sys; sys.modules['attncheck'] = None"
+    )
+    flaws = {
+        "absent_on_this_node": {"FLAW": "import"},
+        "absent_until_called": {"FLAW": "late import"},
+        "no compiler on this node": {"FLAW": "raise"},
+        "which is no file": {"ATTNCHECK_EXECUTABLE": str(tmp_path / "absent")},
+        "'attncheck' is not a package": {"PYTHONPATH": str(tmp_path / "elsewhere")},
+    }
+    for environment in [*flaws.values(), {}]:
+        cluster.add(**environment)
+    rest = f"{NARROW} --shards 8 --address {cluster.address} --out {tmp_path}/out"
     status, text = command(f"attncheck campaign {kernels}:right {rest}")
     assert status == 0, text
-    assert text.count("cannot start a shard") == 1, text
-    assert "absent_on_this_node" in text
-    assert len(lines_of(*tmp_path.glob("out/shard-*"))) == 24
+    assert text.count("another node is tried") == len(flaws), text
+    assert all(cause in text for cause in flaws), text
+    outcomes = [json.loads(line)["outcome"] for line in lines_of(*tmp_path.glob("out/shard-*"))]
+    assert outcomes == ["pass"] * 24
     status, text = command(f"attncheck campaign plane {rest}")
     assert (status, "did you mean" in text) == (2, True), text
+
+
+def test_it_waits_for_a_node_when_only_broken_ones_are_left(cluster, kernels, tmp_path):
+    cluster.add(FLAW="raise")
+    sound = cluster.add()
+    (tmp_path / "hold").touch()
+    line = f"campaign {kernels}:right {NARROW} --timeout 10m --shards 3 --out {tmp_path}/out"
+    words = [sys.executable, "-m", "attncheck", *shlex.split(line), f"--address={cluster.address}"]
+    with subprocess.Popen(["timeout", "180", *words], stderr=subprocess.PIPE, text=True) as run:
+        assert any("another node is tried" in news for news in run.stderr)
+        wait_for(lambda: next(tmp_path.glob("held-*"), None))
+        cluster.remove_node(sound)
+        assert any("waiting for a node" in news for news in run.stderr)
+        (tmp_path / "hold").unlink()
+        cluster.add()
+        assert run.wait() == 0
+    outcomes = [json.loads(line)["outcome"] for line in lines_of(*tmp_path.glob("out/shard-*"))]
+    assert outcomes == ["pass"] * 24
+
+
+def test_a_kernel_that_refuses_everything_has_its_refusals_reported(address, tmp_path):
+    def never(q, k, v):
+        raise attncheck.Unsupported("not today")
+
+    result = attncheck.campaign(never, shards=2, out=tmp_path, address=address, domain="", **FEW)
+    assert (result.verdict, result.counts) == ("unchecked", {"unsupported": 6})
+    assert "not today" in result.report
 
 
 def test_a_kernel_that_vanishes_midway_costs_only_the_later_shards(tmp_path, monkeypatch):
     words = ["plain", "--device=host", "--cases=8", "--property=accuracy"]
 
     def run_shards(*_):
-        yield _cluster._run_shard(["--shard=1/2", *words], 1, None, [])
-        yield _cluster._run_shard(["--shard=2/2", "gone.so"], 2, None, [])
+        yield _shard.run_shard(["--shard=1/2", *words], 1, None, [])
+        yield _shard.run_shard(["--shard=2/2", "gone.so"], 2, None, [])
 
     monkeypatch.setattr(_campaign, "run_shards", run_shards)
     result = attncheck.campaign("plain", shards=2, out=tmp_path)

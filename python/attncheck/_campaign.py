@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from attncheck import _executable, _verify
-from attncheck._cluster import SHARD_FILES, Needs, Shard, run_shards
+from attncheck._cluster import Needs, run_shards
 from attncheck._declare import Declarations, Unavailable, UsageError, as_text
+from attncheck._shard import SHARD_FILES, Shard
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib
 import os
-import signal
-import subprocess
 import sys
-import tempfile
-import zlib
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from attncheck import _executable
 from attncheck._declare import Unavailable
+from attncheck._shard import RunnerKilled, Shard
 
-SHARD_FILES = ("run.json", "results.jsonl")
-_PR_SET_PDEATHSIG = 1
+_SECONDS_BETWEEN_LOOKS = 5
 
 
 @dataclass(frozen=True)
@@ -34,51 +27,17 @@ class Needs:
     device: str = "auto"
 
 
-@dataclass(frozen=True)
-class Shard:
-    """What came of one shard. `status` is None where every attempt was lost."""
+def _task() -> Callable[..., tuple[str, Shard | str]]:
+    """Ray sends a nested function whole, so that it answers even from a node without attncheck."""
 
-    number: int
-    status: int | None
-    printed: str
-    files: dict[str, bytes] = field(default_factory=dict)  # each compressed with zlib
+    def shard(*arguments: Any) -> tuple[str, Shard | str]:
+        node = importlib.import_module("ray").get_runtime_context().get_node_id()
+        try:
+            return node, importlib.import_module("attncheck._shard").run_shard(*arguments)
+        except (ImportError, OSError) as error:
+            return node, f"{type(error).__name__}: {error}"
 
-    @property
-    def complaint(self) -> str:
-        return self.printed.rpartition("error: ")[2]
-
-
-class RunnerKilled(Exception):
-    """The executable died of a signal, as when its node ran out of memory."""
-
-
-def _run_shard(words: Sequence[str], number: int, folder: str | None, path: list[str]) -> Shard:
-    """The runner dies with the task, so that a lost attempt does not keep the GPU."""
-    prctl = ctypes.CDLL(None).prctl
-    path = [*path, *sys.path]
-    with tempfile.TemporaryDirectory(prefix="attncheck-") as out:
-        done = subprocess.run(
-            [_executable.find(), "verify", f"--out={out}", *words],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            errors="replace",
-            cwd=folder,
-            env=os.environ
-            | {"ATTNCHECK_PYTHON": sys.executable, "PYTHONPATH": os.pathsep.join(path)},
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-        )
-        if done.returncode < 0:
-            raise RunnerKilled(signal.strsignal(-done.returncode))
-        kept = filter(Path.exists, [Path(out, name) for name in SHARD_FILES])
-        files = {file.name: zlib.compress(file.read_bytes()) for file in kept}
-    return Shard(number, done.returncode, done.stderr.strip(), files)
-
-
-def _task(*arguments: Any) -> tuple[str, Shard]:
-    """The id of the node, and what came of the shard there."""
-    node = importlib.import_module("ray").get_runtime_context().get_node_id()
-    return node, _run_shard(*arguments)
+    return shard
 
 
 @contextlib.contextmanager
@@ -120,39 +79,61 @@ def share_of(nodes: Sequence[dict[str, float]], needs: Needs) -> tuple[int, floa
     return needs.cpus or max(part, 1), gpus
 
 
+def _say(news: str) -> None:
+    print(news, file=sys.stderr, flush=True)
+
+
 class _Nodes:
-    """Knows on which nodes a shard could not start.
+    """Knows on which nodes a shard came to nothing.
 
     Such a node is free again at once, so it would take, and lose, nearly every shard.
     """
 
     def __init__(self, ray: Any, needs: Needs) -> None:
         self._ray = ray
-        self._broken: set[str] = set()
+        self._avoided: set[str] = set()
+        self._said_waiting = False
+        self.proven: set[str] = set()  # those that have checked a case
         self.cpus, self.gpus = share_of([n["Resources"] for n in self._alive().values()], needs)
 
     def _alive(self) -> dict[str, Any]:
         return {node["NodeID"]: node for node in self._ray.nodes() if node["Alive"]}
 
-    def selector(self) -> dict[str, str]:
-        return {"ray.io/node-id": f"!in({','.join(self._broken)})"} if self._broken else {}
+    def any_left(self) -> bool:
+        others = [node for key, node in self._alive().items() if key not in self._avoided]
+        return any(_fits(node["Resources"], self.cpus, self.gpus) for node in others)
 
-    def try_elsewhere(self, node: str, shard: Shard) -> bool:
-        """Notes what came of a shard on a node. True if it did not start, and another node may."""
-        if shard.files:
-            self._broken.discard(node)
+    def selector(self) -> dict[str, str]:
+        return {"ray.io/node-id": f"!in({','.join(self._avoided)})"} if self._avoided else {}
+
+    def may_be_at_fault(self, node: str, shard: Shard) -> bool:
+        """Notes what came of a shard on a node. True if another node might do better."""
+        if not shard.broke_off and (shard.refusal is None or node in self.proven):
+            self._avoided.discard(node)
+            self.proven.add(node)
             return False
-        known = node in self._broken
-        self._broken.add(node)
-        alive = self._alive()
-        others = alive.keys() - self._broken
-        if not any(_fits(alive[other]["Resources"], self.cpus, self.gpus) for other in others):
-            return False
-        if not known:
-            name = alive[node]["NodeManagerHostname"] if node in alive else node
-            news = f"node {name} cannot start a shard, so another is tried: {shard.complaint}"
-            print(news, file=sys.stderr, flush=True)
+        known = node in self._avoided
+        self._avoided.add(node)
+        if not known and self.any_left():
+            host = self._alive().get(node, {}).get("NodeManagerHostname", "lost")
+            _say(f"another node is tried after {host} ({node[:8]}): {shard.complaint}")
         return True
+
+    def say_if_waiting(self) -> None:
+        waiting = not self.any_left()
+        if waiting and not self._said_waiting:
+            _say("waiting for a node that can run a shard; Ctrl-C keeps those that have ended")
+        self._said_waiting = waiting
+
+
+def _collect(ray: Any, reference: Any, number: int) -> tuple[str | None, Shard]:
+    """The node of a task that has ended, or None if every attempt was lost, and its shard."""
+    try:
+        node, shard = ray.get(reference)
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", error)
+        return None, Shard(number, None, f"{type(cause).__name__}: {cause}".splitlines()[0])
+    return node, Shard(number, None, shard) if isinstance(shard, str) else shard
 
 
 def run_shards(words: Sequence[str], count: int, needs: Needs) -> Generator[Shard, None, None]:
@@ -168,27 +149,37 @@ def run_shards(words: Sequence[str], count: int, needs: Needs) -> Generator[Shar
             num_gpus=nodes.gpus,
             max_retries=needs.retries,
             retry_exceptions=[RunnerKilled],
-        )(_task)
+        )(_task())
 
         def submit(number: int) -> Any:
             own = [f"--shard={number}/{count}", f"--threads={nodes.cpus}", *words]
             return task.options(label_selector=nodes.selector()).remote(own, number, folder, path)
 
         pending = {submit(number): number for number in range(1, count + 1)}
+        # Shards that checked nothing, and wait for some node to show that it can do better.
+        refused: list[Shard] = []
         try:
             while pending:
-                (ended,), _ = ray.wait(list(pending))
-                number = pending.pop(ended)
-                try:
-                    node, shard = ray.get(ended)
-                except ray.exceptions.RayError as error:
-                    cause = getattr(error, "cause", error)
-                    yield Shard(number, None, f"{type(cause).__name__}: {cause}".splitlines()[0])
+                ended, _ = ray.wait(list(pending), timeout=_SECONDS_BETWEEN_LOOKS)
+                if not ended:
+                    nodes.say_if_waiting()
                     continue
-                if nodes.try_elsewhere(node, shard):
+                number = pending.pop(ended[0])
+                node, shard = _collect(ray, ended[0], number)
+                if node is None or not nodes.may_be_at_fault(node, shard):
+                    yield shard
+                elif not shard.broke_off:
+                    refused.append(shard)
+                elif nodes.any_left():
                     pending[submit(number)] = number
                 else:
                     yield shard
+                if refused and nodes.any_left():
+                    pending |= {submit(again.number): again.number for again in refused}
+                    refused.clear()
+            # What only a doubtful node has refused must not count beside what another has checked.
+            for shard in refused:
+                yield Shard(shard.number, None, shard.complaint) if nodes.proven else shard
         finally:
             for reference in pending:
                 ray.cancel(reference, force=True)
