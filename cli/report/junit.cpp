@@ -65,6 +65,7 @@ Test test_of(const Sweep& sweep, const SweepRow& row) {
   for (size_t i = kSweepTextColumns; i < cells.size(); ++i) {
     if (!cells[i].empty()) figures.push_back(columns[i] + " " + cells[i]);
   }
+  if (const std::string warning = zeros_warning(m); !warning.empty()) figures.push_back(warning);
   test.message = join(figures, ", ");
   return test;
 }

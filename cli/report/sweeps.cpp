@@ -124,14 +124,18 @@ std::vector<std::string> Sweep::notes() const {
     }
     if (timed && m.device == "cuda" && m.clock != "device")
       add_once(general, row.name + " was timed by the host's clock");
-    if (m.zeroed > kManyZeros) {
-      add_once(general, fmt::format("batch {}, length {}: sampling left {:.0f}% of the upstream "
-                                    "gradient 0, which can flatter a backward pass",
-                                    row.batch, row.length, 100 * m.zeroed));
-    }
+    if (const std::string warning = zeros_warning(m); !warning.empty())
+      add_once(general, fmt::format("batch {}, length {}: {}", row.batch, row.length, warning));
   }
   notes.insert(notes.end(), general.begin(), general.end());
   return notes;
+}
+
+std::string zeros_warning(const Measurement& m) {
+  if (m.zeroed <= kManyZeros) return "";
+  return fmt::format(
+      "sampling left {:.0f}% of the upstream gradient 0, which can flatter a backward pass",
+      100 * m.zeroed);
 }
 
 std::vector<Sweep> sweeps(const Report& report) {

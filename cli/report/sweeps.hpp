@@ -38,5 +38,7 @@ inline constexpr const char* kSpeedMeaning =
 
 // As in "out of memory".
 std::string cell_words(Cell cell);
+// Empty where sampling left little of the upstream gradient 0.
+std::string zeros_warning(const Measurement& m);
 
 }  // namespace attncheck

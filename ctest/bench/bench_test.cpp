@@ -202,10 +202,12 @@ TEST(BenchCommand, TheReportsSayHowLittleWasCompared) {
       bench(kTimed + "right --case 'tq=64 d=8 sample=4' --out " + std::string(scratch / "out"));
   EXPECT_EQ(ran.status, 0) << ran;
   for (const std::string& text :
-       {ran.out, read_file(scratch / "out/report.md"), read_file(scratch / "out/report.html")}) {
+       {ran.out, read_file(scratch / "out/report.md"), read_file(scratch / "out/report.html"),
+        read_file(scratch / "out/junit.xml")}) {
     EXPECT_THAT(text, ContainsRegex("[ \"]25%"));
     EXPECT_THAT(text, HasSubstr("sampling left 75% of the upstream gradient 0"));
   }
+  EXPECT_THAT(bench(kTimed + "right --case 'tq=7 d=8 sample=100'").out, HasSubstr("left 86%"));
 }
 
 TEST(BenchCommand, ACellThatIsTooSlowIsNoPass) {

@@ -1,6 +1,7 @@
 // Draws the inputs straight into their dtypes.
 #include "properties/measure/stored.hpp"
 
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -57,7 +58,8 @@ void StoredInputs::zero_unsampled(const Case& c, const Operand& upstream,
       zeroed_ += double(shape[2] * shape[3]) / double(p.span());
     }
   }
-  if (c.integer("sample") > 1) zeroed_ = 1 - 1 / c.real("sample");
+  if (const auto queries = double(c.shape(upstream)[1]); c.integer("sample") > 1 && queries > 0)
+    zeroed_ = 1 - std::ceil(queries / c.real("sample")) / queries;
 }
 
 RowReader StoredInputs::rows(const Operand& operand) const {
