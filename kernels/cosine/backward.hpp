@@ -27,7 +27,7 @@ ATTNCHECK_KERNEL void upstream_kernel(const Params p) {
     delta = multiply_add(p.queries.value.load<P>(query, c), o.load(query, c), delta);
   }
   delta = sum_across<kRowLanes>(delta);
-  if (columns > 0 && assigned_column() == 0) p.statistics_of(query).delta = delta;
+  if (columns > 0 && assigned_column() == 0) p.statistics_of(query).set_delta(delta);
 }
 
 template <class P>

@@ -2,6 +2,7 @@
 // term. An fp32 operand is three bf16 terms, of which each holds what those before it left over.
 #pragma once
 
+#include "kernels/device/rowwise.hpp"
 #include "kernels/device/tiles.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET::cosine {
@@ -37,6 +38,7 @@ struct Split {
       const float limit = t + 1 < P::kTerms ? 0x1.fep127F : kInfinity;
       const T part = round_to<T>(larger(smaller(x, limit), -limit));
       *term[t].address<T>(row, column) = part;
+      if (column + 1 == term[t].columns()) clear_padding<T>(term[t], row);
       x -= to_float(part);
     }
   }

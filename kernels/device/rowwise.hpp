@@ -22,6 +22,13 @@ void launch_rowwise(Queue& queue, void (*kernel)(Params), int64_t rows, const Pa
          {.grid = {ceil_div(rows, kRowsPerBlock)}, .threads = kRowsPerBlock * kRowLanes}, params);
 }
 
+// Zeroes the rest of the last 16 bytes of a row in the workspace, for cp_async.
+template <class T>
+ATTNCHECK_DEVICE void clear_padding(const View& packed, Row row) {
+  T* first = packed.address<T>(row);
+  for (int c = packed.columns(); c * sizeof(T) % 16 != 0; ++c) first[c] = T{};
+}
+
 struct PackParams {
   View from;
   View to;
@@ -35,12 +42,14 @@ ATTNCHECK_KERNEL void pack_kernel(const PackParams p) {
   for (int c = assigned_column(); c < p.from.columns(); c += kRowLanes) {
     packed[c] = round_to<T>(p.from.load(row, c));
   }
+  if (assigned_column() == 0) clear_padding<T>(p.to, row);
 }
 
-// Whether `view` holds T, in rows that are contiguous and 16-byte aligned.
+// Whether `view` holds T, in rows that are contiguous, and begin and end 16-byte aligned.
 template <class T>
 bool is_packed(const View& view) {
   if (view.element != kElementOf<T> || view.stride[3] != 1) return false;
+  if (view.shape[3] * sizeof(T) % 16 != 0) return false;
   for (int axis = 0; axis < 3; ++axis) {
     if (view.shape[axis] > 1 && view.stride[axis] * sizeof(T) % 16 != 0) return false;
   }

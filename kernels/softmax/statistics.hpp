@@ -11,7 +11,13 @@ namespace attncheck::inline ATTNCHECK_TARGET {
 struct alignas(16) RowStatistics {
   float shift;
   float inverse_sum;
-  float delta;  // dO . O
+  float delta;    // dO . O
+  float padding;  // written with `delta`, as the four are loaded together
+
+  ATTNCHECK_DEVICE void set_delta(float value) {
+    delta = value;
+    padding = 0;
+  }
 
   template <Underflow U = Underflow::kGradual>
   ATTNCHECK_DEVICE float probability(float score) const {
@@ -87,7 +93,7 @@ ATTNCHECK_DEVICE void store_delta(const DeltaParams& p, int64_t row) {
   }
   delta = sum_across<kRowLanes>(delta);
   if (in_range && assigned_column() == 0) {
-    p.statistics[statistics_index(p.problem, query)].delta = delta;
+    p.statistics[statistics_index(p.problem, query)].set_delta(delta);
   }
 }
 
