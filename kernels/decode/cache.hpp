@@ -28,7 +28,7 @@ struct Cache {
   Encoding encoding;
   int width;          // values in a row
   float scale;        // of fp8
-  bool aligned;       // plain, in rows that are contiguous and 16-byte aligned
+  bool aligned;       // plain, in contiguous rows that begin and end 16-byte aligned
   int chunk_columns;  // in 16 bytes of shared memory, where all but 16-bit elements become fp32
   int64_t step[4];    // the strides in bytes if it is aligned, and else 0
 

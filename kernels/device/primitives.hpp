@@ -294,7 +294,7 @@ ATTNCHECK_DEVICE void mma(float (&c)[4], const Fragment& a, uint32_t b0, uint32_
 
 // Starts to fill 16 bytes of shared memory: `bytes` from `global`, then zeros. Both addresses are
 // 16-byte aligned.
-// compute-sanitizer takes any `bytes` but 0 for 16, so all 16 must exist and have been written.
+// Unless `bytes` is 0, compute-sanitizer counts all 16 as read: they must exist and be written.
 ATTNCHECK_DEVICE void cp_async(void* shared, const void* global, int bytes) {
 #ifdef __CUDACC__
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
