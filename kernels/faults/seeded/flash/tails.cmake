@@ -18,6 +18,8 @@ fault(channel_tail_read fp16 "rows are read in whole 16-byte vectors, past a hea
 caught(limits "softmax_attention tq=1 d=16 dv=17 dtype=fp16")
 edit(softmax/flash/transfer.hpp "count_below(from.columns(), own_column(), 8)"
      "(own_column() < from.columns() ? 8 : 0)")
+edit(device/rowwise.hpp "if (view.shape[3] * sizeof(T) % 16 != 0) return false;" "")
+edit(device/rowwise.hpp "if (assigned_column() == 0) clear_padding<T>(p.to, row);" "")
 
 fault(row_tail_written fp16 "a warp writes all 16 of its rows, past the end of the tensor")
 caught(accuracy "softmax_attention b=2 hq=4 tq=1 d=64 dtype=fp16")
