@@ -67,7 +67,7 @@ ATTNCHECK_DEVICE void load_slab(Slab& slab, const Problem& p, const Cache& cache
     const int run =
         p.page == 0 ? end - key : smaller(end - key, static_cast<int>(p.page - row.token));
     const char* from = cache.aligned_address(row, column);
-    if (cache.aligned && run == kRunKeys && count == cache.chunk_columns) {
+    if (cache.aligned && run == kRunKeys) {
 #pragma unroll
       for (int i = 0; i < kRunKeys; ++i, from += cache.step[1]) {
         cp_async(&slab.chunk[key + i][chunk], from, sizeof(Chunk));
@@ -77,7 +77,7 @@ ATTNCHECK_DEVICE void load_slab(Slab& slab, const Problem& p, const Cache& cache
 #pragma unroll 1
     for (const int stop = key + run; key < stop; ++key, ++row.token, from += cache.step[1]) {
       if (cache.aligned) {
-        cp_async(&slab.chunk[key][chunk], from, count * static_cast<int>(cache.step[3]));
+        cp_async(&slab.chunk[key][chunk], from, sizeof(Chunk));
       } else {
         gather(slab.chunk[key][chunk], cache, row, column, count);
       }
