@@ -11,6 +11,9 @@
 namespace attncheck {
 namespace {
 
+// As many as `verify` draws. Among fewer, a rare tensor such as dbias may have only a weak check.
+constexpr int kSanitizedCases = 8;
+
 class KernelTest : public testing::Test {
  public:
   KernelTest(std::string kernel, const Property& property, bool on_gpu)
@@ -22,7 +25,7 @@ class KernelTest : public testing::Test {
     // The linear family's kernels are many, and share two implementations.
     const bool linear = kernel_.starts_with("recurrent_") || kernel_.starts_with("chunk_");
     const int for_linear = std::min(24, 5 * property_.weight);
-    const int cases = property_.weight == 0 ? 4
+    const int cases = property_.weight == 0 ? kSanitizedCases
                       : on_gpu_             ? 100 * property_.weight
                       : linear              ? for_linear
                                             : 12 * property_.weight;
