@@ -57,7 +57,7 @@ struct Summary {
   double systematic_share = 0;
   std::map<std::string, bool> evidence;  // for each tensor that was judged: once without being weak
   std::set<std::string> varied;
-  double least_checked = 1;  // share of a tensor's elements
+  double least_checked = 1;  // share of an output's elements, in a sampled case
   std::map<std::string, std::set<std::string>>
       seen;                               // up to two values of each feature that passed
   std::vector<std::string> inapplicable;  // properties for which there was no case

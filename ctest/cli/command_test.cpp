@@ -91,6 +91,16 @@ TEST(Command, WritesTheSameResultsWithAnyThreadsOrShards) {
   EXPECT_THAT(merged, testing::UnorderedElementsAreArray(whole));
 }
 
+TEST(Command, DoesNotCallTheGradientOfAZeroVectorSampled) {
+  const std::string verify =
+      "attncheck verify cosine --device host --cases 6 --property range --where inputs=zeros "
+      "--where 'dtype=fp32 tq=16' ";
+  const Ran whole = shell(verify);
+  EXPECT_EQ(whole.status, 0) << whole;
+  EXPECT_THAT(whole.out, testing::Not(HasSubstr("sampled")));
+  EXPECT_THAT(shell(verify + "--where sample=4").out, HasSubstr(" 25% of the output rows"));
+}
+
 TEST(Command, ShowsAProgressBarOnlyOnATerminal) {
   const std::string verify = "attncheck verify plain --device host --cases 4";
   EXPECT_THAT(shell("script -qc '" + verify + "' /dev/null").out, HasSubstr("\r[###"));

@@ -11,7 +11,7 @@
 namespace attncheck {
 namespace {
 
-// As many as `verify` draws. Among fewer, a rare tensor such as dbias may have only a weak check.
+// Among four, a rare tensor such as dbias may have only a weak check.
 constexpr int kSanitizedCases = 8;
 
 class KernelTest : public testing::Test {
