@@ -40,11 +40,6 @@ void note_features(const Case& c, std::map<std::string, std::set<std::string>>& 
   if (c.has_backward()) seen["grad"] = {"none", "all"};
 }
 
-bool is_gradient(const Signature& signature, const std::string& tensor) {
-  return std::ranges::any_of(signature.operands,
-                             [&](const Operand& x) { return x.name == tensor && x.is_backward(); });
-}
-
 }  // namespace
 
 Verdict worse(Verdict a, Verdict b) { return a == Verdict::failed || b == Verdict::passed ? a : b; }
@@ -86,7 +81,7 @@ void Summary::add(const Result& result) {
     share = std::max(share, tensor.share);
     systematic_share = std::max(systematic_share, tensor.systematic_share);
     // Sampling leaves out no gradient. Its unchecked elements are those that may have any value.
-    if (tensor.elements > 0 && !is_gradient(*result.c.signature, tensor.name)) {
+    if (tensor.elements > 0 && !result.c.operand(tensor.name).is_backward()) {
       least_checked = std::min(least_checked, double(tensor.checked) / double(tensor.elements));
     }
   }

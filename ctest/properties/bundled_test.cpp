@@ -11,9 +11,6 @@
 namespace attncheck {
 namespace {
 
-// Among four, a rare tensor such as dbias may have only a weak check.
-constexpr int kSanitizedCases = 8;
-
 class KernelTest : public testing::Test {
  public:
   KernelTest(std::string kernel, const Property& property, bool on_gpu)
@@ -25,13 +22,16 @@ class KernelTest : public testing::Test {
     // The linear family's kernels are many, and share two implementations.
     const bool linear = kernel_.starts_with("recurrent_") || kernel_.starts_with("chunk_");
     const int for_linear = std::min(24, 5 * property_.weight);
-    const int cases = property_.weight == 0 ? kSanitizedCases
-                      : on_gpu_             ? 100 * property_.weight
-                      : linear              ? for_linear
-                                            : 12 * property_.weight;
-    const auto ran = test::attncheck({"verify", kernel_, "--property", std::string(property_.name),
-                                      "--device", on_gpu_ ? "cuda" : "host", "--cases",
-                                      std::to_string(cases), "--seed", "1"});
+    const int cases = on_gpu_  ? 100 * property_.weight
+                      : linear ? for_linear
+                               : 12 * property_.weight;
+    std::vector<std::string> command{"verify",     kernel_,
+                                     "--property", std::string(property_.name),
+                                     "--device",   on_gpu_ ? "cuda" : "host",
+                                     "--seed",     "1"};
+    // `sanitizer` has no weight, and draws its own number of cases.
+    if (cases > 0) command.insert(command.end(), {"--cases", std::to_string(cases)});
+    const auto ran = test::attncheck(command);
     // It refuses every mix of dtypes, so nothing is checked.
     const bool refuses = kernel_ == "hopper" && property_.name == "mixed_dtype";
     EXPECT_EQ(ran.status, refuses ? 3 : 0) << ran;
