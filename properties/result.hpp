@@ -58,7 +58,8 @@ struct TensorError {
   double rms = 0;
   double rms_want = 0;
   double rms_bound = 0;
-  double atol = 0;  // the least that passes beside an rtol of 2u, the dtype's epsilon
+  double atol = 0;        // the least that passes beside an rtol of 2u, the dtype's epsilon
+  double bound_atol = 0;  // likewise, for any result that is within its bound
 };
 
 // In place of a property, where the inputs came from a file and not from the case line.

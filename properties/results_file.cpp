@@ -34,7 +34,7 @@ json to_json(const TensorError& t) {
               {"max_abs", brief(t.max_abs)},   {"max_rel", brief(t.max_rel)},
               {"max_ulps", brief(t.max_ulps)}, {"rms", brief(t.rms)},
               {"rms_want", brief(t.rms_want)}, {"rms_bound", brief(t.rms_bound)},
-              {"atol", brief(t.atol)}};
+              {"atol", brief(t.atol)},         {"bound_atol", brief(t.bound_atol)}};
   if (t.not_finite > 0) object["not_finite"] = t.not_finite;
   return object;
 }

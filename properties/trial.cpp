@@ -34,9 +34,9 @@ void merge(std::vector<TensorError>& kept, const TensorError& error) {
   const auto same = std::ranges::find(kept, error.name, &TensorError::name);
   if (same == kept.end()) return kept.push_back(error);
   same->not_finite = std::max(same->not_finite, error.not_finite);
-  for (const auto figure :
-       {&TensorError::share, &TensorError::systematic_share, &TensorError::max_abs,
-        &TensorError::max_rel, &TensorError::max_ulps, &TensorError::rms, &TensorError::atol}) {
+  for (const auto figure : {&TensorError::share, &TensorError::systematic_share,
+                            &TensorError::max_abs, &TensorError::max_rel, &TensorError::max_ulps,
+                            &TensorError::rms, &TensorError::atol, &TensorError::bound_atol}) {
     (*same).*figure = std::max((*same).*figure, error.*figure);
   }
 }

@@ -112,6 +112,8 @@ class Binding:
             p.name for p in named.values() if p.name not in self.used and p.default is p.empty
         ]
         self.fits = not self._missing and not self._unknown
+        # These keep their defaults in every call.
+        self.never_passed = [p.name for p in named.values() if p.name not in self.used]
 
     def require_fit(self) -> None:
         if self.fits:
