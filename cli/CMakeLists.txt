@@ -1,5 +1,6 @@
 add_library(attncheck_cli STATIC
-  allotment.cpp arguments.cpp campaign.cpp console.cpp list.cpp progress.cpp repro.cpp verify.cpp)
+  allotment.cpp arguments.cpp campaign.cpp console.cpp list.cpp progress.cpp repro.cpp verify.cpp
+  out_files.cpp out_folder.cpp read_toml.cpp)
 target_compile_definitions(attncheck_cli PUBLIC ATTNCHECK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attncheck_cli
   PUBLIC attncheck_properties attncheck_log nlohmann_json::nlohmann_json)

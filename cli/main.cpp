@@ -7,6 +7,7 @@
 
 #include "cli/allotment.hpp"
 #include "cli/command.hpp"
+#include "cli/out_folder.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
@@ -99,8 +100,15 @@ int dispatch(int argc, char** argv) {
     std::fputs(app.help().c_str(), stderr);
     return kBadUsage;
   }
-  return find_named(commands, "command", app.get_subcommands()[0]->get_name())
-      .run("attncheck " + shell_line(words));
+  return run_in_out_folder(find_named(commands, "command", app.get_subcommands()[0]->get_name()),
+                           "attncheck " + shell_line(words));
+}
+
+// A run goes on when its output is lost, as its folder may still get the results.
+int after_flushing_output(int status) {
+  if (std::fflush(stdout) == 0 && !std::ferror(stdout)) return status;
+  spdlog::error("cannot write to the standard output: the disk is full, or the file is closed");
+  return status == kFailed ? kFailed : kBadUsage;
 }
 
 }  // namespace
@@ -112,7 +120,7 @@ int main(int argc, char** argv) {
     spdlog::set_pattern("%^%l%$: %v");
     attncheck::keep_freed_memory();
     attncheck::use_allotted_gpu();
-    return attncheck::dispatch(argc, argv);
+    return attncheck::after_flushing_output(attncheck::dispatch(argc, argv));
   } catch (const attncheck::ErrorAfterFailure& error) {
     spdlog::error("{}", attncheck::printable(error.what()));
     return attncheck::kFailed;

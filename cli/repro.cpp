@@ -10,6 +10,7 @@
 #include "cli/compare/export.hpp"
 #include "cli/compare/replay.hpp"
 #include "cli/console.hpp"
+#include "cli/out_folder.hpp"
 #include "cli/regress/save.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
@@ -139,7 +140,7 @@ int run(Arguments& arguments, const std::string& command_line) {
   }
   const Property& property = find_property(arguments.property);
   const Conditions conditions = arguments.kernel.conditions();
-  const auto kernels = arguments.kernel.kernels();
+  const auto kernels = load_kernels(arguments.kernel);
   if (!arguments.dump.empty()) {
     require_dump_path(arguments.dump);
     if (cases.size() != 1) throw UsageError("--dump needs exactly one case");

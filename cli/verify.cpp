@@ -8,6 +8,7 @@
 
 #include "cli/arguments.hpp"
 #include "cli/console.hpp"
+#include "cli/out_folder.hpp"
 #include "cli/progress.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
@@ -65,20 +66,9 @@ std::vector<Verification> pick_bundled(const std::vector<Kernel>& kernels, const
   return picked;
 }
 
-// What `bench` leaves: measurements, and no results.
-void require_no_timings(const std::filesystem::path& out) {
-  std::error_code not_there;
-  if (out.empty() || !std::filesystem::exists(out / kMeasurementsFile, not_there) ||
-      std::filesystem::file_size(out / kResultsFile, not_there) != 0)
-    return;
-  throw UsageError(fmt::format(
-      "--out {} holds timings: give another folder, and `report` joins the two", out.string()));
-}
-
 int run(const Arguments& arguments, const std::string& command_line) {
   const Plan plan = arguments.plan.plan(arguments.kernel.conditions());
-  require_no_timings(arguments.out);
-  const std::vector<Kernel> found = arguments.kernel.kernels(true);
+  const std::vector<Kernel> found = load_kernels(arguments.kernel, true);
   std::vector<Verification> all;
   if (arguments.kernel.names.empty()) {
     all = pick_bundled(found, plan);

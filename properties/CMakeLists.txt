@@ -1,5 +1,5 @@
 add_library(attncheck_properties STATIC
-  arena.cpp cache.cpp deal.cpp shared_file.cpp
+  arena.cpp cache.cpp deal.cpp shared_file.cpp write_file.cpp
   channel.cpp explain.cpp generator.cpp hints.cpp judge.cpp kernel.cpp locate.cpp
   measurement.cpp probe.cpp
   process.cpp property.cpp python.cpp randomness.cpp repair.cpp result.cpp results_file.cpp

@@ -2,7 +2,6 @@
 #include "properties/results_file.hpp"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -128,15 +127,11 @@ std::string measurement_line(const Measurement& measurement) { return dump(to_js
 
 ResultsFolder::ResultsFolder(std::filesystem::path folder, RunInfo info,
                              std::vector<Kernel> kernels)
-    : folder_(std::move(folder)), info_(std::move(info)), kernels_(std::move(kernels)) {
-  if (!folder_.empty()) make_folder(folder_);
-}
+    : folder_(std::move(folder)), info_(std::move(info)), kernels_(std::move(kernels)) {}
 
 void ResultsFolder::open() {
   if (folder_.empty() || results_.is_open()) return;
-  // If this run is killed, an earlier run's report must not speak for it.
-  for (const char* name : {kJunitFile, kPageFile, kMarkdownFile, kCsvFile, kMeasurementsFile})
-    std::filesystem::remove(folder_ / name);
+  if (!write_new_file(folder_ / kResultsFile, "")) throw folder_in_use(folder_);
   write_run();
   results_.open(folder_ / kResultsFile);
 }
@@ -229,25 +224,12 @@ void ResultsFolder::write_run() {
     }
     run["kernels"].push_back(std::move(entry));
   }
-  write_atomically(folder_ / "run.json", dump(run, 2));
+  write_atomically(folder_ / kRunFile, dump(run, 2));
 }
 
-void make_folder(const std::filesystem::path& folder) {
-  std::error_code error;
-  std::filesystem::create_directories(folder, error);
-  if (error)
-    throw UsageError(
-        fmt::format("cannot make the folder {}: {}", folder.string(), error.message()));
-}
-
-void write_atomically(const std::filesystem::path& path, const std::string& text) {
-  const std::string draft = fmt::format("{}.{}.tmp", path.string(), getpid());
-  if ((std::ofstream(draft, std::ios::binary) << text << std::flush) &&
-      std::rename(draft.c_str(), path.c_str()) == 0)
-    return;
-  const std::string cause = std::strerror(errno);
-  std::remove(draft.c_str());
-  throw UsageError(fmt::format("cannot write {}: {}", path.string(), cause));
+UsageError folder_in_use(const std::filesystem::path& folder) {
+  return UsageError{fmt::format(
+      "another attncheck is writing to {}: give each run or shard its own --out", folder.string())};
 }
 
 }  // namespace attncheck

@@ -1,16 +1,20 @@
 // Writes a run's folder. docs/results.md gives the formats.
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <fstream>
 
+#include "fixtures/errors.hpp"
 #include "properties/kernel.hpp"
 #include "properties/summary.hpp"
+#include "properties/write_file.hpp"
 
 namespace attncheck {
 
 inline constexpr int kResultsFormat = 1;
 
+inline constexpr const char* kRunFile = "run.json";
 inline constexpr const char* kResultsFile = "results.jsonl";
 inline constexpr const char* kMeasurementsFile = "measurements.jsonl";
 
@@ -19,6 +23,7 @@ inline constexpr const char* kJunitFile = "junit.xml";
 inline constexpr const char* kPageFile = "report.html";
 inline constexpr const char* kMarkdownFile = "report.md";
 inline constexpr const char* kCsvFile = "tolerances.csv";
+inline constexpr std::array kReportFiles{kJunitFile, kMarkdownFile, kPageFile, kCsvFile};
 
 struct RunInfo {
   std::string command;
@@ -34,7 +39,7 @@ struct RunInfo {
 // replaced whenever a kernel ends. With an empty path, nothing is written.
 class ResultsFolder {
  public:
-  // Replaces an earlier run's files, though not before there is something to write.
+  // The folder must exist and hold no results, as cli/out_folder.hpp leaves it.
   ResultsFolder(std::filesystem::path folder, RunInfo info, std::vector<Kernel> kernels);
 
   // Makes the files, if nothing has yet.
@@ -72,10 +77,6 @@ const char* recorded_name(Verdict verdict);
 std::string failure_line(const Failure& failure);
 std::string measurement_line(const Measurement& measurement);
 
-// Throws UsageError.
-void make_folder(const std::filesystem::path& folder);
-
-// Replaces the file in one step. Throws UsageError.
-void write_atomically(const std::filesystem::path& path, const std::string& text);
+UsageError folder_in_use(const std::filesystem::path& folder);
 
 }  // namespace attncheck

@@ -5,6 +5,7 @@
 #include "cli/arguments.hpp"
 #include "cli/bench/table.hpp"
 #include "cli/console.hpp"
+#include "cli/out_folder.hpp"
 #include "cli/progress.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
@@ -33,12 +34,12 @@ struct Group {
 
 // Importing a framework takes seconds.
 std::vector<Kernel> find_side_by_side(const KernelArguments& arguments, int threads) {
-  if (arguments.names.empty()) return arguments.kernels();
+  if (arguments.names.empty()) return load_kernels(arguments);
   std::vector<std::vector<Kernel>> found(arguments.names.size());
   parallel_for(std::ssize(found), threads, [&](int64_t i) {
     KernelArguments one = arguments;
     one.names = {arguments.names[i]};
-    found[i] = one.kernels(true);
+    found[i] = load_kernels(one, true);
   });
   std::vector<Kernel> all;
   for (const auto& some : found) {
@@ -123,16 +124,6 @@ struct Cells {
   }
 };
 
-// `bench` leaves this file empty.
-void require_no_results(const std::filesystem::path& out) {
-  std::error_code not_there;
-  const auto bytes = std::filesystem::file_size(out / kResultsFile, not_there);
-  if (out.empty() || not_there || bytes == 0) return;
-  throw UsageError(fmt::format(
-      "--out {} holds another command's results: give another folder, and `report` joins the two",
-      out.string()));
-}
-
 class Bench {
  public:
   Bench(const MeasureOptions& options, int64_t rounds, ResultsFolder& folder)
@@ -211,7 +202,6 @@ int run(const Arguments& arguments, const std::string& command_line) {
   if (!arguments.memory_limit.empty()) {
     options.memory_limit = parse_bytes("--memory-limit", arguments.memory_limit);
   }
-  require_no_results(arguments.out);
   const std::vector<Kernel> found = find_side_by_side(arguments.kernel, options.conditions.threads);
   const std::vector<Group> groups = planned(arguments, found);
   std::vector<Kernel> kernels;

@@ -5,12 +5,15 @@
 #include <toml++/toml.h>
 
 #include <cmath>
+#include <deque>
 #include <iomanip>
+#include <span>
 #include <sstream>
 
+#include "cli/read_toml.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "properties/results_file.hpp"
+#include "properties/write_file.hpp"
 
 namespace attncheck {
 namespace {
@@ -130,7 +133,7 @@ bool share_place(const Kernel& a, const Kernel& b) {
 }
 
 Baseline parse(const std::string& path, const Strings& lines) try {
-  const toml::table file = toml::parse(join(lines, "\n"));
+  const toml::table file = parse_toml(join(lines, "\n"));
   const int64_t format = file["format"].value_or(int64_t{0});
   if (format < 1) throw Misread(file, "a baseline starts with `format = 1`");
   if (format > kBaselineFormat) {
@@ -196,6 +199,61 @@ std::string write_record(const Record& record) {
   return text + "]\n";
 }
 
+// What a line of a [[kernel]] table is about, whatever its figures: a key, or a case.
+std::string subject_of(const std::string& line) {
+  const auto words = split(line);
+  const bool is_case = !words.empty() && words[0].starts_with("[\"");
+  const size_t end = is_case ? std::min(line.find('{'), line.rfind('"') + 1) : line.find('=');
+  return join(split(line.substr(0, end), " \t,"), " ");
+}
+
+// The new table, with the comments of the old one. Each stays at the end of its line, or above it.
+// A comment whose line is gone moves to above the table.
+std::string with_comments(const std::string& table, std::span<const TomlLine> old) {
+  const Strings lines = split(table, "\n");
+  std::map<std::string, std::deque<size_t>> free_lines;
+  for (size_t i = 0; i < lines.size(); ++i) free_lines[subject_of(lines[i])].push_back(i);
+  Strings commented = lines;
+  std::string homeless;
+  std::string above;
+  for (const auto& [code, comment] : old) {
+    if (split(code).empty()) {
+      if (!comment.empty()) above += comment + "\n";
+      continue;
+    }
+    if (auto& same = free_lines[subject_of(code)]; !same.empty()) {
+      commented[same.front()] = above + lines[same.front()] + comment;
+      same.pop_front();
+    } else {
+      homeless += above + (comment.empty() ? "" : comment.substr(comment.find('#')) + "\n");
+    }
+    above.clear();
+  }
+  return homeless + above + (lines.empty() ? "" : join(commented, "\n") + "\n");
+}
+
+std::string with_records(const Baseline& baseline, const std::vector<Record>& records) {
+  const std::vector<TomlLine> old_lines = split_comments(join(baseline.lines, "\n"));
+  Strings pieces;
+  for (const auto& line : baseline.lines) pieces.push_back(line + "\n");
+  for (const Record& record : records) {
+    const std::string table = record.passed.empty() ? "" : write_record(record);
+    const Record* old = baseline.find(record.kernel);
+    if (!old || !share_place(old->kernel, record.kernel)) {
+      if (!table.empty()) pieces.push_back("\n" + table);
+      continue;
+    }
+    const size_t first = old->first_line - 1;
+    for (size_t i = first; i < old->last_line; ++i) pieces[i].clear();
+    pieces[first] =
+        with_comments(table, std::span(old_lines).subspan(first, old->last_line - first));
+  }
+  std::string text = join(pieces, "");
+  // A file that cannot be read back must not replace one that can.
+  parse(baseline.path + " as updated", split(text, "\n"));
+  return text;
+}
+
 }  // namespace
 
 const Record* Baseline::find(const Kernel& kernel) const {
@@ -218,27 +276,11 @@ Baseline empty_baseline(const std::string& path) {
                 fmt::format("format = {}", kBaselineFormat)}};
 }
 
-void update_baseline(const Baseline& baseline, const std::vector<Record>& records) {
-  Strings pieces;
-  for (const auto& line : baseline.lines) pieces.push_back(line + "\n");
-  for (const Record& record : records) {
-    const std::string table = record.passed.empty() ? "" : write_record(record);
-    const Record* old = baseline.find(record.kernel);
-    if (!old || !share_place(old->kernel, record.kernel)) {
-      pieces.push_back("\n" + table);
-      continue;
-    }
-    // Comments inside the table move to above it.
-    for (size_t i = old->first_line - 1; i < old->last_line; ++i) {
-      const auto words = split(pieces[i]);
-      if (words.empty() || !words[0].starts_with('#')) pieces[i].clear();
-    }
-    pieces[old->last_line - 1] = table;
-  }
-  const std::string text = join(pieces, "");
-  // A file that cannot be read back must not replace one that can.
-  parse(baseline.path + " as updated", split(text, "\n"));
-  write_atomically(std::filesystem::weakly_canonical(baseline.path), text);
+void update_baseline(const std::string& path, const std::vector<Record>& records) {
+  // The file is read again, as another gate or the user may have changed it during this run.
+  update_file(path, [&](bool exists) {
+    return with_records(exists ? read_baseline(path) : empty_baseline(path), records);
+  });
 }
 
 }  // namespace attncheck

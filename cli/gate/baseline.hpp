@@ -43,7 +43,7 @@ Baseline read_baseline(const std::string& path);
 Baseline empty_baseline(const std::string& path);
 
 // Replaces the file in one step. Each record takes the place of the earlier one of its kernel and
-// device, or removes it when it holds no case. All other lines stay as they are.
-void update_baseline(const Baseline& baseline, const std::vector<Record>& records);
+// device, or removes it when it holds no case. Comments and all other lines stay.
+void update_baseline(const std::string& path, const std::vector<Record>& records);
 
 }  // namespace attncheck

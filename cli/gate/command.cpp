@@ -6,6 +6,7 @@
 #include "cli/gate/changes.hpp"
 #include "cli/gate/review.hpp"
 #include "cli/gate/speed.hpp"
+#include "cli/out_folder.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
@@ -74,7 +75,7 @@ int run(Arguments& arguments, const std::string& command_line) {
     names = default_names(baseline, arguments.kernel.op);
     if (auto here = arguments.kernel.runnable(names); !here.empty()) names = std::move(here);
   }
-  auto kernels = arguments.kernel.kernels();
+  auto kernels = load_kernels(arguments.kernel);
   if (kernels.empty()) throw UsageError("no kernel computes " + arguments.kernel.op);
   // A mistake in the file shows before any kernel runs.
   for (const Kernel& kernel : kernels) static_cast<void>(KnownFailures(baseline.known, kernel));
@@ -124,7 +125,7 @@ int run(Arguments& arguments, const std::string& command_line) {
   } else if (!arguments.update) {
     print("gate: " + verdict_word(verdict) + "\n");
   } else if (verdict == Verdict::passed) {
-    update_baseline(baseline, records);
+    update_baseline(baseline.path, records);
     print("updated " + baseline.path + "\n");
   } else {
     print(baseline.path + " was NOT updated: only a run that passes is recorded\n");

@@ -6,6 +6,7 @@
 #include "cli/arguments.hpp"
 #include "cli/console.hpp"
 #include "cli/gate/previous.hpp"
+#include "cli/out_folder.hpp"
 #include "cli/regress/check.hpp"
 #include "cli/regress/cost.hpp"
 #include "cli/report/report.hpp"
@@ -187,7 +188,7 @@ int run(const Arguments& arguments, const std::string& command_line) {
     list(regressions);
     return 0;
   }
-  auto kernels = arguments.kernel.kernels();
+  auto kernels = load_kernels(arguments.kernel);
   const auto lacks_peer = [&](const Kernel& kernel, const Demands& demands) {
     return demands.time_ratio > 0 && arguments.previous.empty() &&
            contains({"", kernel.name}, demands.peer);
@@ -206,7 +207,7 @@ int run(const Arguments& arguments, const std::string& command_line) {
   const bool kernels_named = !arguments.kernel.names.empty();
   std::set<const Regression*> checked;
   Verdict verdict = Verdict::passed;
-  for (const Kernel& kernel : kernels) {
+  const auto run_kernel = [&](const Kernel& kernel) {
     KernelRun run(kernel, arguments, folder);
     for (const Regression& regression : regressions) {
       const bool asked = kernels_named && !arguments.words.empty();
@@ -222,7 +223,8 @@ int run(const Arguments& arguments, const std::string& command_line) {
     }
     const Verdict own = run.finish();
     if (kernels_named || own == Verdict::failed) verdict = worse(verdict, own);
-  }
+  };
+  report_on_error(folder, [&] { std::ranges::for_each(kernels, run_kernel); });
   write_reports(folder);
   for (const Regression& regression : regressions) {
     // One of time needs a second kernel, so it is missed only where the user has asked for it.

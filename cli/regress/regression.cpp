@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <sstream>
 
+#include "cli/read_toml.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
@@ -195,7 +196,7 @@ std::string entry(const std::string& key, const std::vector<Case>& cases) {
 
 Regression parse_regression(const std::string& path, const std::string& text) {
   try {
-    return read_regression(path, toml::parse(text));
+    return read_regression(path, parse_toml(text));
   } catch (const toml::parse_error& error) {
     throw UsageError(
         fmt::format("{}:{}: {}", path, error.source().begin.line, error.description()));

@@ -3,12 +3,10 @@
 
 #include <fmt/core.h>
 
-#include <cstdio>
-#include <cstring>
-
 #include "cli/regress/regression.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "properties/write_file.hpp"
 
 namespace attncheck {
 namespace {
@@ -48,6 +46,10 @@ Regression regression_of(const Setting& setting, const Failure& failure) {
   return regression;
 }
 
+UsageError exists_already(const std::filesystem::path& path) {
+  return UsageError{path.string() + " exists already: choose another name, or remove it"};
+}
+
 }  // namespace
 
 std::filesystem::path new_regression_path(const std::string& name) {
@@ -56,23 +58,15 @@ std::filesystem::path new_regression_path(const std::string& name) {
     throw UsageError(fmt::format("'{}' is neither a name nor a path that ends in .toml", name));
   }
   std::filesystem::path path = is_file ? name : "regressions/" + name + ".toml";
-  if (std::error_code unreadable; std::filesystem::exists(path, unreadable)) {
-    throw UsageError(path.string() + " exists already: choose another name, or remove it");
-  }
+  if (std::error_code unreadable; std::filesystem::exists(path, unreadable))
+    throw exists_already(path);
   return path;
 }
 
 void save_regression(const std::filesystem::path& path, const Setting& setting,
                      const Failure& failure) {
-  const std::string text = to_toml(regression_of(setting, failure));
-  std::error_code shown_by_fopen;
-  std::filesystem::create_directories(path.parent_path(), shown_by_fopen);
-  std::FILE* file = std::fopen(path.c_str(), "wx");
-  const bool written = file != nullptr && std::fputs(text.c_str(), file) >= 0;
-  if (file != nullptr && std::fclose(file) == 0 && written) return;
-  const std::string cause = std::strerror(errno);
-  if (file != nullptr) std::remove(path.c_str());
-  throw UsageError(fmt::format("cannot write {}: {}", path.string(), cause));
+  make_folder(std::filesystem::absolute(path).parent_path());
+  if (!write_new_file(path, to_toml(regression_of(setting, failure)))) throw exists_already(path);
 }
 
 }  // namespace attncheck

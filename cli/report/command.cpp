@@ -35,7 +35,6 @@ struct Arguments {
 };
 
 void write_files(const Report& report, const std::filesystem::path& folder) {
-  make_folder(folder);
   for (const Form& form : kForms) {
     if (form.file) write_atomically(folder / form.file, form.render(report));
   }
@@ -55,8 +54,14 @@ void require_no_other_run(const Arguments& arguments) {
   const auto is_out = [&](const std::string& folder) {
     return std::filesystem::equivalent(folder, out, not_there);
   };
-  if (out.empty() || !std::filesystem::exists(out / "run.json", not_there) ||
-      std::ranges::any_of(arguments.folders, is_out))
+  const auto holds = [&](const char* name) {
+    return std::filesystem::exists(out / name, not_there);
+  };
+  const auto is_in_out = [&](const std::string& folder) { return is_out(folder + "/.."); };
+  if (out.empty() || std::ranges::any_of(arguments.folders, is_out)) return;
+  // A campaign marks its folder, and keeps its shards in subfolders.
+  if (!holds(kRunFile) &&
+      (!holds(".campaign") || std::ranges::any_of(arguments.folders, is_in_out)))
     return;
   throw UsageError(
       fmt::format("--out {} holds another run and its reports: give another folder", out.string()));
@@ -102,7 +107,7 @@ void write_reports(ResultsFolder& folder) {
 void report_on_error(ResultsFolder& folder, const std::function<void()>& part) try {
   part();
 } catch (const std::exception& error) {
-  // Until a kernel has started, the folder is still an earlier run's.
+  // Until a kernel has started, the error may be a slip in the flags, which leaves no trace.
   if (folder.is_open()) report_abandoned(folder, error.what());
   if (folder.has_failure()) throw ErrorAfterFailure(error.what());
   throw;

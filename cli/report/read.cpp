@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_set>
 
+#include "cli/read_json.hpp"
 #include "cli/report/lines.hpp"
 #include "cli/report/merge.hpp"
 #include "fixtures/errors.hpp"
@@ -67,15 +68,15 @@ Part read_part(const json& run, const json& entry, size_t kernel) {
 class Reader {
  public:
   void add(const fs::path& folder) {
-    if (!fs::is_regular_file(folder / "run.json")) {
+    if (!fs::is_regular_file(folder / kRunFile)) {
       throw UsageError(fmt::format("{} holds no run.json: give a folder that --out has filled",
                                    folder.string()));
     }
-    const std::string text = join(read_lines(folder / "run.json"), "\n");
+    const std::string text = join(read_lines(folder / kRunFile), "\n");
     Parts parts;
-    reading(folder / "run.json", [&] { parts = read_run(json::parse(text)); });
+    reading(folder / kRunFile, [&] { parts = read_run(parse_json(text)); });
     for (auto& [name, part] : parts) part.folder = folder;
-    read_file(folder / "results.jsonl", parts, &Reader::add_result);
+    read_file(folder / kResultsFile, parts, &Reader::add_result);
     if (fs::exists(folder / kMeasurementsFile))
       read_file(folder / kMeasurementsFile, parts, &Reader::add_measurement);
     for (auto& [name, part] : parts) parts_.push_back(std::move(part));
@@ -129,7 +130,7 @@ class Reader {
   void read_file(const fs::path& path, Parts& parts, void (Reader::*add_line)(const json&, Part&)) {
     const bool killed = std::ranges::any_of(
         parts, [](const auto& part) { return part.second.verdict == "unfinished"; });
-    if (killed && !fs::exists(path)) return;
+    if ((killed || parts.empty()) && !fs::exists(path)) return;
     Strings lines = read_lines(path);
     const auto blank = [](const auto& x) {
       return x.find_first_not_of(" \t") == std::string::npos;
@@ -139,7 +140,7 @@ class Reader {
     for (size_t i = 0; i < lines.size(); ++i) {
       if (blank(lines[i])) continue;
       reading(fmt::format("{}:{}", path.string(), i + 1), [&] {
-        const json line = json::parse(lines[i]);
+        const json line = parse_json(lines[i]);
         check_format(line);
         const auto named = parts.find(line.at("kernel"));
         if (named == parts.end()) throw UsageError("run.json does not list this line's kernel");
@@ -189,11 +190,11 @@ class Reader {
 
 // The folder itself, or the shards that a campaign has put into it.
 std::set<fs::path> runs_in(const fs::path& folder) {
-  if (!fs::is_directory(folder) || fs::exists(folder / "run.json")) return {folder};
+  if (!fs::is_directory(folder) || fs::exists(folder / kRunFile)) return {folder};
   std::set<fs::path> shards;
   for (const auto& entry : fs::directory_iterator(folder)) {
     const fs::path& path = entry.path();
-    if (path.filename().string().starts_with("shard-") && fs::exists(path / "run.json")) {
+    if (path.filename().string().starts_with("shard-") && fs::exists(path / kRunFile)) {
       shards.insert(path);
     }
   }

@@ -134,6 +134,7 @@ TEST(Repro, ReadsAFileAsWindowsSavesIt) {
   EXPECT_EQ(
       run("\xEF\xBB\xBF# two\r\nsoftmax_attention tq=4 d=8 \r\n\r\nsoftmax_attention tq=5 d=8").out,
       clean.out);
+  EXPECT_EQ(run("# two\rsoftmax_attention tq=4 d=8\rsoftmax_attention tq=5 d=8\r").out, clean.out);
   EXPECT_THAT(run("\nsoftmax_attention tq=4 dd=8\n").err, HasSubstr("cases.txt:2: unknown key"));
 }
 
