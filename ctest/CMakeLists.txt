@@ -15,6 +15,6 @@ function(attncheck_test name)
 endfunction()
 
 foreach(folder fixtures reference kernels properties cli faults regress report gate python install
-               decode ggml cosine linear recurrent chunked bench hopper)
+               decode ggml cosine linear recurrent chunked bench hopper released)
   add_subdirectory(${folder})
 endforeach()
