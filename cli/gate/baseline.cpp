@@ -89,13 +89,14 @@ GivenCase read_given(const toml::node& node, size_t size, const Kernel& kernel) 
 
 Record read_record(const toml::node& node) {
   const auto& table = table_of(node, {"name", "op", "device", "device_name", "profile", "versions",
-                                      "attncheck", "noise", "passed", "known_cases"});
+                                      "attncheck", "build", "noise", "passed", "known_cases"});
   Record record{.kernel = {.name = text_of(table, "name"),
                            .op = at(node, [&] { return &find_operator(text_of(table, "op")); }),
                            .device = text_of(table, "device"),
                            .device_name = text_of(table, "device_name"),
                            .profile = text_of(table, "profile")},
                 .attncheck = text_of(table, "attncheck"),
+                .build = text_of(table, "build", false),
                 .first_line = node.source().begin.line};
   for (const auto& [key, value] : table)
     record.last_line = std::max<size_t>(record.last_line, value.source().end.line);
@@ -188,10 +189,12 @@ std::string write_record(const Record& record) {
     versions.push_back(in_quotes(name) + " = " + in_quotes(version));
   std::string text = fmt::format(
       "[[kernel]]\nname = {}\nop = {}\ndevice = {}\ndevice_name = {}\nprofile = {}\nversions = {}\n"
-      "attncheck = {}\nnoise = {}\npassed = [\n",
+      "attncheck = {}\n{}noise = {}\npassed = [\n",
       in_quotes(kernel.name), in_quotes(kernel.op->signature.name), in_quotes(kernel.device),
       in_quotes(kernel.device_name), in_quotes(kernel.profile), braced(versions),
-      in_quotes(record.attncheck), write_figures(record.noise, record));
+      in_quotes(record.attncheck),
+      record.build.empty() ? "" : "build = " + in_quotes(record.build) + "\n",
+      write_figures(record.noise, record));
   for (const auto& [given, rms] : record.passed)
     text += fmt::format("  [{}, {}],\n", write_given(given), write_figures(rms, record));
   if (!record.known.empty()) text += "]\nknown_cases = [\n";

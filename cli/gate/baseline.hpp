@@ -21,7 +21,8 @@ struct PassedCase {
 struct Record {
   Kernel kernel;  // only its name, op, device, device_name, versions and profile
   std::string attncheck;
-  PerTensor noise;  // the largest factor between two runs of one case
+  std::string build;  // the digest of a plugin
+  PerTensor noise;    // the largest factor between two runs of one case
   std::vector<PassedCase> passed;
   std::vector<GivenCase> known;  // examples of the known failures
   size_t first_line = 0;         // of its table in the file, from 1

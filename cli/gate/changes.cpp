@@ -7,6 +7,8 @@
 #include <cstdio>
 
 #include "cli/gate/sources.hpp"
+#include "cli/gate/unseen.hpp"
+#include "cli/out_folder.hpp"
 #include "fixtures/text.hpp"
 #include "properties/results_file.hpp"
 #include "properties/wording.hpp"
@@ -37,11 +39,21 @@ bool is_inert(const fs::path& file) {
          contains({"LICENSE", ".clang-format", ".clang-tidy"}, file.filename().string());
 }
 
+// Of this run or an earlier one in the folder.
+bool is_result(const fs::path& file, const fs::path& out) {
+  const fs::path folder = fs::relative(file.parent_path(), fs::absolute(out));
+  return (folder == "." || folder.parent_path() == kEarlierFolder) &&
+         contains({kRunFile, kResultsFile, kMeasurementsFile, kJunitFile, kPageFile, kCsvFile},
+                  file.filename().string());
+}
+
 Picked all(const Strings& names, const std::string& doubt) {
   return {.names = names, .account = "every kernel runs, because " + doubt};
 }
 
-Picked pick(const Strings& names, const Repository& repository, const Strings& changed) {
+Picked pick(const std::vector<Kernel>& kernels, const Baseline& baseline,
+            const Repository& repository, const Strings& changed) {
+  const Strings names = names_of(kernels);
   std::vector<Sources> sources;
   for (const auto& name : names) sources.push_back(find_sources(name, repository));
   for (const auto& file : changed) {
@@ -60,6 +72,7 @@ Picked pick(const Strings& names, const Repository& repository, const Strings& c
       if (sources[i].python && !file.ends_with(".py"))
         cause = "it may import an extension built from " + file;
     }
+    if (cause.empty()) cause = unseen_part(kernels[i], sources[i], repository, baseline);
     if (!cause.empty()) picked.names.push_back(names[i]);
     picked.account +=
         names[i] + (cause.empty() ? " is untouched, and does not run" : " runs, because " + cause) +
@@ -71,27 +84,35 @@ Picked pick(const Strings& names, const Repository& repository, const Strings& c
 
 }  // namespace
 
-Picked pick_changed(const Strings& names, const std::string& revision, const fs::path& out) {
+Picked pick_changed(const std::vector<Kernel>& kernels, const Baseline& baseline,
+                    const std::string& revision, const fs::path& out) {
+  const Strings names = names_of(kernels);
   const auto top = git({"rev-parse", "--show-toplevel"});
   if (!top) return all(names, "git finds no repository here");
   const std::string root = top->substr(0, top->size() - 1);
-  const auto differing = git({"-C", root, "diff", "--name-only", "--no-renames", "-z",
-                              "--end-of-options", revision, "--"});
+  const auto differing =
+      git({"-C", root, "diff", "--name-only", "--no-renames", "--ignore-submodules=none", "-z",
+           "--end-of-options", revision, "--"});
   const auto untracked = git({"-C", root, "ls-files", "-z", "--others", "--exclude-standard"});
-  const auto tracked = git({"-C", root, "ls-files", "-z"});
+  const auto tracked = git({"-C", root, "ls-files", "-z", "-v"});
   if (!differing || !untracked || !tracked)
     return all(names,
                fmt::format("git does not know the revision '{}' (a shallow clone?)", revision));
 
   Strings changed = paths(*differing + *untracked);
-  Strings results;
-  for (const char* name :
-       {"run.json", "results.jsonl", kMeasurementsFile, kJunitFile, kPageFile, kCsvFile}) {
-    if (!out.empty()) results.push_back(fs::relative(fs::absolute(out / name), root));
+  Strings files = changed;
+  std::set<std::string> watched;
+  for (const auto& entry : paths(*tracked)) {
+    // Any tag but H marks a file whose changes git was told to overlook, or one in conflict.
+    files.push_back(entry.substr(2));
+    if (entry[0] == 'H') watched.insert(files.back());
   }
-  std::erase_if(changed,
-                [&](const auto& file) { return is_inert(file) || contains(results, file); });
-  return pick(names, Repository(root, paths(*tracked + *differing + *untracked)), changed);
+  std::erase_if(changed, [&](const auto& file) {
+    return is_inert(file) || (!out.empty() && is_result(fs::path(root) / file, out));
+  });
+  Repository repository(root, files);
+  repository.watched = std::move(watched);
+  return pick(kernels, baseline, repository, changed);
 }
 
 }  // namespace attncheck

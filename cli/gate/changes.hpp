@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "cli/gate/baseline.hpp"
+
 namespace attncheck {
 
 struct Picked {
@@ -13,7 +15,7 @@ struct Picked {
 };
 
 // Holds the working tree against the revision. `out` is a folder of results, which is no change.
-Picked pick_changed(const std::vector<std::string>& names, const std::string& revision,
-                    const std::filesystem::path& out);
+Picked pick_changed(const std::vector<Kernel>& kernels, const Baseline& baseline,
+                    const std::string& revision, const std::filesystem::path& out);
 
 }  // namespace attncheck

@@ -4,6 +4,7 @@
 #include "cli/arguments.hpp"
 #include "cli/console.hpp"
 #include "cli/gate/changes.hpp"
+#include "cli/gate/plugin_file.hpp"
 #include "cli/gate/review.hpp"
 #include "cli/gate/speed.hpp"
 #include "cli/out_folder.hpp"
@@ -84,7 +85,7 @@ int run(Arguments& arguments, const std::string& command_line) {
 
   RunInfo info{.command = command_line, .version = ATTNCHECK_VERSION, .seed = plan.seed};
   if (!arguments.changed_since.empty()) {
-    const Picked picked = pick_changed(names_of(kernels), arguments.changed_since, arguments.out);
+    const Picked picked = pick_changed(kernels, baseline, arguments.changed_since, arguments.out);
     std::erase_if(kernels,
                   [&](const Kernel& kernel) { return !contains(picked.names, kernel.name); });
     info.remarks.push_back({"changes", picked.account});
@@ -93,6 +94,10 @@ int run(Arguments& arguments, const std::string& command_line) {
   auto listed = kernels;
   if (!arguments.update) listed.insert(listed.end(), vanished.begin(), vanished.end());
   ResultsFolder folder(arguments.out, info, listed);
+
+  // They are taken before the run, during which a plugin may be built again.
+  std::map<std::string, std::string> builds;
+  for (const Kernel& kernel : kernels) builds[kernel.name] = build_digest(kernel.name);
 
   Verdict verdict = Verdict::passed;
   std::vector<Record> records;
@@ -103,6 +108,7 @@ int run(Arguments& arguments, const std::string& command_line) {
   });
   for (Gated& gated : gate_kernels(kernels, baseline, plan, arguments.update, folder, timings)) {
     verdict = worse(verdict, gated.verdict);
+    gated.record.build = builds.at(gated.record.kernel.name);
     records.push_back(std::move(gated.record));
   }
   for (const Kernel& kernel : vanished) {

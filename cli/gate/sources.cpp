@@ -4,6 +4,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "cli/gate/plugin_file.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -12,24 +13,8 @@ namespace {
 namespace fs = std::filesystem;
 using Strings = std::vector<std::string>;
 
-// Empty for a file that was deleted.
-std::string bytes_of(const fs::path& path) {
-  std::ostringstream bytes;
-  bytes << std::ifstream(path, std::ios::binary).rdbuf();
-  return bytes.str();
-}
-
 bool has(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
-}
-
-// A shared library that may have been built from the repository.
-bool is_own_library(std::string_view name) {
-  const size_t suffix = name.find(".so");
-  return name.starts_with("lib") && (name.ends_with(".so") || has(name, ".so.")) &&
-         !contains({"libc", "libm", "libdl", "librt", "libpthread", "libgomp", "libgcc_s",
-                    "libstdc++", "libcuda", "libcudart", "libcublas", "libcublasLt", "libcudnn"},
-                   name.substr(0, suffix));
 }
 
 class Search {
@@ -38,8 +23,8 @@ class Search {
 
   Sources run(const std::string& kernel) && {
     const std::string file = kernel.substr(0, kernel.rfind(':'));
-    if (kernel.ends_with(".so") || file.ends_with(".so")) {
-      start_at_plugin(kernel.ends_with(".so") ? kernel : file);
+    if (const std::string plugin = plugin_path(kernel); !plugin.empty()) {
+      start_at_plugin(plugin);
     } else if (file != kernel || file.ends_with(".py")) {
       start_at_python(file);
     } else {
@@ -84,8 +69,6 @@ class Search {
       end = std::min(bytes.find('\0', start), bytes.size());
       const std::string_view word(bytes.data() + start, end - start);
       has_files |= word == "crtstuff.c";
-      if (is_own_library(word) && !path.ends_with(word))
-        sources_.doubt = "it loads " + std::string(word);
       if (word.size() < 256 && has(word, ".c")) words.emplace(word);
     }
     if (!has_files) sources_.doubt = "it is stripped of the names of its sources";
@@ -137,9 +120,6 @@ class Search {
   }
 
   void follow_imports(const std::string& file, const std::string& text) {
-    for (const char* sign : {"importlib", "__import__", "runpy", "exec(", "subprocess"}) {
-      if (has(text, sign)) sources_.doubt = file + " uses " + sign;
-    }
     // Importing a module runs the __init__.py of each package above it.
     for (fs::path folder = fs::path(file).parent_path(); !folder.empty();
          folder = folder.parent_path()) {
@@ -184,6 +164,18 @@ Repository::Repository(fs::path root, const Strings& files) : root(std::move(roo
     named[package ? path.parent_path().filename().string() + ".py" : path.filename().string()]
         .insert(file);
   }
+}
+
+bool Repository::watches(const fs::path& file) const {
+  const fs::path given = fs::absolute(file).lexically_normal();
+  return watched.contains(given.lexically_relative(root)) &&
+         watched.contains(fs::relative(fs::absolute(file), root));
+}
+
+std::string bytes_of(const fs::path& path) {
+  std::ostringstream bytes;
+  bytes << std::ifstream(path, std::ios::binary).rdbuf();
+  return bytes.str();
 }
 
 Sources find_sources(const std::string& kernel, const Repository& repository) {

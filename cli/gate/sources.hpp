@@ -12,7 +12,11 @@ namespace attncheck {
 struct Repository {
   Repository(std::filesystem::path root, const std::vector<std::string>& files);
 
+  // Whether git would show a change to this file, and to its target if it is a link.
+  [[nodiscard]] bool watches(const std::filesystem::path& file) const;
+
   std::filesystem::path root;
+  std::set<std::string> watched;  // paths from the root
   // Paths from the root, by their last part. A package's __init__.py goes by "PACKAGE.py".
   std::map<std::string, std::set<std::string>> named;
 };
@@ -22,6 +26,9 @@ struct Sources {
   std::string doubt;  // why there may be more
   bool python = false;
 };
+
+// Empty for a file that was deleted.
+std::string bytes_of(const std::filesystem::path& path);
 
 // `kernel` is its name on the command line.
 Sources find_sources(const std::string& kernel, const Repository& repository);

@@ -1,4 +1,4 @@
-attncheck_test(gate_test gate_test.cpp speed_test.cpp)
+attncheck_test(gate_test changes_test.cpp gate_test.cpp speed_test.cpp)
 target_compile_definitions(gate_test PRIVATE
   ADJUSTABLE_KERNEL="$<TARGET_FILE:adjustable_kernel>" C_COMPILER="${CMAKE_C_COMPILER}"
   COSTLY_PLUGINS="${PROJECT_BINARY_DIR}/costly"

@@ -1,14 +1,11 @@
 // attncheck gate, as a project's CI meets it.
-#include "cli/gate/changes.hpp"
 #include "ctest/report/adjustable.hpp"
 
 namespace attncheck::test {
 namespace {
 
 using testing::AllOf;
-using testing::ElementsAre;
 using testing::HasSubstr;
-using testing::IsEmpty;
 using testing::Not;
 
 const std::string kGate =
@@ -107,6 +104,38 @@ TEST_F(Gate, AFailingRunIsNotRecorded) {
   EXPECT_EQ(read("base.toml"), before);
 }
 
+TEST_F(Gate, AnUpdateKeepsCommentsTheModeAndALink) {
+  expect(0,
+         R"(sed -i -e 's/^.*kernel..$/& # mine/; s/^name.*/&  # "quoted"/; s/^noise.*/& # calm/')"
+         R"( -e '15s/$/ # issue #7/; 16i # above' -e '$s/$/ # end/' base.toml)");
+  const std::string before = read("base.toml");
+  expect(0, "mkdir real && mv base.toml real && ln -s real/base.toml && chmod 640 real/base.toml");
+  expect(0, kGate + "--update");
+  EXPECT_EQ(read("base.toml"), before);
+  expect(0, "SLOPPY=2" + kGate + "--update");
+  EXPECT_NE(read("base.toml"), before);
+  for (const char* kept : {"]] # mine\n", "\"k.so\"  # \"quoted\"\n", "} # calm\n",
+                           "}], # issue #7\n# above\n  [", "\n] # end\n"})
+    EXPECT_THAT(read("base.toml"), HasSubstr(kept));
+  EXPECT_EQ(expect(0, "test -L base.toml && stat -c %a real/* && ls -A real"), "640\nbase.toml\n");
+}
+
+TEST_F(Gate, ACommentOutlivesItsCase) {
+  expect(0, R"(sed -i -E 's/^  \[.*/& # case/' base.toml)");
+  EXPECT_THAT(expect(0, "REFUSE=no" + kGate + "--update"), HasSubstr("lost coverage"));
+  EXPECT_THAT(read("base.toml"), HasSubstr("\n# case\n[[kernel]]"));
+  EXPECT_EQ(expect(0, "grep -c '# case' base.toml"), "48\n");
+}
+
+TEST_F(Gate, UpdatesAtOnceKeepEveryTable) {
+  // First beside the table that is there, and then in a file that does not exist yet.
+  for (const std::string tables : {"5\n", "4\n"}) {
+    expect(0, "for k in a b c d; do cp k.so $k.so;" + kGate + "$k.so --update & done; wait");
+    EXPECT_EQ(expect(0, "grep -c '^name' base.toml && rm base.toml"), tables);
+  }
+  EXPECT_EQ(expect(0, "ls -A | xargs"), "a.so b.so c.so d.so k.so\n");
+}
+
 TEST_F(Gate, AKnownFailureIsKeptAndReportedWhenItPasses) {
   append(kKnown);
   EXPECT_THAT(expect(0, "WRONG=1" + kGate + "--out out"), HasSubstr("still fails"));
@@ -148,84 +177,6 @@ TEST_F(Gate, ReadsAFileAsWindowsSavesItAndNamesTheLineOfAMistake) {
   scratch.write("base.toml", "format = 1\n" + kKnown + "tensor = \"out\"\n");
   EXPECT_THAT(expect(2, kGate + "k.so"), HasSubstr("base.toml:3: unknown tensor"));
   EXPECT_THAT(expect(2, "rm base.toml;" + kGate), HasSubstr("--update makes it"));
-}
-
-// A user's repository with two plugins and two Python kernels, each pair with a file in common.
-class Changes : public WithAdjustableKernel {
- protected:
-  void SetUp() override {
-    std::filesystem::copy_file(source_dir() / "ctest/report/adjustable_kernel.c",
-                               scratch / "body.h");
-    for (const auto& [name, text] : std::map<std::string, std::string>{
-             {".gitignore", "*.so\n"},
-             {"README.md", ""},
-             {"Makefile", ""},
-             {"src/one.c", "#include \"../body.h\"\n  #  include <inc/tile.h>\n"},
-             {"src/two.c", "#include \"../body.h\"\n"},
-             {"inc/tile.h", "#include \"deep.h\"\n"},
-             {"inc/deep.h", ""},
-             {"left.py", "from lib import (  # helpers\n    masks,\n)\nimport shared\n"},
-             {"right.py", "import torch, shared as s\n"},
-             {"shared.py", ""},
-             {"lib/__init__.py", ""},
-             {"lib/masks.py", "from . import inner\n"},
-             {"lib/inner.py", ""}})
-      scratch.write(name, text);
-    expect(0, "for k in one two; do " C_COMPILER " -shared -fPIC -I. -I" DLPACK_INCLUDE " -I" +
-                  shell_quote(source_dir().string()) +
-                  " src/$k.c -o $k.so -lm; done && git init -q && git add . && "
-                  "git -c user.name=a -c user.email=a@example.com commit -qm first");
-  }
-
-  std::vector<std::string> picked(const std::string& change,
-                                  const std::vector<std::string>& names) {
-    expect(0, "git reset -q --hard && git clean -qfd && " + change);
-    const auto home = std::filesystem::current_path();
-    std::filesystem::current_path(scratch / "");
-    const Picked picked = pick_changed(names, "HEAD", "");
-    std::filesystem::current_path(home);
-    return picked.names;
-  }
-};
-
-TEST_F(Changes, FollowsIncludesFromAPluginsSources) {
-  const std::vector<std::string> both{"one.so", "two.so:first"};
-  EXPECT_THAT(picked("echo >> src/two.c", both), ElementsAre("two.so:first"));
-  EXPECT_THAT(picked("echo >> inc/deep.h", both), ElementsAre("one.so"));
-  EXPECT_THAT(picked("git rm -q inc/deep.h", both), ElementsAre("one.so"));
-  EXPECT_EQ(picked("echo >> body.h", both), both);
-  EXPECT_THAT(picked("echo >> README.md", both), IsEmpty());
-}
-
-TEST_F(Changes, FollowsImports) {
-  const std::vector<std::string> both{"left.py:attention", "right:attention"};
-  EXPECT_THAT(picked("echo >> right.py", both), ElementsAre("right:attention"));
-  EXPECT_THAT(picked("echo >> lib/inner.py", both), ElementsAre("left.py:attention"));
-  EXPECT_THAT(picked("echo >> lib/__init__.py", both), ElementsAre("left.py:attention"));
-  EXPECT_EQ(picked("echo >> shared.py", both), both);
-}
-
-TEST_F(Changes, PicksAllWhenInDoubt) {
-  const std::vector<std::string> both{"one.so", "two.so"};
-  EXPECT_EQ(picked("echo >> Makefile", both), both);
-  EXPECT_EQ(picked("touch flags.cmake", both), both);
-  EXPECT_EQ(picked("strip one.so && echo >> src/two.c", both), both);
-  const std::vector<std::string> mixed{"two.so", "right.py:attention", "torch:flash"};
-  EXPECT_EQ(picked("echo >> src/two.c", mixed), mixed);
-}
-
-TEST_F(Changes, TheGateRunsWhatWasPickedAndSaysWhenThatIsNothing) {
-  expect(0, kGate +
-                "one.so two.so --update && git add . && git -c user.name=a -c "
-                "user.email=a@example.com commit -qm baseline");
-  const std::string gate = "WRONG=1" + kGate + "--out out --changed-since ";
-  EXPECT_THAT(expect(0, "echo >> README.md;" + gate + "HEAD"), HasSubstr("NO KERNEL WAS RUN"));
-  EXPECT_THAT(read("out/report.md"), HasSubstr("no kernel was run"));
-  expect(0, "touch out/measurements.jsonl");  // as a run with --previous leaves it
-  EXPECT_THAT(expect(1, "echo >> src/two.c;" + gate + "HEAD"),
-              AllOf(HasSubstr("FAILED two.so"), HasSubstr("one.so is untouched")));
-  EXPECT_THAT(expect(1, gate + "nowhere"),
-              AllOf(HasSubstr("every kernel runs"), HasSubstr("FAILED one.so")));
 }
 
 }  // namespace
