@@ -34,7 +34,13 @@ void* ggml_flash_attn_ext(void* context, void* q, void* k, void* v, void* mask, 
   return result;
 }
 
+/* The successor of ggml_flash_attn_ext_set_prec. The CPU computes alike at either precision. */
+bool ggml_prec_set_acc(void* tensor, int precision) {
+  return !has_fault("precision") && tensor == result && precision == 10;
+}
+
 int ggml_backend_graph_compute(void* backend, void* graph) {
+  if (has_fault("memory")) return -2;
   if (has_fault("stray_write")) ggml_get_data_f32(result)[-1] = 0;
   return has_fault("idle") ? 0 : REAL(ggml_backend_graph_compute)(backend, graph);
 }

@@ -89,6 +89,13 @@ TEST_F(Ggml, FailsWhenItsResultIsWrong) {
   expect(repro(keys, kernel, "unsupported"), 3, "ggml_backend_supports_op says no");
 }
 
+TEST_F(Ggml, IsNotCheckedAtAnotherPrecisionOrWithoutMemory) {
+  const std::string kernel = "ggml:cpu:" + altered("libggml-cpu-variant.so");
+  expect(repro("tq=2 d=64", kernel, "precision"), 3, "ggml_prec_set_acc declines GGML_PREC_F32");
+  expect(repro("tq=2 d=64", kernel, "precision ATTNCHECK_GGML_PREC=default"), 0, "PASS");
+  expect(repro("tq=2 d=64", kernel, "memory"), 3, "OUT OF MEMORY");
+}
+
 TEST_F(Ggml, NeedsEachOfItsRoundings) {
   const auto with = [](const std::string& keys, const std::string& profile) {
     expect(repro("tq=8 tk=40 d=64 " + keys), 0, "PASS");

@@ -2,6 +2,7 @@
 #include "kernels/ggml/adapter.hpp"
 
 #include <cmath>
+#include <stdexcept>
 
 #include "kernels/ggml/graph.hpp"
 #include "kernels/ggml/mask.hpp"
@@ -118,6 +119,12 @@ Adapter open_adapter(const Request& request) {
   state = {.library = open_library(request.folder, request.cuda ? "cuda" : "cpu"),
            .f32_precision = request.f32_precision,
            .domain = std::string(kDomain) + (request.cuda ? kCudaDomain : "")};
+  if (request.f32_precision && !state.library.prec_set_acc &&
+      !state.library.flash_attn_ext_set_prec) {
+    throw std::runtime_error(
+        "this build has neither ggml_prec_set_acc nor ggml_flash_attn_ext_set_prec; "
+        "ATTNCHECK_GGML_PREC=default checks it at its default precision");
+  }
   static const attncheck_kernel kernel{
       .version = ATTNCHECK_INTERFACE_VERSION,
       .name = request.cuda ? "ggml:cuda" : "ggml:cpu",

@@ -3,6 +3,7 @@
 #include "kernels/ggml/graph.hpp"
 
 #include <algorithm>
+#include <stdexcept>
 
 namespace attncheck::ggml {
 namespace {
@@ -10,8 +11,30 @@ namespace {
 constexpr size_t kContextBytes = 1 << 20;
 constexpr size_t kAlignment = 256;
 constexpr size_t kGuard = 1 << 16;
-constexpr uint8_t kPoison = 0xff;  // a NaN in every type
-constexpr int kPrecisionF32 = 10;
+constexpr uint8_t kPoison = 0xff;      // a NaN in every type
+constexpr int kPrecisionF32 = 10;      // GGML_PREC_F32
+constexpr int kAllocationFailed = -2;  // GGML_STATUS_ALLOC_FAILED
+
+void set_f32_precision(const Library& ggml, Tensor* attention) {
+  if (ggml.prec_set_acc == nullptr) return ggml.flash_attn_ext_set_prec(attention, kPrecisionF32);
+  if (!ggml.prec_set_acc(attention, kPrecisionF32)) {
+    throw std::runtime_error(
+        "ggml_prec_set_acc declines GGML_PREC_F32; ATTNCHECK_GGML_PREC=default checks this build "
+        "without it");
+  }
+}
+
+// Empty, or what went wrong.
+std::string compute(const Library& ggml, ComputeGraph* graph) try {
+  const int status = ggml.backend_graph_compute(ggml.backend, graph);
+  if (status == kAllocationFailed) throw std::bad_alloc();
+  return status == 0 ? ""
+                     : "ggml_backend_graph_compute returned the status " + std::to_string(status);
+} catch (const std::bad_alloc&) {
+  throw;
+} catch (const std::exception& error) {
+  return std::string("ggml_backend_graph_compute threw: ") + error.what();
+}
 
 // Calls copy(offset, size). Gaps go along, with their poison, unless they are vast.
 template <class Copy>
@@ -50,7 +73,7 @@ Graph::Graph(const Library& library, const Attention& a)
   Tensor* mask = a.mask ? add_input(*a.mask) : nullptr;
   result_ = ggml_.flash_attn_ext(context_.get(), q, k, v, mask, a.scale, a.max_bias, a.softcap);
   if (a.sinks) ggml_.flash_attn_ext_add_sinks(result_, add_input(*a.sinks));
-  if (a.f32_precision) ggml_.flash_attn_ext_set_prec(result_, kPrecisionF32);
+  if (a.f32_precision) set_f32_precision(ggml_, result_);
   placed_.push_back({.host = a.o, .offset = kGuard, .owner = result_});
 }
 
@@ -104,9 +127,7 @@ std::string Graph::run() {
   for (Placed& x : placed_) allocate(x);
   ComputeGraph* graph = ggml_.new_graph(context_.get());
   ggml_.build_forward_expand(graph, result_);
-  if (const int status = ggml_.backend_graph_compute(ggml_.backend, graph); status != 0) {
-    return "ggml_backend_graph_compute returned the status " + std::to_string(status);
-  }
+  if (std::string error = compute(ggml_, graph); !error.empty()) return error;
   for (const Placed& x : placed_) {
     if (x.in_place) continue;
     if (!guards_hold(x)) return std::string("ggml wrote outside of ") + x.host.name;

@@ -23,12 +23,17 @@ void* load(const fs::path& file) {
 }
 
 template <class Function>
+Function* find_optional(void* handle, const std::string& name) {
+  return reinterpret_cast<Function*>(dlsym(handle, ("ggml_" + name).c_str()));
+}
+
+template <class Function>
 Function* find(void* handle, const std::string& name) {
-  void* address = dlsym(handle, ("ggml_" + name).c_str());
-  if (address == nullptr) {
+  auto* function = find_optional<Function>(handle, name);
+  if (function == nullptr) {
     throw std::runtime_error("this build lacks ggml_" + name + ": " + dlerror());
   }
-  return reinterpret_cast<Function*>(address);
+  return function;
 }
 
 // A build with GGML_CPU_ALL_VARIANTS has one file for each kind of processor. As ggml does, take
@@ -62,7 +67,6 @@ Functions find_functions(void* handle) {
   ATTNCHECK_FIND(new_tensor_1d);
   ATTNCHECK_FIND(view_4d);
   ATTNCHECK_FIND(flash_attn_ext);
-  ATTNCHECK_FIND(flash_attn_ext_set_prec);
   ATTNCHECK_FIND(flash_attn_ext_add_sinks);
   ATTNCHECK_FIND(new_graph);
   ATTNCHECK_FIND(build_forward_expand);
@@ -118,6 +122,9 @@ Library open_library(const std::string& folder, const std::string& backend) {
   const fs::path file = backend_file(root, backend);
   void* handle = load(file);
   Library library{find_functions(handle)};
+  library.prec_set_acc = find_optional<bool(Tensor*, int)>(handle, "prec_set_acc");
+  library.flash_attn_ext_set_prec =
+      find_optional<void(Tensor*, int)>(handle, "flash_attn_ext_set_prec");
   library.types = find_types(handle);
 
   void* registry = find<void*()>(handle, "backend_" + backend + "_reg")();

@@ -32,7 +32,6 @@ struct Functions {
                      size_t nb3, size_t offset);
   Tensor* (*flash_attn_ext)(Context*, Tensor* q, Tensor* k, Tensor* v, Tensor* mask, float scale,
                             float max_bias, float softcap);
-  void (*flash_attn_ext_set_prec)(Tensor*, int precision);
   void (*flash_attn_ext_add_sinks)(Tensor*, Tensor* sinks);
   ComputeGraph* (*new_graph)(Context*);
   void (*build_forward_expand)(ComputeGraph*, Tensor*);
@@ -53,6 +52,9 @@ struct Functions {
 
 // It stays loaded for the life of the process.
 struct Library : Functions {
+  // ggml 0.24 replaces the second with the first. Either is null in a build that lacks it.
+  bool (*prec_set_acc)(Tensor*, int precision);
+  void (*flash_attn_ext_set_prec)(Tensor*, int precision);
   Backend* backend;
   bool on_host;
   std::map<std::string, int> types;  // by attncheck's names, and "bytes"
