@@ -29,3 +29,20 @@ if(ATTNCHECK_HAVE_CUDA)
 else()
   message(STATUS "No CUDA Toolkit 12 or newer: the kernels are built for the host executor only")
 endif()
+
+# Compiles a target for every GPU that the Toolkit knows, whatever CMAKE_CUDA_ARCHITECTURES holds.
+# The oldest GPU's PTX serves GPUs that are newer than the Toolkit. The others get machine code too,
+# because a driver that is older than the Toolkit cannot compile its PTX.
+function(attncheck_build_for_every_gpu target)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE listed
+                  COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCHALL "sm_[0-9]+" gpus "${listed}")
+  list(REMOVE_DUPLICATES gpus)
+  list(SORT gpus COMPARE NATURAL)
+  list(GET gpus 0 oldest)
+  string(REPLACE sm_ compute_ ptx ${oldest})
+  list(JOIN gpus , machine_code)
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(${target} PRIVATE
+    --gpu-architecture=${ptx} --gpu-code=${ptx},${machine_code} -Wno-deprecated-gpu-targets)
+endfunction()

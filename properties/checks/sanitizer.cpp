@@ -13,6 +13,10 @@ namespace {
 constexpr double kSlowdown = 30;
 constexpr double kExitSeconds = 60;
 constexpr size_t kLinesShown = 6;
+// initcheck's report does not name the instruction, so such a copy cannot be told from a real read.
+constexpr const char* kPartialCopies =
+    "\nIf this read is a cp.async with a smaller source size: initcheck counts the whole copy as "
+    "read, so write the bytes after the source too.";
 
 Case draw_case(Draw& draw) {
   draw.budget = 4e6;
@@ -58,7 +62,9 @@ void run_tool(Trial& trial, const std::string& tool) {
     throw EnvironmentError(
         fmt::format("compute-sanitizer --tool {} did not work here:\n{}", tool, report));
   }
-  trial.object({.symptom = Symptom::sanitizer, .tensor = tool, .message = report});
+  trial.object({.symptom = Symptom::sanitizer,
+                .tensor = tool,
+                .message = tool == "initcheck" ? report + kPartialCopies : report});
 }
 
 void check_tools(Trial& trial) {

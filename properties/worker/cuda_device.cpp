@@ -7,6 +7,7 @@
 
 #include "fixtures/errors.hpp"
 #include "properties/worker/contention.hpp"
+#include "properties/worker/cuda_error.hpp"
 #include "properties/worker/device.hpp"
 
 namespace attncheck {
@@ -14,47 +15,41 @@ namespace {
 
 using Stream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
 
-std::string describe(cudaError_t error) {
-  return fmt::format("{} ({})", cudaGetErrorString(error), cudaGetErrorName(error));
-}
-
-void check(cudaError_t error) {
-  if (error != cudaSuccess) throw DeviceFault("CUDA: " + describe(error));
+void check_allocation(cudaError_t error) {
+  if (error != cudaErrorMemoryAllocation) return check_own(error, "allocate memory");
+  cudaGetLastError();
+  throw std::bad_alloc();
 }
 
 Stream make_stream(unsigned flags) {
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, flags));
+  check_own(cudaStreamCreateWithFlags(&stream, flags), "make a stream");
   return {stream, cudaStreamDestroy};
 }
 
 std::string version_text(cudaError_t (*get)(int*)) {
   int version = 0;
-  check(get(&version));
+  check_own(get(&version), "read a version");
   return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
 }
 
 std::shared_ptr<std::byte> device_memory(size_t bytes) {
   void* memory = nullptr;
-  const cudaError_t error = cudaMalloc(&memory, std::max<size_t>(bytes, 1));
-  if (error == cudaErrorMemoryAllocation) {
-    cudaGetLastError();
-    throw std::bad_alloc();
-  }
-  check(error);
+  check_allocation(cudaMalloc(&memory, std::max<size_t>(bytes, 1)));
   return {static_cast<std::byte*>(memory), cudaFree};
 }
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice() { check(cudaGetDeviceProperties(&properties_, 0)); }
+  CudaDevice() { check_own(cudaGetDeviceProperties(&properties_, 0), "query the GPU"); }
 
   [[nodiscard]] std::string name() const override { return properties_.name; }
   [[nodiscard]] bool is_host() const override { return false; }
   [[nodiscard]] void* stream() const override { return stream_; }
 
   void choose_stream(bool timed) override {
-    check(cudaStreamSynchronize(stream_));  // a call that ended early may have left a fill on it
+    // A call that ended early may have left a fill on it.
+    check_own(cudaStreamSynchronize(stream_), "wait for its stream");
     stream_ = timed ? blocking_.get() : independent_.get();
   }
 
@@ -79,19 +74,22 @@ class CudaDevice final : public Device {
   // A memset is a launch, which waits for the GPU to turn from another worker. A copy does not.
   void fill(std::byte* memory, uint8_t byte, size_t bytes) override {
     constexpr size_t kCopiedBytes = 4 << 20;
-    if (bytes > kCopiedBytes) return check(cudaMemsetAsync(memory, byte, bytes, stream_));
+    if (bytes > kCopiedBytes) {
+      return check_own(cudaMemsetAsync(memory, byte, bytes, stream_), "fill memory");
+    }
     std::shared_ptr<void>& source = fillings_[byte];
     if (!source) {
       void* pinned = nullptr;
-      check(cudaMallocHost(&pinned, kCopiedBytes));
+      check_allocation(cudaMallocHost(&pinned, kCopiedBytes));
       source = {std::memset(pinned, byte, kCopiedBytes), cudaFreeHost};
     }
-    check(cudaMemcpyAsync(memory, source.get(), bytes, cudaMemcpyHostToDevice, stream_));
+    check_own(cudaMemcpyAsync(memory, source.get(), bytes, cudaMemcpyHostToDevice, stream_),
+              "fill memory");
   }
 
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_));
-    check(cudaStreamSynchronize(stream_));
+    check_own(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy a tensor");
+    check_own(cudaStreamSynchronize(stream_), "copy a tensor");
   }
 
   void contend(uint64_t seed) override {
@@ -99,14 +97,10 @@ class CudaDevice final : public Device {
     if (!scratch_) scratch_ = device_memory(kScratchBytes);
     launch_contention(rival_.get(), scratch_.get(), kScratchBytes, properties_.multiProcessorCount,
                       seed);
-    check(cudaGetLastError());
+    check_own(cudaGetLastError(), "launch its competing kernel");
   }
 
-  std::string synchronise() override {
-    const cudaError_t launch = cudaGetLastError();
-    check(cudaDeviceSynchronize());
-    return launch == cudaSuccess ? "" : "CUDA: " + describe(launch);
-  }
+  std::string synchronise() override { return await_kernel(); }
 
   std::unique_ptr<Meter> meter(bool /*cpu_time*/) override { return cuda_meter(*this); }
 
@@ -128,9 +122,9 @@ std::unique_ptr<Device> open_cuda() {
   const cudaError_t error = cudaGetDeviceCount(&count);
   if (error != cudaSuccess && !gpu_is_installed()) return nullptr;
   try {
-    check(error);
+    check_own(error, "count the GPUs");
     return std::make_unique<CudaDevice>();
-  } catch (const DeviceFault& fault) {
+  } catch (const std::runtime_error& fault) {
     throw EnvironmentError(
         fmt::format("this machine has a GPU that cannot be used: {}; --device host runs without it",
                     fault.what()));

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "properties/worker/cuda_error.hpp"
 #include "properties/worker/device.hpp"
 #include "properties/worker/eviction.hpp"
 
@@ -10,39 +11,44 @@ namespace {
 
 using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
 
+void check(cudaError_t error) { check_own(error, "measure the kernel"); }
+
 double free_bytes() {
   size_t free = 0;
   size_t total = 0;
-  cudaMemGetInfo(&free, &total);
+  check(cudaMemGetInfo(&free, &total));
   return double(free);
 }
 
-// The runtime keeps the error of any call here, and Device::synchronise reports it.
 class CudaMeter final : public Meter {
  public:
   explicit CudaMeter(Device& device) : stream_(static_cast<cudaStream_t>(device.stream())) {
     int cache = 0;
-    cudaDeviceGetAttribute(&cache, cudaDevAttrL2CacheSize, 0);
+    check(cudaDeviceGetAttribute(&cache, cudaDevAttrL2CacheSize, 0));
     zero_bytes_ = std::max(4 * size_t(cache), size_t{256} << 20);
     zeros_ = device.allocate(zero_bytes_, true);
     device.fill(zeros_.get(), 0, zero_bytes_);
     while (events_.size() < size_t{2} * kMostRepeats) {
       cudaEvent_t event = nullptr;
-      cudaEventCreate(&event);
+      check(cudaEventCreate(&event));
       events_.emplace_back(event, cudaEventDestroy);
     }
   }
 
-  void flush() override { launch_eviction(stream_, zeros_.get(), zero_bytes_); }
-  void mark() override { cudaEventRecord(events_.at(marks_++).get(), stream_); }
+  void flush() override {
+    launch_eviction(stream_, zeros_.get(), zero_bytes_);
+    check_own(cudaGetLastError(), "launch the kernel that empties the L2 cache");
+  }
+
+  void mark() override { check(cudaEventRecord(events_.at(marks_++).get(), stream_)); }
 
   std::vector<double> take_marks() override {
-    cudaEventSynchronize(events_.at(marks_ - 1).get());
+    check(cudaEventSynchronize(events_.at(marks_ - 1).get()));
     std::vector<double> seconds{0};
     // Step by step, since a float has too few digits for the time since the first.
     for (size_t i = 1; i < marks_; ++i) {
       float milliseconds = 0;
-      cudaEventElapsedTime(&milliseconds, events_[i - 1].get(), events_[i].get());
+      check(cudaEventElapsedTime(&milliseconds, events_[i - 1].get(), events_[i].get()));
       seconds.push_back(seconds.back() + 1e-3 * milliseconds);
     }
     marks_ = 0;
@@ -54,25 +60,30 @@ class CudaMeter final : public Meter {
     cudaMemPool_t pool = nullptr;
     uint64_t pooled = 0;
     int has_pool = 0;
-    cudaDeviceGetAttribute(&has_pool, cudaDevAttrMemoryPoolsSupported, 0);
+    check(cudaDeviceGetAttribute(&has_pool, cudaDevAttrMemoryPoolsSupported, 0));
     if (has_pool != 0) {
-      cudaDeviceGetMemPool(&pool, 0);
-      cudaMemPoolSetAttribute(pool, cudaMemPoolAttrUsedMemHigh, &pooled);
+      check(cudaDeviceGetMemPool(&pool, 0));
+      check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrUsedMemHigh, &pooled));
     }
     const double before = free_bytes();
     double least = before;
     {
       const std::jthread watcher([&](const std::stop_token& stop) {
-        while (!stop.stop_requested()) least = std::min(least, free_bytes());
+        // An exception here would end the process. The calls after `work` meet the same error.
+        size_t free = 0;
+        size_t total = 0;
+        while (!stop.stop_requested() && cudaMemGetInfo(&free, &total) == cudaSuccess) {
+          least = std::min(least, double(free));
+        }
       });
       work();
     }
-    if (has_pool != 0) cudaMemPoolGetAttribute(pool, cudaMemPoolAttrUsedMemHigh, &pooled);
+    if (has_pool != 0) check(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrUsedMemHigh, &pooled));
     return pooled > 0 ? double(pooled) : before - std::min(least, free_bytes());
   }
 
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
-    cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_));
   }
 
  private:

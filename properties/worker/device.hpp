@@ -12,7 +12,9 @@
 
 namespace attncheck {
 
-// After it the device cannot be used again by this process.
+// The kernel's fault, after which this process cannot use the device again. Any function of a
+// device or of its meter may be the first to meet it. For a failure of their own they throw
+// EnvironmentError.
 struct DeviceFault : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -38,7 +40,7 @@ class Device {
   virtual void copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
   // Starts other work that takes some of the device away from the next launches.
   virtual void contend(uint64_t /*seed*/) {}
-  // Waits for all work. Returns the error of a launch that was refused; throws DeviceFault.
+  // Waits for all work. Returns the error of a launch that was refused.
   virtual std::string synchronise() { return ""; }
   // Throws std::bad_alloc.
   virtual std::unique_ptr<Meter> meter(bool cpu_time) { return host_meter(cpu_time); }

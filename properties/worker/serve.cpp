@@ -10,12 +10,15 @@
 
 #include <cmath>
 #include <cstring>
+#include <mutex>
 #include <nlohmann/json.hpp>
 #include <thread>
 
 #include "fixtures/dtype.hpp"
 #include "fixtures/errors.hpp"
 #include "properties/channel.hpp"
+#include "properties/worker/compiler_watch.hpp"
+#include "properties/worker/kernel_call.hpp"
 #include "properties/worker/load.hpp"
 #include "properties/worker/stopwatch.hpp"
 
@@ -29,6 +32,10 @@ constexpr size_t kLargestWorkspace = size_t{1} << 48;  // more can only be a siz
 
 json answer(const char* status, const std::string& message) {
   return {{"status", status}, {"message", message}};
+}
+
+json own_fault(const std::exception& error) {
+  return answer("environment", fmt::format("attncheck itself failed: {}", error.what()));
 }
 
 std::string text_of(const char* text) { return text ? text : ""; }
@@ -106,11 +113,11 @@ class Invocation {
   }
 
   json run(const attncheck_kernel& kernel) {
-    if (const char* reason = kernel.supports ? kernel.supports(&call_) : nullptr) {
+    if (const char* reason = kernel.supports ? call_kernel(kernel.supports, call_) : nullptr) {
       return answer("unsupported", reason);
     }
     sanitized_ ? upload_exactly() : upload();
-    const size_t wanted = kernel.workspace_bytes ? kernel.workspace_bytes(&call_) : 0;
+    const size_t wanted = kernel.workspace_bytes ? call_kernel(kernel.workspace_bytes, call_) : 0;
     if (wanted > kLargestWorkspace) {
       return answer("error", fmt::format("it asked for {} bytes of workspace", int64_t(wanted)));
     }
@@ -142,7 +149,7 @@ class Invocation {
     for (const Pass pass : {forward, backward}) {
       if (!pass) continue;
       if (request_.at("contend")) device_.contend(call_.schedule);
-      const char* own = pass(&call_);
+      const char* own = call_kernel(pass, call_);
       const std::string error = own ? own : "";
       const std::string launch = device_.synchronise();
       if (own || !launch.empty()) return answer("error", own ? error : launch);
@@ -269,6 +276,14 @@ json run_call(const Message& message, const Loaded& loaded, Mappings& kept) {
     return answer("out_of_memory", "the device has too little memory for this case");
   } catch (const DeviceFault& fault) {
     return answer("fault", fault.what());
+  } catch (const KernelThrew& error) {
+    // An adapter is attncheck's own code, and returns its library's errors as text.
+    if (!loaded.adapter_device.empty()) return own_fault(error);
+    return answer("fault", fmt::format("it threw a C++ exception: {}", error.what()));
+  } catch (const EnvironmentError& error) {
+    return answer("environment", error.what());
+  } catch (const std::exception& error) {
+    return own_fault(error);
   }
 }
 
@@ -287,15 +302,19 @@ int serve(const std::string& kernel, const std::string& device) {
     if (closed.revents & POLLHUP) _exit(0);
   }).detach();
 
+  std::mutex sending;
   const auto send = [&](const json& reply) {
+    const std::lock_guard lock(sending);
     channel.send(reply.dump(-1, ' ', false, json::error_handler_t::replace));
   };
+  CompilerWatch compilers([&] { send({{"status", "busy"}}); });
   try {
     const Loaded loaded = load_kernel(kernel, device);
     send(declaration(loaded));
     Mappings kept;
     for (Message message = channel.receive(); message.status == Message::Status::received;
          message = channel.receive()) {
+      compilers.begin_call();
       send(run_call(message, loaded, kept));
     }
   } catch (const UsageError& error) {

@@ -5,6 +5,8 @@
 #include <chrono>
 #include <cmath>
 
+#include "properties/worker/kernel_call.hpp"
+
 namespace attncheck {
 namespace {
 
@@ -89,7 +91,7 @@ class Stopwatch {
   }
 
   void launch(decltype(attncheck_kernel::forward) pass) {
-    const char* error = pass(&timed_.call);
+    const char* error = call_kernel(pass, timed_.call);
     if (error == nullptr) return;
     const std::string kept = error;
     device_.synchronise();
