@@ -15,6 +15,7 @@
 
 #include "cli/arguments.hpp"
 #include "cli/out_files.hpp"
+#include "cli/read_bytes.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/channel.hpp"
@@ -108,12 +109,7 @@ void require_same_kind(const fs::path& folder, const std::optional<StoredRun>& e
     refuse("the results of `" + earlier->command_line + "`");
 }
 
-// The reports come first, so that a kill in between leaves no pass.
-std::vector<const char*> files_of_a_run() {
-  std::vector<const char*> names(kReportFiles.begin(), kReportFiles.end());
-  names.insert(names.end(), {kMeasurementsFile, kResultsFile, kRunFile});
-  return names;
-}
+constexpr std::array kRunFiles{kMeasurementsFile, kResultsFile, kRunFile};
 
 // The run that a folder held, while a new command runs there.
 class EarlierRun {
@@ -124,20 +120,22 @@ class EarlierRun {
     while (fs::exists(folder_ / kEarlierFolder / std::to_string(number))) ++number;
     kept_ = folder_ / kEarlierFolder / std::to_string(number);
     make_folder(kept_);
+    // The reports do not move along, since CI collects every junit.xml below a folder.
+    for (const char* name : kReportFiles) {
+      if (!fs::exists(folder_ / name)) continue;
+      reports_[name] = bytes_of(folder_ / name);
+      fs::remove(folder_ / name);
+    }
     move_files(folder_, kept_);
     record_no_start("the run ended before it had loaded its kernels");
   }
 
-  void after_end() const { tidy(true); }
+  // A command may end without running anything, as `regress --list` does.
+  void after_end() const { has_started() ? tidy(true) : move_back(); }
 
   void after_error(const std::exception& error) const try {
-    const bool started = fs::exists(folder_ / kResultsFile);
-    if (!started && is_mistyped(error)) {
-      move_files(kept_, folder_);
-      remove_empty(kept_);
-      return;
-    }
-    if (!started) record_no_start(error.what());
+    if (!has_started() && is_mistyped(error)) return move_back();
+    if (!has_started()) record_no_start(error.what());
     tidy(false);
   } catch (const std::exception& further) {
     // It must not take the place of the first error.
@@ -146,7 +144,7 @@ class EarlierRun {
 
  private:
   static void move_files(const fs::path& from, const fs::path& to) {
-    for (const char* name : files_of_a_run()) {
+    for (const char* name : kRunFiles) {
       if (fs::exists(from / name)) fs::rename(from / name, to / name);
     }
   }
@@ -155,6 +153,14 @@ class EarlierRun {
     rmdir(kept.c_str());
     rmdir(kept.parent_path().c_str());
   }
+
+  void move_back() const {
+    move_files(kept_, folder_);
+    for (const auto& [name, text] : reports_) write_atomically(folder_ / name, text);
+    remove_empty(kept_);
+  }
+
+  [[nodiscard]] bool has_started() const { return fs::exists(folder_ / kResultsFile); }
 
   [[nodiscard]] bool is_repeated(const StoredRun& run) const {
     return lasting_words(run.command_line) == lasting_words(line_);
@@ -189,7 +195,8 @@ class EarlierRun {
       } catch (const UsageError&) {
         continue;  // the user has worked in it
       }
-      for (const char* name : files_of_a_run()) fs::remove(kept / name);
+      for (const char* name : kReportFiles) fs::remove(kept / name);
+      for (const char* name : kRunFiles) fs::remove(kept / name);
       remove_empty(kept);
     }
     if (fs::exists(kept_)) spdlog::info("the earlier run is kept in {}", printable(kept_.string()));
@@ -199,6 +206,7 @@ class EarlierRun {
   StoredRun run_;
   std::string line_;
   fs::path kept_;
+  std::map<std::string, std::string> reports_;
 };
 
 }  // namespace

@@ -5,8 +5,9 @@
 #include <fmt/core.h>
 
 #include <cstring>
+#include <filesystem>
 
-#include "cli/gate/sources.hpp"
+#include "cli/read_bytes.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {

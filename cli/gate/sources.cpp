@@ -1,10 +1,8 @@
 // Finds a kernel's first sources from its name, and follows their includes and imports.
 #include "cli/gate/sources.hpp"
 
-#include <fstream>
-#include <sstream>
-
 #include "cli/gate/plugin_file.hpp"
+#include "cli/read_bytes.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -170,12 +168,6 @@ bool Repository::watches(const fs::path& file) const {
   const fs::path given = fs::absolute(file).lexically_normal();
   return watched.contains(given.lexically_relative(root)) &&
          watched.contains(fs::relative(fs::absolute(file), root));
-}
-
-std::string bytes_of(const fs::path& path) {
-  std::ostringstream bytes;
-  bytes << std::ifstream(path, std::ios::binary).rdbuf();
-  return bytes.str();
 }
 
 Sources find_sources(const std::string& kernel, const Repository& repository) {

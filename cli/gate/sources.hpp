@@ -27,9 +27,6 @@ struct Sources {
   bool python = false;
 };
 
-// Empty for a file that was deleted.
-std::string bytes_of(const std::filesystem::path& path);
-
 // `kernel` is its name on the command line.
 Sources find_sources(const std::string& kernel, const Repository& repository);
 

@@ -5,6 +5,7 @@
 
 #include "cli/arguments.hpp"
 #include "cli/gate/plugin_file.hpp"
+#include "cli/read_bytes.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {

@@ -23,7 +23,8 @@ class OutFolder : public WithAdjustableKernel {
   void expect_no_pass_and_no_loss() {
     EXPECT_THAT(expect(3, "attncheck report run"), Not(HasSubstr("PASS")));
     EXPECT_EQ(expect(0, "ls -A run run/earlier"), "run:\nearlier\nrun.json\n\nrun/earlier:\n1\n");
-    expect(0, "diff -r before run/earlier/1 && attncheck report run/earlier/1");
+    expect(0, "cmp before/results.jsonl run/earlier/1/results.jsonl && ! grep -r PASS run");
+    expect(0, "attncheck report run/earlier/1 --format junit | cmp - before/junit.xml");
   }
 };
 
@@ -76,7 +77,7 @@ TEST_F(OutFolder, TheSameCommandReplacesItsResults) {
 TEST_F(OutFolder, OtherFlagsKeepOneEarlierRunForEachCommandLine) {
   finish_a_run();
   EXPECT_THAT(expect(0, kVerify + "k.so --seed 1 --out run"), HasSubstr("kept in run/earlier/1"));
-  expect(0, "diff -r before run/earlier/1 && ! cmp -s before/results.jsonl run/results.jsonl");
+  expect(0, "cmp before/run.json run/earlier/1/run.json && ! cmp -s before/run.json run/run.json");
   expect(0, kVerify + "k.so --out run &&" + kVerify + "k.so --seed 1 --out run");
   expect(0, "cmp before/results.jsonl run/earlier/1/results.jsonl && test ! -e run/earlier/2");
 }
@@ -124,6 +125,12 @@ TEST_F(OutFolder, AMistypedCommandChangesNothing) {
     expect(2, kVerify + words + " --out new/run");
     expect(0, "test ! -e new");
   }
+}
+
+TEST_F(OutFolder, AListOfRegressionsChangesNothing) {
+  scratch.write("r.toml", "format = 1\ncases = ['softmax_attention tq=4 d=8 dtype=fp32']\n");
+  expect(0, "attncheck regress r.toml --kernel k.so --out run && cp -r run before");
+  expect(0, "attncheck regress --list --out run && diff -r before run");
 }
 
 TEST_F(OutFolder, AFailedWriteIsAnError) {

@@ -63,7 +63,8 @@ TEST_F(Released, APassKeepsItsCasesAndTensors) {
 TEST_F(Released, ItsFolderIsKnownAsARunsOwn) {
   output(2, "cp -r passed before && attncheck bench k.so --out passed");
   output(1, "WRONG=1 attncheck verify k.so --cases 8 --where 'tq>=3' --out passed");
-  output(0, "diff -r before passed/earlier/1 && attncheck report before --out before");
+  output(0, "cmp before/results.jsonl passed/earlier/1/results.jsonl");
+  output(0, "attncheck report before --out before");
   output(1,
          "WRONG=1 attncheck verify k.so --property accuracy --shrink-time 5s --cases 2 "
          "--where 'tq>=3' --out failed");
