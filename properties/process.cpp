@@ -27,6 +27,9 @@ Process::Process(const std::vector<std::string>& command)
   socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data());
   channel_ = Channel(Fd(ends[0], "socketpair"));
   const Fd theirs(ends[1], "socketpair");
+  ends = {-1, -1};
+  const Fd watched(pipe2(ends.data(), O_CLOEXEC) == 0 ? ends[0] : -1, "pipe2");
+  lifeline_ = Fd(ends[1], "pipe2");
 
   std::vector<char*> arguments(command.size() + 1);
   std::transform(command.begin(), command.end(), arguments.begin(),
@@ -36,6 +39,7 @@ Process::Process(const std::vector<std::string>& command)
   posix_spawn_file_actions_adddup2(&files, theirs.get(), STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&files, output_.get(), STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&files, output_.get(), STDERR_FILENO);
+  posix_spawn_file_actions_adddup2(&files, watched.get(), watched.get());  // keeps it open
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
@@ -46,6 +50,12 @@ Process::Process(const std::vector<std::string>& command)
   if (error != 0) {
     throw EnvironmentError(fmt::format("cannot start {}: {}", command[0], std::strerror(error)));
   }
+  // When the last writer of a pipe is gone, Linux signals the owner of its reading end: here the
+  // child's process group. PR_SET_PDEATHSIG would miss the child's children, and would fire when
+  // the thread that started the child ends.
+  fcntl(watched.get(), F_SETOWN, -pid_);
+  fcntl(watched.get(), F_SETSIG, SIGKILL);
+  fcntl(watched.get(), F_SETFL, O_ASYNC);
 }
 
 std::string Process::output() {

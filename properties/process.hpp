@@ -1,4 +1,5 @@
-// A child process with a channel on its standard input, and everything that it prints kept.
+// A child process with a channel on its standard input, and everything that it prints kept. It is
+// killed, with its own children, when this process ends in any way.
 #pragma once
 
 #include <sys/types.h>
@@ -29,6 +30,7 @@ class Process {
   pid_t pid_ = 0;
   std::optional<int> status_;
   Channel channel_;
+  Fd lifeline_;  // the end of a pipe whose closing kills the child
   Fd output_;
   off_t output_read_ = 0;
 };
