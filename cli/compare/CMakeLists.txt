@@ -16,7 +16,30 @@ const std::map<std::string, std::string>& attncheck::scripts() {
 }
 ]])
 
+# Each table is a Python dictionary of strings or of tuples of strings, rewritten as a C++ map.
+set(binding ${PROJECT_SOURCE_DIR}/python/attncheck/_binding.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${binding})
+file(READ ${binding} text)
+string(REGEX REPLACE "#[^\n]*" "" text "${text}")
+set(tables "")
+foreach(name _ALIASES TUPLES _TRUE_MEANS)
+  if(NOT text MATCHES "\n${name}[^=\n]*= {([^}]*)}")
+    message(FATAL_ERROR "${binding} has no dictionary ${name}, which `compare` reads too")
+  endif()
+  string(REGEX REPLACE "(\"[^\"]+\"): (\\([^)]*\\)|\"[^\"]+\")" "{\\1, {\\2}}" table "${CMAKE_MATCH_1}")
+  string(REGEX REPLACE "[()]" "" table "${table}")
+  string(APPEND tables "Spellings{${table}},\n")
+endforeach()
+file(CONFIGURE OUTPUT spellings.cpp @ONLY CONTENT [[
+#include "cli/compare/spellings.hpp"
+const attncheck::LibrarySpellings& attncheck::library_spellings() {
+  static const LibrarySpellings all{@tables@};
+  return all;
+}
+]])
+
 target_sources(attncheck_cli PRIVATE
-  compare.cpp diagnose.cpp export.cpp layouts.cpp names.cpp open.cpp optional.cpp reading.cpp replay.cpp
-  ${CMAKE_CURRENT_BINARY_DIR}/scripts.cpp)
+  compare.cpp diagnose.cpp export.cpp extras.cpp layouts.cpp names.cpp open.cpp optional.cpp
+  options.cpp overflow.cpp reading.cpp replay.cpp seal.cpp
+  ${CMAKE_CURRENT_BINARY_DIR}/scripts.cpp ${CMAKE_CURRENT_BINARY_DIR}/spellings.cpp)
 target_link_libraries(attncheck_cli PRIVATE attncheck_tensor_files)

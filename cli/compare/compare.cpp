@@ -7,6 +7,7 @@
 #include "cli/arguments.hpp"
 #include "cli/compare/diagnose.hpp"
 #include "cli/compare/export.hpp"
+#include "cli/compare/extras.hpp"
 #include "cli/compare/replay.hpp"
 #include "cli/console.hpp"
 #include "cli/report/report.hpp"
@@ -40,7 +41,8 @@ struct Session {
 
 std::string describe_files(const Reading& reading) {
   return field("layout", reading.layout.words) +
-         field("not used", join(reading.named.unknown, ", "));
+         field("saved options", join(reading.options, ", ")) +
+         field("not used", join(reading.unused, ", "));
 }
 
 std::string format_unchecked(const Kernel& kernel, const Case& c) {
@@ -54,6 +56,14 @@ Verdict conclude(const Session& session, const Kernel& kernel, const Result& res
                  const std::string& notes = "") {
   Summary summary;
   summary.add(result);
+  const Reading& reading = session.reading;
+  if (!reading.unread.empty()) summary.omissions.push_back(describe_unread(reading.unread));
+  // Beside --kernel, the upstream gradient is there for the kernel.
+  if (reading.has_idle_upstream && session.arguments.kernel.names.empty()) {
+    summary.omissions.emplace_back(
+        "there is an upstream gradient, but no gradient to judge: add the gradients, such as dv, "
+        "or give grad=none to judge the forward pass alone");
+  }
   session.folder.add(result);
   std::string text;
   if (result.outcome == Outcome::fail) {
@@ -61,7 +71,8 @@ Verdict conclude(const Session& session, const Kernel& kernel, const Result& res
     text = format_failure(kernel, failure);
   } else if (result.outcome == Outcome::pass && summary.verdict() != Verdict::passed) {
     text = format_unchecked(kernel, result.c) + format_tensors(result) +
-           field("because", diagnosis.empty() ? summary.gap() : "") + "\n";
+           field("because", diagnosis.empty() || !summary.omissions.empty() ? summary.gap() : "") +
+           "\n";
   } else {
     text = format_result(kernel, result);
   }
@@ -98,12 +109,15 @@ Verdict judge_saved(const Session& session, const Kernel& saved) {
   const Numerics numerics = numerics_for(dump.c, saved.profile);
   const Expectations expected = saved.op->evaluate(dump.c, dump.inputs, numerics, threads);
   auto [tensors, findings, weak] = judge(dump.c, dump.outputs, expected, numerics, threads);
-  const std::string diagnosis = diagnose_range(dump.c, dump.outputs, expected, findings);
+  const std::string diagnosis = diagnose_range(dump, expected, findings, saved.profile, threads);
   if (dump.outputs.values.empty()) {
     return leave_unchecked(
         session, saved,
         field("diagnosis", diagnosis) +
-            field("because", "there are only inputs: --kernel runs a kernel on them"));
+            field("because", session.reading.unread.empty()
+                                 ? "there are only inputs: --kernel runs a kernel on them"
+                                 : "no tensor has the name of an output, such as o\n" +
+                                       describe_unread(session.reading.unread)));
   }
   const bool wrong_values = !findings.empty();
   if (auto finding = judge_saved_mask(dump)) findings.push_back(std::move(*finding));
@@ -120,8 +134,9 @@ Verdict judge_saved(const Session& session, const Kernel& saved) {
     failure.hints = reading_hints(session.reading, dump, findings, saved.profile, threads);
     if (failure.hints.empty())
       failure.hints = reference_hints(dump, findings, saved.profile, threads);
-    if (!session.reading.named.unknown.empty()) {
-      failure.hints.emplace_back("the reference knows nothing of the tensors that were not used");
+    if (const auto& unread = session.reading.unread; !unread.empty()) {
+      failure.hints.push_back(
+          fmt::format("the reference knows nothing of {:.300}", join(unread, ", ")));
     }
   }
   return conclude(session, saved, result, failure, diagnosis);
@@ -134,7 +149,7 @@ std::string diagnose_replay(const Kernel& kernel, const Replayed& replayed, int 
   };
   if (std::ranges::all_of(outputs.values, finite)) return "";
   const auto expected = kernel.op->evaluate(c, inputs, numerics_for(c, kernel.profile), threads);
-  return diagnose_range(c, outputs, expected, replayed.result.findings);
+  return diagnose_range(replayed.dump, expected, replayed.result.findings, kernel.profile, threads);
 }
 
 Verdict judge_kernel(const Session& session, const Kernel& kernel) {
@@ -158,7 +173,7 @@ Verdict judge_kernel(const Session& session, const Kernel& kernel) {
     notes += field("slice", describe_slice(whole.c, replayed));
   }
   if (const auto& path = session.arguments.dump; !path.empty()) {
-    notes += write_dump(path, replayed.dump, kernel, threads);
+    notes += write_dump(path, replayed.dump, kernel, threads, replayed.result.findings, "compare");
   }
   return conclude(session, kernel, whole, failure, diagnosis, notes);
 }
@@ -195,7 +210,7 @@ int compare(Arguments& arguments, const std::string& command_line) {
   const auto kernels =
       arguments.kernel.names.empty() ? std::vector<Kernel>() : arguments.kernel.kernels();
   if (!arguments.dump.empty()) {
-    require_dump_path(arguments.dump, reading.files.paths);
+    require_dump_path(arguments.dump, "compare", reading.files.paths);
     if (kernels.size() != 1) throw UsageError("--dump needs exactly one --kernel");
   }
   const Dump dump = reading.load(reading.layout);
@@ -219,13 +234,15 @@ int compare(Arguments& arguments, const std::string& command_line) {
 
 int reference(const Arguments& arguments) {
   const Reading reading(arguments.file, arguments.kernel.op);
-  require_dump_path(arguments.dump, reading.files.paths);
+  require_dump_path(arguments.dump, "reference", reading.files.paths);
+  if (!reading.unread.empty()) throw UsageError(describe_unread(reading.unread));
   const std::string profile = profile_for(arguments, reading);
   const Dump dump = reading.load(reading.layout);
   if (const auto lines = non_finite_inputs(dump); !lines.empty())
     throw UsageError(join(lines, "; "));
   write_reference(arguments.dump, dump, reading.layout, profile,
                   arguments.kernel.conditions().threads);
+  if (arguments.dump == kStandardOutput) return 0;
   print("wrote " + arguments.dump + "\n" + field("case", dump.c.line()) + describe_files(reading));
   return 0;
 }
@@ -256,7 +273,8 @@ Command reference_command() {
   return {.name = "reference",
           .summary = "Write the fp64 results and their bounds for saved inputs",
           .flags = a->file.flags() +
-                   std::vector<Flag>{{"--dump", &a->dump, "The .safetensors file to write"}} +
+                   std::vector<Flag>{
+                       {"--dump", &a->dump, "The .safetensors file to write, or - for stdout"}} +
                    shared,
           .run = [a](const std::string&) { return reference(*a); }};
 }

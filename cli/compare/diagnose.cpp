@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numbers>
 
+#include "cli/compare/overflow.hpp"
 #include "fixtures/text.hpp"
 #include "properties/hints.hpp"
 
@@ -59,19 +60,37 @@ class Trier {
   int threads_;
 };
 
-// A kernel that keeps its scores in fp16 overflows where one that keeps them in fp32 does not.
-std::vector<std::string> overflow_hints(const Dump& dump, const std::string& profile, int threads) {
+// The first looser profile under which the outputs pass, as an intermediate value may overflow.
+std::string profile_that_overflows(const Dump& dump, const std::string& profile, int threads) {
   const Operator& op = operator_of(dump.c);
-  if (op.work(dump.c) > kMostHintWork) return {};
+  if (op.work(dump.c) > kMostHintWork) return "";
   for (const auto& looser : looser_profiles(profile)) {
     const Numerics numerics = numerics_for(dump.c, looser);
     const auto expected = op.evaluate(dump.c, dump.inputs, numerics, threads);
-    if (judge(dump.c, dump.outputs, expected, numerics, threads).findings.empty()) {
-      return {
-          fmt::format("a kernel that rounds as the profile {} does could overflow here", looser)};
-    }
+    if (judge(dump.c, dump.outputs, expected, numerics, threads).findings.empty()) return looser;
   }
-  return {};
+  return "";
+}
+
+// Of a result that is not finite, although no kernel of this profile overflows.
+std::string diagnose_failure(const Dump& dump, const std::string& result,
+                             const std::string& profile, int threads) {
+  if (const auto product = overflowing_product(dump, result); !product.empty()) {
+    return fmt::format(
+        "{0}\na kernel that keeps it in fp16 overflows there, and the profile {1} expects it in "
+        "fp32\nkeep it in fp32, or pass --profile {1}+scores if the kernel means to round it",
+        product, profile);
+  }
+  if (const auto looser = profile_that_overflows(dump, profile, threads); !looser.empty()) {
+    return fmt::format(
+        "an intermediate value can overflow in a kernel that rounds as the profile {} does, but "
+        "not in one of the profile {}",
+        looser, profile);
+  }
+  return fmt::format(
+      "the kernel is wrong: the inputs are finite, and so is {} in every right kernel of the "
+      "profile {}",
+      result, profile);
 }
 
 }  // namespace
@@ -90,14 +109,13 @@ std::vector<std::string> non_finite_inputs(const Dump& dump) {
   return lines;
 }
 
-std::string diagnose_range(const Case& c, const Outputs& outputs, const Expectations& expected,
-                           const std::vector<Finding>& findings) {
+std::string diagnose_range(const Dump& dump, const Expectations& expected,
+                           const std::vector<Finding>& findings, const std::string& profile,
+                           int threads) {
   const auto blamed = std::ranges::find(findings, Symptom::not_finite, &Finding::symptom);
-  if (blamed != findings.end()) {
-    return fmt::format(
-        "the kernel is wrong: the inputs are finite, and overflow does not explain {}",
-        blamed->tensor);
-  }
+  if (blamed != findings.end()) return diagnose_failure(dump, blamed->tensor, profile, threads);
+  const Case& c = dump.c;
+  const Outputs& outputs = dump.outputs;
   for (const Operand* operand : c.operands()) {
     const std::string& name = operand->name;
     const bool given = outputs.values.contains(name);
@@ -119,19 +137,18 @@ std::string diagnose_range(const Case& c, const Outputs& outputs, const Expectat
              !std::isinf(want.bias.values[i]) && !is_unwritten(got.values[i]);
     });
     if (lost.empty()) continue;
-    return fmt::format("the true {} fits {}, but {} in a right kernel too\nit is not finite in {}",
-                       name, dtype.name,
-                       want.may_overflow ? "an intermediate value can overflow"
-                                         : "so narrowly that rounding can overflow",
-                       lost);
+    return fmt::format(
+        "the true {} fits {}, but {} in a right kernel too\nit is not finite in {}\n{}", name,
+        dtype.name,
+        want.may_overflow ? "an intermediate value can overflow"
+                          : "so narrowly that rounding can overflow",
+        lost, want.may_overflow ? overflowing_product(dump, name) : "");
   }
   return "";
 }
 
 std::vector<std::string> reference_hints(const Dump& dump, const std::vector<Finding>& findings,
                                          const std::string& profile, int threads) {
-  if (findings.front().symptom == Symptom::not_finite)
-    return overflow_hints(dump, profile, threads);
   const Trier trier(dump, findings, profile, threads);
   if (!trier.useful) return {};
   for (const auto& mistake : operator_of(dump.c).mistakes(dump.c)) {

@@ -10,8 +10,9 @@ std::vector<std::string> non_finite_inputs(const Dump& dump);
 
 // Whether the kernel or the dtype's range is to blame for a NaN or an infinity, whether it is in
 // the outputs or, where there are none, only to be expected. Empty when there is nothing to blame.
-std::string diagnose_range(const Case& c, const Outputs& outputs, const Expectations& expected,
-                           const std::vector<Finding>& findings);
+std::string diagnose_range(const Dump& dump, const Expectations& expected,
+                           const std::vector<Finding>& findings, const std::string& profile,
+                           int threads);
 
 // Another convention or a looser profile with which the outputs would pass.
 std::vector<std::string> reference_hints(const Dump& dump, const std::vector<Finding>& findings,

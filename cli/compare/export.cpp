@@ -4,9 +4,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstring>
 #include <deque>
+#include <set>
 
 #include "cli/compare/scripts.hpp"
+#include "cli/compare/seal.hpp"
 #include "cli/console.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/placement.hpp"
@@ -23,12 +26,22 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Adds the reference to `tensors`, and writes them. Without `orders`, axes keep their own order.
-void write_with_reference(const std::string& path, std::vector<Saved> tensors, const Dump& dump,
-                          const Layout& layout, const std::string& profile, int threads) {
+constexpr const char* kReference = "reference";  // the one subcommand that writes no script
+
+std::string script_path_of(const std::string& path) {
+  return fs::path(path).replace_extension().string() + "_repro.py";
+}
+
+Expectations evaluate(const Dump& dump, const std::string& profile, int threads) {
+  return operator_of(dump.c).evaluate(dump.c, dump.inputs, numerics_for(dump.c, profile), threads);
+}
+
+// The file that holds `tensors` and the reference. Without `orders`, axes keep their own order.
+std::string with_reference(std::vector<Saved> tensors, const Dump& dump,
+                           const Expectations& expected, const Layout& layout,
+                           const std::string& profile, const std::string& command) {
   const Case& c = dump.c;
   const Numerics numerics = numerics_for(c, profile);
-  const Expectations expected = operator_of(c).evaluate(c, dump.inputs, numerics, threads);
   std::deque<Array> bounds;
   for (const auto& [name, want] : expected) {
     const Operand& operand = c.operand(name);
@@ -58,10 +71,12 @@ void write_with_reference(const std::string& path, std::vector<Saved> tensors, c
     save(".want", want.value);
     save(".bound", bound);
   }
-  write_atomically(path, safetensors_bytes(tensors, {{kDumpFormatKey, std::to_string(kDumpFormat)},
-                                                     {"case", c.line()},
-                                                     {"layout", layout.words},
-                                                     {"profile", profile}}));
+  return sealed(safetensors_bytes(tensors, {{kDumpFormatKey, std::to_string(kDumpFormat)},
+                                            {kDumpSealKey, blank_seal(command)},
+                                            {"case", c.line()},
+                                            {"layout", layout.words},
+                                            {"profile", profile}}),
+                command);
 }
 
 // As a Python string. Bytes outside ASCII come back through os.fsdecode.
@@ -119,9 +134,39 @@ std::string script_constants(const fs::path& path, const Case& c, const Kernel& 
       c.integer("sample") > 1 ? "True" : "False");
 }
 
+// What keeps the script from giving a verdict: faults that the elements of one call do not show,
+// and bounds that prove nothing.
+std::string script_doubts(const Dump& dump, const Expectations& expected, const Kernel& kernel,
+                          std::vector<Finding> findings, int threads) {
+  const Numerics numerics = numerics_for(dump.c, kernel.profile);
+  const Judgement judgement = judge(dump.c, dump.outputs, expected, numerics, threads);
+  std::ranges::copy(judgement.findings, std::back_inserter(findings));
+  std::set<std::string> doubts;
+  for (const Finding& x : findings) {
+    constexpr std::array kShown{Symptom::crash,     Symptom::hang,       Symptom::error,
+                                Symptom::unwritten, Symptom::not_finite, Symptom::out_of_bound};
+    if (std::ranges::count(kShown, x.symptom) > 0) continue;
+    doubts.insert(
+        literal(fmt::format("attncheck found a fault that this script cannot show ({}): {} {}",
+                            to_string(x.symptom), x.tensor, x.message)));
+  }
+  for (const TensorError& x : judgement.tensors) {
+    if (x.weak)
+      doubts.insert(literal("the bound of " + x.name + " is so wide that it proves nothing"));
+  }
+  std::vector<std::string> overflowing;
+  for (const auto& [name, want] : expected) {
+    if (want.may_overflow) overflowing.push_back(literal(name));
+  }
+  return fmt::format("MAY_OVERFLOW = [{}]  # in a right kernel too\nDOUBTS = [{}]",
+                     fmt::join(overflowing, ", "), fmt::join(doubts, ", "));
+}
+
 }  // namespace
 
-void require_dump_path(const std::string& path, const std::vector<fs::path>& sources) {
+void require_dump_path(const std::string& path, const std::string& command,
+                       const std::vector<fs::path>& sources) {
+  if (command == kReference && path == kStandardOutput) return;
   if (!path.ends_with(".safetensors"))
     throw UsageError("--dump needs a name that ends in .safetensors");
   std::error_code absent;
@@ -132,15 +177,24 @@ void require_dump_path(const std::string& path, const std::vector<fs::path>& sou
                           [&](const auto& x) { return fs::equivalent(x, path, absent); })) {
     throw UsageError(fmt::format("--dump {} would replace a file that is being read", path));
   }
+  require_replaceable(path, command);
+  if (command != kReference) require_replaceable(script_path_of(path), command);
 }
 
 void write_reference(const std::string& path, const Dump& dump, const Layout& layout,
                      const std::string& profile, int threads) {
-  write_with_reference(path, {}, dump, layout, profile, threads);
+  const std::string bytes =
+      with_reference({}, dump, evaluate(dump, profile, threads), layout, profile, kReference);
+  require_dump_path(path, kReference);  // again, as a file may have appeared since the start
+  if (path != kStandardOutput) {
+    write_atomically(path, bytes);
+  } else if (std::fwrite(bytes.data(), bytes.size(), 1, stdout) != 1 || std::fflush(stdout) != 0) {
+    throw UsageError(fmt::format("cannot write the standard output: {}", std::strerror(errno)));
+  }
 }
 
-std::string write_dump(const std::string& path, const Dump& dump, const Kernel& kernel,
-                       int threads) {
+std::string write_dump(const std::string& path, const Dump& dump, const Kernel& kernel, int threads,
+                       const std::vector<Finding>& findings, const std::string& command) {
   const Case& c = dump.c;
   std::vector<Saved> tensors;
   Layout layout{.words = "bthd"};
@@ -169,16 +223,27 @@ std::string write_dump(const std::string& path, const Dump& dump, const Kernel& 
   }
   Dump whole{.c = c, .inputs = dump.inputs, .outputs = {.dtypes = dump.outputs.dtypes}};
   if (!masks.empty()) whole.inputs[observed_operand(c)->name] = masks[0];
-  write_with_reference(path, tensors, whole, layout, kernel.profile, threads);
+  const Expectations expected = evaluate(whole, kernel.profile, threads);
+  const std::string bytes =
+      with_reference(tensors, whole, expected, layout, kernel.profile, command);
 
-  std::string script = scripts().at("script");
+  std::string script = "# " + blank_seal(command) + "\n" + scripts().at("script");
   const auto formula = scripts().find(c.signature->name);
   const std::string mark = "# CASE AND FORMULA\n";
   script.replace(script.find(mark), mark.size(),
-                 script_constants(path, c, kernel) + "\n\n\n" +
+                 script_constants(path, c, kernel) + "\n" +
+                     script_doubts(dump, expected, kernel, findings, threads) + "\n\n\n" +
                      (formula == scripts().end() ? "formula = kernel = None\n" : formula->second));
-  const std::string script_path = fs::path(path).replace_extension().string() + "_repro.py";
-  write_atomically(script_path, script);
+  const std::string script_path = script_path_of(path);
+  require_dump_path(path, command);  // again, as a file may have appeared since the start
+  write_atomically(path, bytes);
+  try {
+    write_atomically(script_path, sealed(script, command));
+  } catch (...) {
+    // An earlier script would hold these tensors against another case.
+    fs::remove(path);
+    throw;
+  }
   return field("dump", path) + field("script", "python " + shell_quote(script_path));
 }
 

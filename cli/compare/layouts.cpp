@@ -27,10 +27,8 @@ Orders parse_orders(const Signature& signature, const std::string& text) {
         throw unknown_name("tensor", word.substr(0, equals), names_of(signature.operands));
       name = operand->name;
     }
-    std::string order = lower_case(word.substr(equals + 1));
-    std::ranges::replace(order, 's', 't');
-    if (order.find_first_not_of("bthd") != std::string::npos || order.empty() ||
-        std::set(order.begin(), order.end()).size() != order.size()) {
+    const std::string order = as_order(word.substr(equals + 1));
+    if (order.empty()) {
       throw UsageError(fmt::format(
           "--layout {}: a layout orders some of the letters b, t, h and d, as in bhtd", word));
     }
@@ -92,6 +90,13 @@ std::string add_sizes(Case& c, const Named& named, const Operand& operand,
   return "";
 }
 
+// Whether a mask of two axes is [b, tk], and not [tq, tk]. An attention_mask, as transformers calls
+// it, is so even where both would fit.
+bool has_row_per_sequence(const Case& c, const Stored& mask) {
+  return mask.shape[0] == c.integer("b") &&
+         (mask.shape[0] != c.integer("tq") || last_word(mask.name) == "attention_mask");
+}
+
 // An axis of size 1 may stand anywhere.
 bool reads_alike(const Named& named, const Layout& a, const Layout& b) {
   const auto long_axes = [&](const Layout& layout) {
@@ -145,8 +150,10 @@ std::string add_layouts(const Named& named, const Case& given, const Orders& ask
       for (const auto& [name, tensor] : named.operands) {
         const Operand& operand = given.operand(name);
         if (operand.role != Role::parameter || operand.needs.empty()) continue;
-        layout.c = with_saved_shape(layout.c, operand,
-                                    shape_as(tensor, layout.orders.at(name), given.axes(operand)));
+        std::string& order = layout.orders.at(name);
+        if (order == "ts" && has_row_per_sequence(layout.c, tensor)) order = "bs";
+        layout.c =
+            with_saved_shape(layout.c, operand, shape_as(tensor, order, given.axes(operand)));
       }
     } catch (const UsageError& error) {
       return error.what();
@@ -183,10 +190,21 @@ std::string choices(const std::vector<Layout>& layouts) {
 
 }  // namespace
 
+std::string as_order(const std::string& word) {
+  std::string order = lower_case(word);
+  std::ranges::replace(order, 's', 't');
+  const bool valid = order.find_first_not_of("bthd") == std::string::npos &&
+                     std::set(order.begin(), order.end()).size() == order.size();
+  return valid ? order : "";
+}
+
 std::vector<Layout> usual_layouts(const Named& named, const Case& given) {
   std::vector<Layout> found;
-  for (const auto& order : usual_orders(named, given))
+  for (const auto& order : usual_orders(named, given)) {
     add_layouts(named, given, {{"", order}}, found);
+    // The attention functions of transformers take bhtd and return bthd.
+    if (order == "bhtd") add_layouts(named, given, {{"", order}, {"o", "bthd"}}, found);
+  }
   return found;
 }
 

@@ -14,6 +14,9 @@ struct Layout {
   bool packed = false;                        // the files hold the sequences one after the other
 };
 
+// The word as an order of axes, as "bhtd" for "BHSD". Empty if it is none.
+std::string as_order(const std::string& word);
+
 // The one layout that fits the shapes, the sizes in `given`, and `asked`, which is the text of
 // --layout. Throws UsageError if there is none or more than one.
 Layout choose_layout(const Named& named, const Case& given, const std::string& asked);

@@ -5,41 +5,51 @@
 
 #include <algorithm>
 
+#include "cli/compare/spellings.hpp"
 #include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
 
 namespace attncheck {
 namespace {
 
 std::vector<std::string> spellings(const Signature& signature, const Operand& operand) {
-  static const std::map<Role, std::vector<std::string>> usual{
-      {Role::query, {"query", "queries", "query_states", "xq"}},
-      {Role::key, {"key", "keys", "key_states", "xk"}},
-      {Role::value, {"value", "values", "value_states", "xv"}},
-      {Role::output, {"out", "output", "attn_out", "attn_output"}},
-      {Role::statistic, {"softmax_lse", "logsumexp"}}};
-  static const std::map<std::string, std::vector<std::string>> others{
-      {"mask", {"attn_mask", "attention_mask"}},
-      {"bias", {"attn_bias"}},
-      {"sinks", {"learnable_sink"}},
-      {"keep", {"dropout_mask"}},
-      {"seqused_k", {"cache_seqlens"}},
-      {"block_table", {"page_table"}},
-      {"initial_state", {"h0"}},
-      {"final_state", {"ht"}}};
+  // Names that files have, and no function's parameters.
+  static const Spellings saved_only{{"k", {"k_cache"}},
+                                    {"v", {"v_cache"}},
+                                    {"o", {"out", "output", "attn_out", "attn_output"}},
+                                    {"lse", {"softmax_lse", "logsumexp"}},
+                                    {"mask", {"attention_mask"}},
+                                    {"keep", {"dropout_mask"}},
+                                    {"final_state", {"ht", "final_states", "last_state"}}};
+  // The query, key and value have these names too where they are called r, B or x.
+  static const std::map<Role, std::string> by_role{
+      {Role::query, "q"}, {Role::key, "k"}, {Role::value, "v"}};
   std::vector<std::string> names{lower_case(operand.name)};
-  if (others.contains(operand.name)) {
-    names.insert(names.end(), others.at(operand.name).begin(), others.at(operand.name).end());
+  const std::string& usual =
+      by_role.contains(operand.role) ? by_role.at(operand.role) : operand.name;
+  for (const Spellings* table : {&library_spellings().aliases, &saved_only}) {
+    if (table->contains(usual)) std::ranges::copy(table->at(usual), std::back_inserter(names));
   }
   if (operand.is_backward()) {
     const Operand& of = find_named(signature.operands, "tensor", operand.of);
     for (const auto& x : spellings(signature, of)) {
       names.insert(names.end(), {"d" + x, "d_" + x, "grad_" + x, x + "_grad", x + ".grad"});
     }
-  } else if (usual.contains(operand.role) &&
-             &*std::ranges::find(signature.operands, operand.role, &Operand::role) == &operand) {
-    names.insert(names.end(), usual.at(operand.role).begin(), usual.at(operand.role).end());
   }
   return names;
+}
+
+// One cu_seqlens or seqused serves queries and keys alike.
+std::vector<const Operand*> operands_named(const Signature& signature, const Stored& tensor) {
+  std::vector<const Operand*> all;
+  if (tensor.shape.empty() && !tensor.is_float()) return all;  // a size or a flag, as in b=2
+  for (const Ragged& ragged : signature.ragged) {
+    const Operand* own = recognise(signature, tensor.name + ragged.suffix);
+    if (own != nullptr && own->role == Role::index) all.push_back(own);
+  }
+  const Operand* operand = recognise(signature, tensor.name);
+  if (operand != nullptr && all.size() < 2) return {operand};
+  return all;
 }
 
 }  // namespace
@@ -47,6 +57,10 @@ std::vector<std::string> spellings(const Signature& signature, const Operand& op
 std::string lower_case(std::string text) {
   for (char& letter : text) letter = char(std::tolower(static_cast<unsigned char>(letter)));
   return text;
+}
+
+std::string last_word(const std::string& name) {
+  return lower_case(name.substr(name.find_last_of("./") + 1));
 }
 
 const Operand* recognise(const Signature& signature, const std::string& name) {
@@ -63,23 +77,15 @@ const Operand* recognise(const Signature& signature, const std::string& name) {
 Named name_tensors(const Signature& signature, const std::vector<Stored>& tensors) {
   Named named;
   for (const Stored& tensor : tensors) {
-    const Operand* operand = recognise(signature, tensor.name);
-    // One cu_seqlens or seqused serves queries and keys alike.
-    bool shared = false;
-    for (const Ragged& ragged : signature.ragged) {
-      const Operand* own = recognise(signature, tensor.name + ragged.suffix);
-      if (operand != nullptr || own == nullptr || own->role != Role::index) continue;
-      shared = true;
-      if (!named.operands.emplace(own->name, tensor).second) {
-        throw UsageError(fmt::format("give {} or {}, not both", tensor.name, own->name));
-      }
-    }
-    if (shared) continue;
-    if (operand == nullptr) {
-      named.unknown.push_back(tensor.name);
-    } else if (const auto [first, added] = named.operands.emplace(operand->name, tensor); !added) {
-      throw UsageError(fmt::format("both '{}' and '{}' could be {}: give the tensors of one call",
-                                   first->second.name, tensor.name, operand->name));
+    const auto operands = operands_named(signature, tensor);
+    if (operands.empty()) named.unknown.push_back(tensor.name);
+    for (const Operand* operand : operands) {
+      const auto [first, added] = named.operands.emplace(operand->name, tensor);
+      if (added) continue;
+      throw UsageError(fmt::format(
+          "both '{}' and '{}' could be {}: give the tensors of one call, or leave one out, as with "
+          "--ignore {}",
+          first->second.name, tensor.name, operand->name, shell_quote(tensor.name)));
     }
   }
   std::ranges::sort(named.unknown);

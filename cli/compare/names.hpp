@@ -12,6 +12,8 @@ struct Named {
 };
 
 std::string lower_case(std::string text);
+// In lower case and without its prefix: "scale" for "layer3.attn.Scale".
+std::string last_word(const std::string& name);
 
 // Null for a name that is none of the operator's.
 const Operand* recognise(const Signature& signature, const std::string& name);

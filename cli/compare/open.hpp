@@ -4,28 +4,31 @@
 #include <filesystem>
 
 #include "fixtures/files/stored.hpp"
+#include "properties/channel.hpp"
 
 namespace attncheck {
 
-// Archives are unpacked into a temporary folder, which lives as long as this does.
+// An entry of a file that is no tensor: a number, a flag, a word or a tuple, as in "(127, 0)".
+struct SavedValue {
+  std::string name;
+  std::string text;
+};
+
+// Archives are unpacked into files in memory, which have no name and so cannot be left behind.
 class OpenFiles {
  public:
-  OpenFiles() = default;
-  OpenFiles(const OpenFiles&) = delete;
-  OpenFiles& operator=(const OpenFiles&) = delete;
-  ~OpenFiles();
-
-  // A path, or NAME=PATH for a file of one tensor. Throws UsageError and EnvironmentError.
+  // A path, or NAME=PATH for a file of one entry. Throws UsageError and EnvironmentError.
   void add(const std::string& word);
 
-  TensorFile contents;
+  std::vector<Stored> tensors;
+  std::vector<SavedValue> values;
   std::vector<std::filesystem::path> paths;
 
  private:
   TensorFile open(const std::filesystem::path& path);
   TensorFile unpack(const std::filesystem::path& path);
 
-  std::vector<std::filesystem::path> folders_;
+  std::vector<Fd> unpacked_;
 };
 
 }  // namespace attncheck

@@ -57,11 +57,18 @@ void adopt_lengths(Case& c, const Named& named, const Ragged& ragged) {
   if (!counts || paged) c.keys.emplace(ragged.dimension, std::to_string(longest));
 }
 
-// A mask that is no boolean is added to the scores, as in PyTorch.
+// transformers also takes its [b, tk] mask of ones and zeros as floats.
+bool is_padding_mask(const Stored& mask) {
+  if (mask.shape.size() != 2 || last_word(mask.name) != "attention_mask") return false;
+  const Array values = load(mask, "bd", "bd", DType::fp32);
+  return is_boolean(values) && std::ranges::count(values.values, 1) > 0;
+}
+
+// Any other mask of floats is added to the scores, as in PyTorch.
 void rename_additive_mask(const Signature& signature, Named& named) {
   const auto mask = named.operands.find("mask");
-  if (mask == named.operands.end() || mask->second.type == "bool") return;
-  if (!mask->second.type.starts_with("fp") && mask->second.type != "bf16") return;
+  if (mask == named.operands.end() || !mask->second.is_float()) return;
+  if (is_padding_mask(mask->second)) return;
   if (named.operands.contains("bias") || recognise(signature, "bias") == nullptr) return;
   named.operands.emplace("bias", mask->second);
   named.operands.erase(mask);
@@ -92,11 +99,23 @@ bool broadcasts(const Index& from, const Index& to) {
 
 }  // namespace
 
+bool is_boolean(const Array& array) {
+  return std::ranges::all_of(array.values, [](double x) { return x == 0 || x == 1; });
+}
+
 void adopt_optional(Case& given, Named& named) {
   const Signature& signature = *given.signature;
   rename_additive_mask(signature, named);
   for (const Operand& operand : signature.operands) {
-    if (!named.operands.contains(operand.name) || operand.needs.empty()) continue;
+    if (!named.operands.contains(operand.name)) continue;
+    const Stored& tensor = named.operands.at(operand.name);
+    if (operand.cache && tensor.type == "fp8") given.keys.emplace(operand.name + ".dtype", "fp8");
+    // Mamba-2's initial_states and final_states are [b, h, headdim, dstate].
+    if (signature.name == "ssd" && !operand.transposed.empty() &&
+        lower_case(tensor.name).find("states") != std::string::npos) {
+      given.keys.emplace("transposed_state", "yes");
+    }
+    if (operand.needs.empty()) continue;
     const auto need = split(operand.needs[0], "=");
     if (given.keys.contains(need[0])) continue;
     const Option& option = find_named(signature.options, "option", need[0]);
@@ -125,7 +144,8 @@ Case with_saved_shape(const Case& c, const Operand& operand, const Index& saved)
       if (exact ? shape == saved : broadcasts(saved, shape)) return other;
     }
   }
-  throw UsageError(fmt::format("the shape of {} does not broadcast over the scores", operand.name));
+  throw UsageError(
+      fmt::format("the shape of {} does not broadcast to [b, h, tq, tk]", operand.name));
 }
 
 Array as_padded(const Case& c, const Named& named, const Operand& operand, Array saved) {

@@ -6,6 +6,9 @@
 
 namespace attncheck {
 
+// Whether it holds only 0 and 1.
+bool is_boolean(const Array& array);
+
 // All of these throw UsageError.
 
 // Switches on the options whose tensors are there, and takes the lengths from the index tensors.

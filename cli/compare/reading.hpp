@@ -11,12 +11,15 @@ namespace attncheck {
 // The version of the files that attncheck writes, under this key of their metadata.
 inline constexpr const char* kDumpFormatKey = "attncheck_format";
 inline constexpr int kDumpFormat = 1;
+inline constexpr const char* kDumpSealKey = "attncheck_seal";
 
 // What `compare` and `reference` are told about their files.
 struct FileArguments {
   std::vector<std::string> files;
   std::string case_words;
   std::vector<std::string> layouts;
+  std::vector<std::string> uses;
+  std::vector<std::string> ignored;
   bool strict = false;
 
   std::vector<Flag> flags();
@@ -41,7 +44,11 @@ struct Reading {
   Case given;  // only the keys that the user or the file named
   Named named;
   Layout layout;
-  std::string profile = "default";  // that the file names
+  std::string profile = "default";   // that the file names
+  std::vector<std::string> options;  // those that the files gave, each with its source
+  std::vector<std::string> unused;   // the names of all entries that had no part in the case
+  std::vector<std::string> unread;   // those of them that may matter: see extras.hpp
+  bool has_idle_upstream = false;    // the files hold an upstream gradient, but no other gradient
 };
 
 // Whether every value is one that the dtype has.

@@ -21,6 +21,8 @@ attncheck_pytest(Bench ctest/python/test_bench.py)
 attncheck_pytest(Tensors ctest/python/test_tensors.py)
 attncheck_pytest(Compare ctest/python/test_compare.py)
 attncheck_pytest(CompareOptions ctest/python/test_compare_options.py)
+attncheck_pytest(CompareEntries ctest/python/test_compare_entries.py)
+attncheck_pytest(CompareCleanup ctest/python/test_compare_cleanup.py)
 attncheck_pytest(Campaign ctest/python/test_campaign.py)
 # It builds the executable anew, so it starts first.
 attncheck_pytest(Installed ctest/python/test_installed.py)

@@ -117,7 +117,8 @@ def test_pt_files_with_views_and_other_things():
     t = call(tk=11, hkv=2)
     t["q"] = t["q"].transpose(1, 2).contiguous().transpose(1, 2).requires_grad_()
     torch.save({"attn": t, "step": 7, "flags": torch.ones(3, dtype=torch.bool)}, "t.pt")
-    expect(0, "compare", "t.pt", says=["dtype=bf16", "not used        flags, step"])
+    says = ["dtype=bf16", "not used        flags, step"]
+    expect(0, "compare", "t.pt", "--ignore", "flags", says=says)
 
 
 def test_pt_files_run_no_code():
@@ -193,8 +194,18 @@ def test_the_three_causes_of_a_nan():
 def test_scores_that_overflow_only_if_they_are_kept_in_fp16():
     t = call(torch.float16)
     t["q"], t["k"], t["o"] = (torch.full_like(t["q"], x) for x in (300, 300, torch.nan))
-    compare(1, t, *BTHD, says=["the kernel is wrong", "default+scores does could overflow"])
-    compare(3, t, *BTHD, "--profile", "unfused", says="an intermediate value can overflow")
+    score = "the score q·k reaches 2.88e+06 at [b=0 t=0 h=0] and key 0, and fp16 ends at 65504"
+    text = compare(1, t, *BTHD, says=[score, "--profile default+scores"])
+    assert "the kernel is wrong" not in text
+    assert "hint" not in text
+    compare(3, t, *BTHD, "--profile", "unfused", says=["an intermediate value can overflow", score])
+
+
+def test_an_overflow_in_the_backward_pass_is_named():
+    t = call(torch.float16)
+    t["v"], t["do"], t["dq"] = (torch.full_like(t["q"], x) for x in (100, 100, torch.nan))
+    del t["o"]
+    compare(1, t, *BTHD, says="dP = do·v reaches 3.2e+05")
 
 
 def test_a_large_call_gets_its_hint_from_a_sample():
@@ -309,3 +320,25 @@ def test_the_script_runs_a_back_end_of_pytorch(capsys):
     assert "run now" in capsys.readouterr().out
     script.write_text(text.replace("scale=scale", "scale=scale * 1.1"))
     assert run_script("d_repro.py") == 1
+
+
+def test_the_script_gives_no_pass_for_a_fault_that_it_cannot_show(capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    Path("k.py").write_text(
+        "from numpy_kernels import right\n"
+        "def biased(q, k, v):\n"
+        "    return right(q, k, v) * 1.0015\n"
+    )
+    case = "softmax_attention hq=4 tq=128 d=64 dtype=fp16 grad=none"
+    flags = ["--kernel", "k.py:biased", "--no-probe", "--dump", "d.safetensors"]
+    expect(1, "repro", case, *flags)
+    assert run_script("d_repro.py") == 3
+    assert "cannot show (systematic)" in capsys.readouterr().out
+
+
+def test_the_script_does_not_blame_the_kernel_for_a_result_that_overflows(capsys):
+    case = "softmax_attention tq=2 tk=1 d=32 dtype=fp16 v.dtype=fp32 v.gain=1e5 grad=none"
+    flags = ["--kernel", "plain", "--device", "host", "--dump", "d.safetensors"]
+    expect(3, "repro", case, *flags)
+    assert run_script("d_repro.py") == 3
+    assert "overflow, as in a right kernel" in capsys.readouterr().out

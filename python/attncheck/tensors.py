@@ -1,16 +1,16 @@
 """Judges tensors that a test already holds, by handing them to the executable."""
 
+import fcntl
 import json
+import os
+import signal
 import subprocess
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from attncheck import _executable
-from attncheck._binding import _ALIASES, _TRUE_MEANS, TUPLES
 from attncheck._declare import UsageError
 from attncheck._pt import write_safetensors
 
@@ -28,55 +28,60 @@ def _is_torch(tensor: Any) -> bool:
     return hasattr(tensor, "data_ptr")
 
 
+def _text(value: Any) -> str:
+    if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) == 1:
+        return ",".join(map(_text, value))
+    return str(value.item() if hasattr(value, "item") else value)
+
+
 def _word(name: str, value: Any) -> str:
-    """An option as a word of a case line."""
-    true_means = _TRUE_MEANS.get(name, "bottom_right")
-    name = next((key for key, aliases in _ALIASES.items() if name in aliases), name)
-    if name == "dtype" or name.endswith(".dtype"):
-        value = getattr(value, "__name__", value)
-    elif hasattr(value, "item"):
-        value = value.item()
-    if name == "causal" and isinstance(value, int):
-        value = true_means if value else "none"
-    elif isinstance(value, bool):
-        value = "yes" if value else "no"
-    elif isinstance(value, (list, tuple)):
-        value = "/".join(map(str, value))
-    word = f"{name}={value}"
+    """An option as a word of --case. The executable knows the libraries' spellings."""
+    is_dtype = name == "dtype" or name.endswith(".dtype")
+    word = f"{name}={getattr(value, '__name__', value) if is_dtype else _text(value)}"
     if len(word.split()) != 1:
         raise UsageError(f"{word}: an option's value is one word")
     return word
 
 
+def _execute(words: list[str], file: int) -> subprocess.CompletedProcess[bytes]:
+    """Runs the executable with that file open. It is killed if this process ends first."""
+    watched, held = os.pipe()
+    with open(watched, "rb"), open(held, "wb") as lifeline:
+        pipe = subprocess.PIPE
+        with (
+            subprocess.Popen(
+                words, stdin=watched, stdout=pipe, stderr=pipe, pass_fds=[file]
+            ) as child,
+            lifeline,
+        ):
+            # When the last writer of a pipe is gone, Linux signals the owner of its reading end.
+            fcntl.fcntl(watched, fcntl.F_SETOWN, child.pid)
+            fcntl.fcntl(watched, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)
+            printed = child.communicate()
+    return subprocess.CompletedProcess(words, child.returncode, *printed)
+
+
 def _run(
-    command: list[str], folder: str, tensors: Mapping[str, Any], options: dict[str, Any]
-) -> subprocess.CompletedProcess[str]:
-    path = Path(folder, "tensors.safetensors")
-    given = {name: x for name, x in tensors.items() if x is not None}
-    write_safetensors(
-        path, {name: x if _is_torch(x) else np.asarray(x) for name, x in given.items()}
-    )
-    packed = any(name.startswith("cu_seqlens") for name in given)
+    command: list[str], tensors: Mapping[str, Any], options: dict[str, Any]
+) -> subprocess.CompletedProcess[bytes]:
+    given = {n: x if _is_torch(x) else np.asarray(x) for n, x in tensors.items() if x is not None}
+    packed = any(name.startswith("cu_seq") for name in given)
     if packed and options["layout"] == "bthd" and len(next(iter(given.values())).shape) == 3:
         options["layout"] = None  # packed tensors of three axes have one order
-    options = {name: x for name, x in options.items() if not name.startswith("max_seqlen")}
     flags = [f"--{name}={value}" for name in ("layout", "profile") if (value := options.pop(name))]
-    for name in TUPLES.keys() & options.keys():
-        widths = options.pop(name) or (None, None)
-        if not isinstance(widths, (list, tuple)) or len(widths) != len(TUPLES[name]):
-            raise UsageError(f"{name} is a pair: {', '.join(TUPLES[name])}")
-        options.update(zip(TUPLES[name], widths, strict=True))
     case = " ".join(_word(name, value) for name, value in options.items() if value is not None)
-    ran = subprocess.run(
-        [_executable.find(), *command, str(path), "--strict", "--quiet", "--case", case, *flags],
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    flags += ["--strict", "--quiet", "--case", case]
+    # A file in memory has no name, so it cannot be left behind.
+    with open(os.memfd_create("attncheck-tensors"), "wb") as file:
+        write_safetensors(file, given)
+        path = f"/proc/self/fd/{file.fileno()}"
+        ran = _execute([_executable.find(), *command, path, *flags], file.fileno())
+    complaint = ran.stderr.decode(errors="replace").removeprefix("error: ").strip()
     if ran.returncode == _BAD_USAGE:
-        raise UsageError(ran.stderr.removeprefix("error: ").strip())
-    if ran.returncode != 0 and not ran.stdout:
-        raise RuntimeError(f"attncheck ended with status {ran.returncode}: {ran.stderr.strip()}")
+        raise UsageError(complaint)
+    if ran.returncode < 0 or (ran.returncode != 0 and not ran.stdout):
+        raise RuntimeError(f"attncheck ended with status {ran.returncode}: {complaint}")
     return ran
 
 
@@ -96,7 +101,8 @@ def assert_close(
     `causal=True` is aligned bottom-right, and PyTorch's `is_causal=True` top-left.
 
     Raises AssertionError for a wrong output, and for a comparison that proves nothing: its inputs
-    are not finite, or a guess would pass it too. Raises UsageError for what cannot be judged.
+    are not finite, a guess would pass it too, or `do` comes without a gradient. Raises UsageError
+    for what cannot be judged.
     """
     __tracebackhide__ = True  # for pytest
     if not (isinstance(inputs, Mapping) and isinstance(outputs, Mapping)):
@@ -107,15 +113,13 @@ def assert_close(
         raise UsageError("there is no output to judge")
     if both := sorted(inputs.keys() & outputs.keys()):
         raise UsageError(f"{', '.join(both)} is among both the inputs and the outputs")
-    with tempfile.TemporaryDirectory() as folder:
-        ran = _run(
-            ["compare", "--op", op, "--name", "assert_close"],
-            folder,
-            {**inputs, **outputs},
-            {"layout": layout, "profile": profile, **options},
-        )
+    ran = _run(
+        ["compare", "--op", op, "--name", "assert_close"],
+        {**inputs, **outputs},
+        {"layout": layout, "profile": profile, **options},
+    )
     if ran.returncode != 0:
-        raise AssertionError(ran.stdout.rstrip())
+        raise AssertionError(ran.stdout.decode(errors="replace").rstrip())
 
 
 def reference(
@@ -132,11 +136,8 @@ def reference(
     that an LSE has its heads before its tokens. They are PyTorch tensors if the inputs are, else
     NumPy arrays.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "reference.safetensors")
-        command = ["reference", "--op", op, "--dump", str(path)]
-        _run(command, folder, inputs, {"layout": layout, "profile": profile, **options})
-        data = path.read_bytes()
+    command = ["reference", "--op", op, "--dump", "-"]
+    data = _run(command, inputs, {"layout": layout, "profile": profile, **options}).stdout
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start])
 
