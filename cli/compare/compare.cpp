@@ -10,6 +10,7 @@
 #include "cli/compare/extras.hpp"
 #include "cli/compare/replay.hpp"
 #include "cli/console.hpp"
+#include "cli/out_folder.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
@@ -208,7 +209,7 @@ int compare(Arguments& arguments, const std::string& command_line) {
       .profile = profile_for(arguments, reading)};
   arguments.kernel.op = saved.op->signature.name;
   const auto kernels =
-      arguments.kernel.names.empty() ? std::vector<Kernel>() : arguments.kernel.kernels();
+      arguments.kernel.names.empty() ? std::vector<Kernel>() : load_kernels(arguments.kernel);
   if (!arguments.dump.empty()) {
     require_dump_path(arguments.dump, "compare", reading.files.paths);
     if (kernels.size() != 1) throw UsageError("--dump needs exactly one --kernel");

@@ -260,7 +260,7 @@ def _unpack(path: Path, out: IO[bytes], limit: int) -> None:
 if __name__ == "__main__":
     try:
         # The executable sends the file to write over the standard input.
-        _, (descriptor,), _, _ = socket.recv_fds(socket.socket(fileno=0), 1, 1)
+        (descriptor,) = socket.recv_fds(socket.socket(fileno=0), 1, 1)[1]
         with open(descriptor, "wb") as unpacked:
             _unpack(Path(sys.argv[1]), unpacked, int(sys.argv[2]))
     except ImportError as error:
