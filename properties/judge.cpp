@@ -66,12 +66,13 @@ double larger(double a, double b) { return a < b ? b : a; }
   double share = error.share;
   double max_abs = error.max_abs;
   double atol = error.atol;
+  double bound_atol = error.bound_atol;
   double max_rel = error.max_rel;
   double max_ulps = error.max_ulps;
   double errors = 0;
   double wants = 0;
   double bounds = 0;
-#pragma omp simd reduction(max : reach, share, max_abs, atol, max_rel, max_ulps) \
+#pragma omp simd reduction(max : reach, share, max_abs, atol, bound_atol, max_rel, max_ulps) \
     reduction(+ : count, errors, wants, bounds)
   for (int64_t i = begin; i < end; ++i) {
     const double got = gots[i];
@@ -89,6 +90,9 @@ double larger(double a, double b) { return a < b ? b : a; }
     share = larger(share, counts ? own_share : 0);
     max_abs = larger(max_abs, difference);
     atol = larger(atol, difference - 2 * rule.own.u() * want);
+    // An rtol covers the last rounding. What it has to spare is not taken off the bound, since
+    // under another seed this element may be 0.
+    bound_atol = larger(bound_atol, bound - (rule.own.ulp(want) - rule.own.ulp(0)) / 2);
     max_rel = larger(max_rel, want > bound ? difference / want : 0);
     max_ulps = larger(max_ulps, want > bound ? difference / rule.own.ulp(want) : 0);
     errors += difference * difference;
@@ -99,6 +103,7 @@ double larger(double a, double b) { return a < b ? b : a; }
   error.share = share;
   error.max_abs = max_abs;
   error.atol = atol;
+  error.bound_atol = bound_atol;
   error.max_rel = max_rel;
   error.max_ulps = max_ulps;
   error.rms += errors;

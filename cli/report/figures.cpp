@@ -54,6 +54,7 @@ void add_tolerances(Figures& figures, const Result& result, const InputClass& in
     widen(tolerance, c, error);
     if (repeated) continue;
     ++tolerance.cases;
+    tolerance.recommendation.add(c, error);
     tolerance.overflowed += error.not_finite > 0;
   }
 }

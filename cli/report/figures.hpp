@@ -2,6 +2,7 @@
 // with the number of results.
 #pragma once
 
+#include "cli/report/recommendation.hpp"
 #include "properties/summary.hpp"
 
 namespace attncheck {
@@ -37,6 +38,7 @@ struct Tolerance {
   double share = 0;
   double atol = 0;
   double rtol = 0;
+  Recommendation recommendation;
   std::map<std::string, std::pair<int64_t, int64_t>> sizes;  // least and most of each dimension
 };
 

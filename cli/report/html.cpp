@@ -88,7 +88,7 @@ json kernel_data(const KernelReport& entry) {
             {"profile", kernel.profile},
             {"domain", domain},
             {"verdict", verdict_word(summary.verdict())},
-            {"tally", format_tally(summary.cases)},
+            {"tally", format_tally(summary.cases) + timed_only_note(entry)},
             {"counts", counts(summary.cases)},
             {"gap", summary.verdict() == Verdict::unchecked ? summary.gap()
                                                             : join(summary.omissions, "\n")},
@@ -151,7 +151,7 @@ json sweep_data(const Sweep& sweep) {
 
 std::string to_html(const Report& report) {
   json data{{"verdict", verdict_word(report.verdict())},
-            {"headline", report.headline()},
+            {"headline", report.headline() + timed_only_note(report)},
             {"commands", report.commands},
             {"remarks", pairs(report.remarks)},
             {"meaning", kToleranceMeaning},

@@ -1,7 +1,7 @@
 // The report for programs, the Python package among them. docs/results.md gives the keys.
 #include <nlohmann/json.hpp>
 
-#include "cli/report/report.hpp"
+#include "cli/report/tables.hpp"
 
 namespace attncheck {
 namespace {
@@ -11,6 +11,21 @@ using json = nlohmann::ordered_json;
 json list_of(const std::vector<Remark>& remarks) {
   json list = json::array();
   for (const auto& [kind, text] : remarks) list.push_back({{"kind", kind}, {"text", text}});
+  return list;
+}
+
+// The rows of the CSV. A cell that is a word there is a string here.
+json list_of(const std::map<ToleranceKey, Tolerance>& tolerances) {
+  json list = json::array();
+  for (const auto& [key, tolerance] : tolerances) {
+    json& row = list.emplace_back(json{{"inputs", key.inputs.name}});
+    const Row cells = tolerance_cells(key, tolerance);
+    for (size_t i = 0; i < cells.size(); ++i) {
+      const json number = json::parse(cells[i], nullptr, false);
+      row[tolerance_columns()[i]] = number.is_number() ? number : json(cells[i]);
+    }
+    row["sizes"] = tolerance.sizes;
+  }
   return list;
 }
 
@@ -41,6 +56,7 @@ std::string to_json(const Report& report) {
                               {"failures", failures},
                               {"alarms", list_of(summary.alarms)},
                               {"remarks", list_of(summary.remarks)},
+                              {"tolerances", list_of(figures.tolerances)},
                               {"measurements", json::array()}});
   }
   for (const Measured& measured : report.measurements) {

@@ -30,13 +30,14 @@ struct Test {
 std::vector<Test> tests_of(const KernelReport& entry) {
   const Summary& summary = entry.summary;
   const Verdict verdict = summary.verdict();
-  std::vector<Test> tests{
-      {.name = "verdict",
-       .problem = verdict == Verdict::passed   ? ""
-                  : verdict == Verdict::failed ? "failure"
-                                               : "error",
-       .message = verdict == Verdict::unchecked ? summary.gap() : format_tally(summary.cases),
-       .details = format_summary(entry.kernel, summary)}};
+  std::vector<Test> tests{{.name = "verdict",
+                           .problem = verdict == Verdict::passed   ? ""
+                                      : verdict == Verdict::failed ? "failure"
+                                                                   : "error",
+                           .message = verdict == Verdict::unchecked
+                                          ? summary.gap()
+                                          : format_tally(summary.cases) + timed_only_note(entry),
+                           .details = format_summary(entry.kernel, summary)}};
   for (const auto& [kind, text] : summary.alarms)
     tests.push_back({kind, "failure", text.substr(0, text.find('\n')), text});
   for (const auto& [property, tally] : summary.properties) {
@@ -70,7 +71,8 @@ Test test_of(const Sweep& sweep, const SweepRow& row) {
   return test;
 }
 
-std::string suite(const std::string& name, double seconds, const std::vector<Test>& tests) {
+std::string suite(const std::string& name, double seconds, const std::vector<Test>& tests,
+                  const std::string& output) {
   const auto count = [&](const char* kind) {
     return std::ranges::count(tests, kind, &Test::problem);
   };
@@ -86,6 +88,7 @@ std::string suite(const std::string& name, double seconds, const std::vector<Tes
                                                escaped(test.message), escaped(test.details));
     text += "</testcase>\n";
   }
+  if (!output.empty()) text += fmt::format("    <system-out>{}</system-out>\n", escaped(output));
   return text + "  </testsuite>\n";
 }
 
@@ -102,11 +105,13 @@ std::string to_junit(const Report& report) {
   }
   for (size_t i = 0; i < tests.size(); ++i) {
     const KernelReport& entry = report.kernels[i];
-    text +=
-        suite(entry.kernel.name + " on " + entry.kernel.place(), entry.summary.seconds, tests[i]);
+    std::string tolerances = format_tolerances(entry);
+    if (!tolerances.empty()) tolerances += kToleranceMeaning;
+    text += suite(entry.kernel.name + " on " + entry.kernel.place(), entry.summary.seconds,
+                  tests[i], tolerances);
   }
   if (report.kernels.empty())
-    text += suite("attncheck", 0, {{"verdict", "skipped", report.headline()}});
+    text += suite("attncheck", 0, {{"verdict", "skipped", report.headline()}}, "");
   return text + "</testsuites>\n";
 }
 

@@ -53,7 +53,8 @@ TensorError read_tensor(const std::string& name, const json& t) {
           .rms = figure("rms"),
           .rms_want = figure("rms_want"),
           .rms_bound = figure("rms_bound"),
-          .atol = figure("atol")};
+          .atol = figure("atol"),
+          .bound_atol = t.contains("bound_atol") ? figure("bound_atol") : 0};
 }
 
 std::optional<Timing> read_timing(const json& line, const char* pass) {

@@ -41,9 +41,11 @@ std::string line(const Row& row) { return "| " + join(row, " | ") + " |\n"; }
 std::string verdicts(const Report& report) {
   if (report.kernels.empty()) return "";
   std::string text = "| kernel | device | verdict | cases |\n|---|---|---|---|\n";
-  for (const auto& [kernel, domain, summary, figures] : report.kernels) {
+  for (const KernelReport& entry : report.kernels) {
+    const auto& [kernel, domain, summary, figures] = entry;
     text += line({code(kernel.name), code(kernel.place()),
-                  "**" + verdict_word(summary.verdict()) + "**", format_tally(summary.cases)});
+                  "**" + verdict_word(summary.verdict()) + "**",
+                  format_tally(summary.cases) + timed_only_note(entry)});
   }
   return text + "\n";
 }
@@ -68,7 +70,7 @@ std::string tolerances(const KernelReport& entry) {
   const Table& table = tables[0];
   std::string text = fmt::format("{} on {}: {}.\n\n", code(entry.kernel.name),
                                  code(entry.kernel.place()), table.inputs.description);
-  text += line(tolerance_columns()) + "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|\n";
+  text += line(tolerance_columns()) + "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|\n";
   for (const Row& row : table.rows) text += line(row);
   text += "\n";
   for (const auto& [dtype, sizes] : table.sizes) text += "- " + dtype + " sizes: " + sizes + "\n";
@@ -96,7 +98,7 @@ std::string speed(const Report& report) {
 
 std::string to_markdown(const Report& report) {
   std::string text = fmt::format("## attncheck {}: {}\n\n{}", verdict_word(report.verdict()),
-                                 report.headline(), verdicts(report));
+                                 report.headline() + timed_only_note(report), verdicts(report));
   for (const auto& [kind, remark] : report.remarks) text += block(field(kind, remark));
   std::string tables;
   for (const KernelReport& entry : report.kernels) {

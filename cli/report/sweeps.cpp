@@ -71,6 +71,20 @@ std::vector<SweepRow> named_rows(const Report& report) {
 
 }  // namespace
 
+std::string timed_only_note(const KernelReport& entry) {
+  const bool only_timed = entry.summary.properties.empty() && entry.summary.cases.passed > 0;
+  return only_timed ? "; only the timed cases were checked" : "";
+}
+
+std::string timed_only_note(const Report& report) {
+  std::string note;
+  for (const KernelReport& entry : report.kernels) {
+    if (!entry.summary.properties.empty()) return "";
+    if (note.empty()) note = timed_only_note(entry);
+  }
+  return note;
+}
+
 std::string cell_words(Cell cell) { return join(split(to_string(cell), "_"), " "); }
 
 Row Sweep::columns() const {

@@ -36,6 +36,10 @@ inline constexpr const char* kSpeedMeaning =
     "distance between the quartiles. Peak memory includes the call's tensors. The last column is "
     "the share of the output that was held against the reference.";
 
+// What to add to a verdict that rests on timed cases alone, as that of `bench` does. Else empty.
+std::string timed_only_note(const KernelReport& entry);
+std::string timed_only_note(const Report& report);
+
 // As in "out of memory".
 std::string cell_words(Cell cell);
 // Empty where sampling left little of the upstream gradient 0.

@@ -11,19 +11,13 @@ namespace attncheck {
 namespace {
 
 constexpr size_t kTextColumns = 2;
+constexpr size_t kMeasuredColumn = 8;
+constexpr size_t kRecommendedColumn = 9;
 
-Row cells(const ToleranceKey& key, const Tolerance& t) {
-  const bool exists = t.overflowed == 0;
-  return {std::string(info(key.dtype).name),
-          key.tensor,
-          std::to_string(t.cases),
-          rounded_up(t.max_abs),
-          rounded_up(t.max_rel),
-          rounded_up(t.rms),
-          t.max_ulps < 1000 ? fmt::format("{:.1f}", t.max_ulps) : rounded_up(t.max_ulps),
-          fmt::format("{:.2f}", t.share),
-          exists ? rounded_up(t.atol) : "overflow",
-          exists ? rounded_up(t.rtol) : "overflow"};
+std::string recommended_cell(const Tolerance& t) {
+  const auto atol = t.recommendation.atol(t.atol);
+  return std::holds_alternative<double>(atol) ? rounded_up(std::get<double>(atol))
+                                              : std::get<const char*>(atol);
 }
 
 // The first `left` columns are text. fmt pads by characters, so a cell counts them too.
@@ -72,10 +66,10 @@ std::string other_atols(const KernelReport& entry, const std::vector<Table>& tab
         rows.back().resize(head.size(), "-");
       }
       const auto column = std::find(head.begin() + kTextColumns, head.end(), row[1]);
-      if (column != head.end()) rows.back()[column - head.begin()] = row[row.size() - 2];
+      if (column != head.end()) rows.back()[column - head.begin()] = row[kMeasuredColumn];
     }
   }
-  return rows.size() == 1 ? "" : "  atol for other inputs\n" + aligned(rows) + "\n";
+  return rows.size() == 1 ? "" : "  measured atol for other inputs\n" + aligned(rows) + "\n";
 }
 
 // A spreadsheet runs a cell that starts like a formula, even in quotes.
@@ -88,9 +82,26 @@ std::string csv_text(const std::string& text) {
 }  // namespace
 
 const Row& tolerance_columns() {
-  static const Row columns{"dtype", "tensor",   "cases", "max_abs", "max_rel",
-                           "rms",   "max_ulps", "share", "atol",    "rtol"};
+  static const Row columns{"dtype", "tensor",   "cases", "max_abs",       "max_rel",
+                           "rms",   "max_ulps", "share", "measured_atol", "recommended_atol",
+                           "rtol"};
   return columns;
+}
+
+Row tolerance_cells(const ToleranceKey& key, const Tolerance& tolerance) {
+  const bool exists = tolerance.overflowed == 0;
+  return {std::string(info(key.dtype).name),
+          key.tensor,
+          std::to_string(tolerance.cases),
+          rounded_up(tolerance.max_abs),
+          rounded_up(tolerance.max_rel),
+          rounded_up(tolerance.rms),
+          tolerance.max_ulps < 1000 ? fmt::format("{:.1f}", tolerance.max_ulps)
+                                    : rounded_up(tolerance.max_ulps),
+          fmt::format("{:.2f}", tolerance.share),
+          exists ? rounded_up(tolerance.atol) : "overflow",
+          exists ? recommended_cell(tolerance) : "overflow",
+          exists ? rounded_up(tolerance.rtol) : "overflow"};
 }
 
 std::vector<Table> tolerance_tables(const KernelReport& entry) {
@@ -105,10 +116,21 @@ std::vector<Table> tolerance_tables(const KernelReport& entry) {
       const auto [least, most] = tolerance.sizes.at(name);
       range = {std::min(range.first, least), std::max(range.second, most)};
     }
-    tables.back().rows.push_back(cells(key, tolerance));
+    tables.back().rows.push_back(tolerance_cells(key, tolerance));
     tables.back().sizes[dtype] = describe_sizes(entry.kernel.op->signature, all);
   }
   return tables;
+}
+
+std::string format_tolerances(const KernelReport& entry) {
+  const auto tables = tolerance_tables(entry);
+  if (tables.empty()) return "";
+  auto rows = tables[0].rows;
+  rows.insert(rows.begin(), tolerance_columns());
+  std::string text = "  tolerances for " + tables[0].inputs.description + "\n" + aligned(rows);
+  for (const auto& [dtype, sizes] : tables[0].sizes)
+    text += "    " + dtype + " sizes: " + sizes + "\n";
+  return text + "\n" + other_atols(entry, tables);
 }
 
 std::string to_terminal(const Report& report) {
@@ -117,31 +139,31 @@ std::string to_terminal(const Report& report) {
   for (const KernelReport& entry : report.kernels) {
     for (const Failure& failure : entry.summary.failures)
       text += format_failure(entry.kernel, failure);
-    text += format_summary(entry.kernel, entry.summary);
-    const auto tables = tolerance_tables(entry);
-    if (tables.empty()) continue;
-    has_tolerances = true;
-    auto rows = tables[0].rows;
-    rows.insert(rows.begin(), tolerance_columns());
-    text += "  tolerances for " + tables[0].inputs.description + "\n" + aligned(rows);
-    for (const auto& [dtype, sizes] : tables[0].sizes)
-      text += "    " + dtype + " sizes: " + sizes + "\n";
-    text += "\n" + other_atols(entry, tables);
+    std::string summary = format_summary(entry.kernel, entry.summary);
+    text += summary.insert(summary.find('\n'), timed_only_note(entry)) + format_tolerances(entry);
+    has_tolerances |= !entry.figures.tolerances.empty();
   }
   if (has_tolerances) text += fmt::format("{}\n  {}\n\n", kToleranceMeaning, kToleranceCall);
-  text += speed(report) + verdict_word(report.verdict()) + ": " + report.headline() + "\n";
+  text += speed(report) + verdict_word(report.verdict()) + ": " + report.headline() +
+          timed_only_note(report) + "\n";
   for (const auto& [kind, remark] : report.remarks) text += field(kind, remark);
   return text;
 }
 
 std::string to_csv(const Report& report) {
-  std::string text = "kernel,device,verdict,inputs," + join(tolerance_columns(), ",") + ",sizes\n";
+  // Programs read these columns by their names and places, so a new one goes last.
+  std::string text =
+      "kernel,device,verdict,inputs,dtype,tensor,cases,max_abs,max_rel,rms,max_ulps,share,atol,"
+      "rtol,"
+      "sizes,recommended_atol\n";
   for (const auto& [kernel, domain, summary, figures] : report.kernels) {
     for (const auto& [key, tolerance] : figures.tolerances) {
-      text += fmt::format("{},{},{},{},{},{}\n", csv_text(kernel.name), csv_text(kernel.place()),
-                          verdict_word(summary.verdict()), key.inputs.name,
-                          join(cells(key, tolerance), ","),
-                          csv_text(describe_sizes(kernel.op->signature, tolerance)));
+      Row cells = tolerance_cells(key, tolerance);
+      const std::string recommended = cells[kRecommendedColumn];
+      cells.erase(cells.begin() + kRecommendedColumn);
+      text += fmt::format("{},{},{},{},{},{},{}\n", csv_text(kernel.name), csv_text(kernel.place()),
+                          verdict_word(summary.verdict()), key.inputs.name, join(cells, ","),
+                          csv_text(describe_sizes(kernel.op->signature, tolerance)), recommended);
     }
   }
   return text;

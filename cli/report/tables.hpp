@@ -15,14 +15,21 @@ struct Table {
 };
 
 const Row& tolerance_columns();
+Row tolerance_cells(const ToleranceKey& key, const Tolerance& tolerance);
 // Normal inputs come first.
 std::vector<Table> tolerance_tables(const KernelReport& entry);
 
+// The leading table, and the measured atol of the others, as plain text. Empty where no case
+// passed.
+std::string format_tolerances(const KernelReport& entry);
+
 // What a tolerance promises, and the call that it is made for.
 inline constexpr const char* kToleranceMeaning =
-    "Each figure is the worst over the cases that passed, against the fp64 reference of the same "
-    "rounded inputs. rtol is the dtype's epsilon, and atol the least that passes beside it. Other "
-    "inputs and sizes can need more.";
+    "Paste the recommended atol, with rtol. It comes from the error bounds, and is made to hold on "
+    "fresh seeds of the same inputs and options, at the sizes listed. It needs five cases with one "
+    "input pattern, scale and dtype, as from --where 'inputs=normal scale=default'. The measured "
+    "atol is the least that passed these cases, and the other figures are their worst. All are "
+    "against the fp64 reference of the same rounded inputs.";
 inline constexpr const char* kToleranceCall =
     "torch.testing.assert_close(got.double(), want_fp64, atol=ATOL, rtol=RTOL)";
 

@@ -49,6 +49,23 @@ TEST(Judge, PassesTheRoundedReference) {
   EXPECT_EQ(judgement.tensors.size(), 5);
 }
 
+// The rounded reference needs no atol at all, and a kernel at the edge of its bound needs one.
+TEST(Judge, GivesAnAtolThatCoversTheBoundAndNoMore) {
+  Ideal ideal("tq=70 d=16");
+  const TensorError exact = ideal.judged().tensors[0];
+  EXPECT_EQ(exact.atol, 0);
+  const Comparison x{.got = ideal["o"], .expected = ideal.expected("o"), .dtype = DType::bf16};
+  double widest = 0;
+  for (int64_t i = 0; i < x.got.size(); ++i) {
+    widest = std::max(widest, x.tolerance(i));
+    ideal["o"].values[i] = x.expected.value.values[i] + x.tolerance(i) + x.last_rounding(i);
+  }
+  EXPECT_GT(ideal.judged().tensors[0].atol, 0);
+  EXPECT_LE(ideal.judged().tensors[0].atol, exact.bound_atol);
+  EXPECT_GE(exact.bound_atol, widest);
+  EXPECT_LT(exact.bound_atol, 1.5 * widest);
+}
+
 TEST(Judge, GivesNoCreditForAnElementWhoseBoundIsNaN) {
   for (const auto part : {&Expected::sigma, &Expected::bias}) {
     Ideal ideal("hq=2 tq=70 d=16");

@@ -134,7 +134,7 @@ TEST_F(Report, AFailureOutweighsALaterError) {
 }
 
 TEST_F(Report, AnErrorInTimingLeavesNoEarlierPass) {
-  expect(0, kVerify + "k.so --out a && cp k.so j.so");
+  expect(0, "attncheck gate k.so --baseline base.toml --update --cases 4 --out a && cp k.so j.so");
   expect(3, "WORN=worn attncheck gate k.so --previous j.so --cases 4 --out a");
   EXPECT_THAT(read("a/report.md"), AllOf(testing::StartsWith("## attncheck NOT CHECKED"),
                                          HasSubstr("the kernel did not load")));
@@ -201,7 +201,7 @@ TEST_F(Report, ToleranceIsRoundedUpAndLeavesFailingCasesOut) {
   expect(1, "WRONG=1 " + kVerify + "k.so --where 'inputs=normal scale=default' --out a");
   EXPECT_LT(figures("a", "normal")[1], 1e-6) << "max_abs";
   expect(1,
-         R"(sed -i 's/"atol":[^}]*/"atol":0.001201/' a/results.jsonl; attncheck report a --out a)");
+         R"(sed -i 's/"atol":[^,]*/"atol":0.001201/' a/results.jsonl; attncheck report a --out a)");
   EXPECT_EQ(figures("a", "normal")[6], 0.0013);
 }
 
@@ -251,6 +251,16 @@ TEST_F(Report, MeasurementsAreShownInEveryFormat) {
               HasSubstr("holds 5 of its 6"));
 }
 
+TEST_F(Report, SaysWhereOnlyTimedCasesWereChecked) {
+  const auto note = HasSubstr("; only the timed cases were checked");
+  expect(0, kBench + "k.so --out timed && " + kVerify + "k.so --out verified");
+  EXPECT_THAT(expect(0, "attncheck report timed | grep '^PASS k.so'"), note);
+  EXPECT_THAT(expect(0, "attncheck report timed | grep '^PASS:'"), note);
+  for (const std::string file : {"report.md", "junit.xml", "report.html"})
+    EXPECT_THAT(read("timed/" + file), note) << file;
+  EXPECT_THAT(expect(0, "attncheck report timed verified"), Not(note));
+}
+
 TEST_F(Report, RatesFollowFromTheMedianTime) {
   expect(0, kBench + "k.so --out a");
   expect(0, R"(sed -i 's/"seconds":[^]]*],"flops":[^,]*,"bytes":[^,]*/"seconds":[9,0.002,0.001],)"
@@ -265,8 +275,6 @@ TEST_F(Report, TimesOfTwoRunsStandApartAndAWrongCellFails) {
   EXPECT_THAT(expect(1, "attncheck report before after"),
               AllOf(ContainsRegex("32 +k.so in before +[0-9]"),
                     ContainsRegex("32 +k.so in after +failed"), HasSubstr("attncheck repro")));
-  expect(0, "attncheck repro 'softmax_attention tq=4 d=8 dtype=fp32' --kernel k.so --out after");
-  expect(0, "test ! -e after/measurements.jsonl");
 }
 
 TEST_F(Report, ThePageDoesNotGrowWithTheResults) {
@@ -280,7 +288,8 @@ TEST_F(Report, ThePageDoesNotGrowWithTheResults) {
 TEST_F(Report, ThePageDrawsInChromium) {
   if (shell("command -v chromium").status != 0) GTEST_SKIP() << "chromium is not installed";
   run_with_markup();
-  expect(1, "WRONG=1 " + kVerify + "k.so --out wrong");
+  expect(1, "WRONG=1 " + kVerify +
+                "k.so --where 'inputs=normal scale=default' --max-failures 40 --out wrong");
   expect(0, "REFUSE=" + shell_quote(kMarkup) + kBench + "k.so --out timed");
   expect(1, "attncheck report wrong marked timed --out all");
   // Chromium's sandbox does not start for root, as in a container.

@@ -99,13 +99,13 @@ const byUse = (dtypes) =>
 const tensorOrder = distinct(kernels.flatMap(({tensors}) => tensors));
 
 function toleranceRow(kernel, row, first) {
-  const [dtype, tensor, cases, abs, rel, rms, ulps, share, atol, rtol] = row;
+  const [dtype, tensor, cases, abs, rel, rms, ulps, share, measured, atol, rtol] = row;
   const meter = html("span", {class: "bar meter"},
     html("i", {style: `width:${Math.min(1, share) * 100}%;background:${colourOf(kernel)}`}));
   const pasted = `atol=${atol}, rtol=${rtol}`;
   return html("tr", {class: first ? "first" : ""},
     [first && dtype, first && html("b", {}, tensor), labelOf(kernel), cases, abs, rel, rms, ulps,
-     [meter, share], atol === "overflow" ? "none: it may overflow" : copyButton(pasted, pasted)]
+     [meter, share], measured, isNaN(atol) ? `none: ${atol}` : copyButton(pasted, pasted)]
       .map((cell) => html("td", {}, cell)));
 }
 
@@ -120,7 +120,7 @@ function tolerances() {
       .map(([kernel, row], i) => toleranceRow(kernel, row, i === 0)));
     if (rows.length === 0) return soft(`No ${dtype} case with these inputs passed.`);
     const columns = ["dtype", "tensor", "kernel", "cases", "max abs", "max rel", "RMS", "ulps",
-                     "share of bound", "tightest that passes"];
+                     "share of bound", "measured atol", "recommended"];
     return html("div", {class: "card"},
       html("div", {class: "scroll"}, html("table", {},
         html("thead", {}, html("tr", {}, columns.map((name) => html("th", {}, name)))),
