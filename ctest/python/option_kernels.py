@@ -168,3 +168,22 @@ def scan_without_state(x, g):
 
 def scan_with_stale_state(x, g):
     return scan(x, g)[0], scan(x[:, :-1], g[:, :-1])[1]
+
+
+def mamba_2(
+    x, dt, A, B, C, initial_states=None, seq_idx=None, cu_seqlens=None, return_final_states=False
+):
+    """With Mamba's conventions: states are [b, h, dv, d], and only seq_idx starts a sequence."""
+    x, dt, A, B, C = (y.astype(np.float64) for y in (x, dt, A, B, C))
+    B, C = (np.repeat(y, x.shape[2] // y.shape[2], axis=2) for y in (B, C))
+    state = np.zeros((len(x), *x.shape[2:], B.shape[3]))
+    if initial_states is not None:
+        state += initial_states.astype(np.float64)
+    o = np.empty_like(x)
+    for t in range(x.shape[1]):
+        if seq_idx is not None and t:
+            state[seq_idx[:, t] != seq_idx[:, t - 1]] = 0
+        state *= np.exp(dt[:, t] * A)[..., None, None]
+        state += (dt[:, t, :, None] * x[:, t])[..., None] * B[:, t, :, None]
+        o[:, t] = np.einsum("bhvd,bhd->bhv", state, C[:, t])
+    return (o, state) if return_final_states else o

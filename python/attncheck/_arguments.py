@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from attncheck._binding import TUPLES, Binding
+from attncheck._declare import Unsupported
 from attncheck._frameworks import Framework, Tensor
 from attncheck._support import Support, is_same
 
@@ -20,6 +21,10 @@ def _without_batch(spec: Tensor) -> Tensor:
     kept = [i for i, axis in enumerate(spec["axes"]) if axis != "b"]
     cut = {key: [spec[key][i] for i in kept] for key in ("shape", "strides")}
     return {**spec, **cut, "axes": spec["axes"].replace("b", "")}
+
+
+def _lengths(offsets: Tensor, memory: mmap.mmap) -> Any:
+    return np.diff(np.frombuffer(memory, np.int32, offsets["shape"][0], offsets["start"]))
 
 
 class Arguments:
@@ -41,6 +46,8 @@ class Arguments:
         self._keeps_batch = declared.get("packed_batch", str(like_fla)) == "True"
         self._wide = declared.get("index_dtype", "int64" if like_fla else "int32") == "int64"
         self.tensors = {spec["name"]: self._shown(spec) for spec in request["tensors"]}
+        if "dfinal_state" in self.tensors and support.last_state_has_no_gradient:
+            raise Unsupported("as in Mamba, the state of return_last_state has no gradient")
         self.seed = int(self._options["seed"]["number"])
         self.is_random = any(map(self._is_set, self._operator.random))
 
@@ -62,6 +69,8 @@ class Arguments:
                 values[name] = self._tensor(name, arrays)
             elif name in self._operator.options:
                 values[name] = self._option(name)
+            elif name == "seq_idx":
+                values[name] = self._sequence_numbers(arrays, memory)
             elif name.startswith("max_seqlen"):
                 values[name] = self._longest(name.removeprefix("max_seqlen"), memory)
             else:
@@ -97,8 +106,24 @@ class Arguments:
         spec = self.tensors.get(f"cu_seqlens{suffix}")
         if spec is None:
             return int(self._options[self._operator.ragged[suffix]]["number"])
-        offsets = np.frombuffer(memory, np.int32, spec["shape"][0], spec["start"])
-        return int(np.diff(offsets).max(initial=0))
+        return int(_lengths(spec, memory).max(initial=0))
+
+    def _sequence_numbers(self, arrays: Framework, memory: mmap.mmap) -> Any:
+        """Mamba's seq_idx: for each packed token, the number of its sequence, in int32."""
+        spec = self.tensors.get("cu_seqlens")
+        if spec is None:
+            return None
+        lengths, offsets = _lengths(spec, memory), arrays.tensor(spec)
+        # 0, 1, 2, ..., made from the offsets so as to have their framework and device.
+        numbers = (offsets >= 0).cumsum(0, dtype=offsets.dtype) - 1
+        by_token = numbers[np.repeat(np.arange(len(lengths)), lengths)]
+        return by_token[None] if self._keeps_batch else by_token
+
+    def _jax_window(self) -> tuple[int, ...] | None:
+        """An open side is a width that reaches every key."""
+        widths = [int(self._options[name]["number"]) for name in TUPLES["local_window_size"]]
+        longest = max(int(self._options[name]["number"]) for name in self._operator.ragged.values())
+        return tuple(x if x >= 0 else longest for x in widths) if max(widths) >= 0 else None
 
     def by_parameter(self, values: Mapping[str, Any]) -> dict[str, object]:
         """Joins the values that share a parameter: in a tuple, or as the one that is present."""
@@ -111,6 +136,8 @@ class Arguments:
             present = [part for part in parts if part is not None]
             if tuple(names) != TUPLES.get(spelling.lower()):
                 arguments[spelling] = present[0] if present else None
+            elif self._binding.has_jax_window():
+                arguments[spelling] = self._jax_window()
             elif not present:
                 has_pair = self._binding.bound[names[0]].default == (None, None)
                 arguments[spelling] = tuple(parts) if has_pair else None

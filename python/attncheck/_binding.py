@@ -18,7 +18,13 @@ _ALIASES = {
     "scale": ("softmax_scale", "sm_scale", "scaling"),
     "window_left": ("window_size_left",),
     "window_right": ("window_size_right",),
-    "softcap": ("soft_cap", "logits_soft_cap", "logit_softcap"),
+    "softcap": (
+        "soft_cap",
+        "logits_soft_cap",
+        "logit_softcap",
+        "logit_cap",
+        "attn_logits_soft_cap",
+    ),
     "sinks": ("learnable_sink", "sink"),
     "mask": ("attn_mask",),
     "bias": ("attn_bias", "attn_mask"),
@@ -42,6 +48,17 @@ _ALIASES = {
     "beta_sigmoid": ("use_beta_sigmoid_in_kernel",),
     "gate_in_kernel": ("use_gate_in_kernel",),
 }
+# FLA's gk has a gate for each key channel, which the g of the other operators has not.
+_ONLY_IN = {"gk": ("gla", "kda")}
+_MAMBA_OPERATORS = ("ssd", "selective_scan")
+# In those operators, any of these parameters shows that a function follows Mamba and not FLA.
+_MAMBA_NAMES = (
+    "seq_idx",
+    "initial_states",
+    "return_final_states",
+    "return_varlen_states",
+    "return_last_state",
+)
 # Parameters that take several values at once.
 TUPLES = {
     "window_size": ("window_left", "window_right"),
@@ -87,6 +104,7 @@ def _offered(operator: Operator) -> list[str]:
         if not option["of_inputs"] and not shown and name not in names:
             names.append(name)
     names += [f"max_seqlen{suffix}" for suffix in operator.ragged]
+    names += ["seq_idx"] if operator.name in _MAMBA_OPERATORS else []
     return names + (["seed", "rng"] if operator.random else [])
 
 
@@ -104,8 +122,15 @@ class Binding:
         for name in _offered(operator):
             spellings = [name.lower(), *_ALIASES.get(name, ())]
             spellings += [x for x in tuples if name in TUPLES[x]]
+            spellings = [x for x in spellings if operator.name in _ONLY_IN.get(x, [operator.name])]
             if found := [named[x] for x in spellings if x in named]:
                 self.bound[name] = found[0]
+        self.like_mamba = operator.name in _MAMBA_OPERATORS and any(
+            x in named for x in _MAMBA_NAMES
+        )
+        # Mamba starts a new sequence where seq_idx changes. Its cu_seqlens alone starts none.
+        if self.like_mamba and "seq_idx" not in self.bound:
+            self.bound.pop("cu_seqlens", None)
         self.used = {parameter.name for parameter in self.bound.values()}
         self._missing = [name for name in operator.required if name not in self.bound]
         self._unknown = [
@@ -147,10 +172,20 @@ class Binding:
         call = f"{name}({', '.join(spare + arguments)})"
         return f"def wrapper({', '.join(taken)}):\n    return {call}\n"
 
+    def spelling(self, name: str) -> str:
+        """The parameter that gets a tensor or an option, in lower case; "" if there is none."""
+        return self.bound[name].name.lower() if name in self.bound else ""
+
+    def has_jax_window(self) -> bool:
+        """JAX counts a window from the top left, and takes -1 literally, not as an open side."""
+        if self.spelling("window_left") != "local_window_size":
+            return False
+        return self.bound["window_left"].default not in ((-1, -1), (None, None))
+
     def true_means(self, option: str) -> str:
         """What True means for an option that is no number, to judge by its parameter's name."""
         choices: list[str] = self.operator.options[option]["choices"]
-        meaning = _TRUE_MEANS.get(self.bound[option].name.lower()) if option in self.bound else None
+        meaning = _TRUE_MEANS.get(self.spelling(option))
         return meaning if meaning and meaning in choices else choices[1]
 
     def call(self, arguments: Mapping[str, object]) -> Any:

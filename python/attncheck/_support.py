@@ -9,8 +9,9 @@ from typing import Any
 from attncheck._binding import Binding
 from attncheck._declare import Unsupported, unknown_name
 
+_WINDOWS = ("window_left", "window_right")
 # Without causal, these count from the bottom right, which a top-left kernel does not.
-_POSITIONAL = ("window_left", "window_right", "alibi")
+_POSITIONAL = (*_WINDOWS, "alibi")
 
 
 def is_same(text: str, other: str) -> bool:
@@ -45,6 +46,15 @@ class Support:
         self._operator = operator = binding.operator
         self._declared = declared
         self._fixed = dict(self._read_fixed())
+        # Mamba-2's states are [b, h, headdim, dstate], which is FLA's transposed layout.
+        self._has_mamba_states = (
+            binding.like_mamba
+            and "transposed_state" in operator.options
+            and "transposed_state" not in self._bound | self._fixed
+        )
+        self.last_state_has_no_gradient = (
+            binding.like_mamba and binding.spelling("final_state") == "return_last_state"
+        )
         opt_ins = [name for name, option in operator.options.items() if option["opt_in"]]
         self._on = [name for name in opt_ins if self._is_on(name)]
         # A scale for an fp8 cache shows that the function takes one.
@@ -61,7 +71,15 @@ class Support:
             for name in operator.options
             if not self._bound.keys().isdisjoint([name, *self._inputs_of(name)])
         ]
-        self.domain = [*self._allowed_values(), *self._sequences(), *self._combinations()]
+        self._required = [
+            *self._allowed_values(),
+            *self._sequences(),
+            *self._mamba_states(),
+            *self._combinations(),
+        ]
+        # `require` sees options only. For this clause, `Arguments` looks at the tensors of a call.
+        no_gradient = ["final_state!=no->grad=none"] if self.last_state_has_no_gradient else []
+        self.domain = [*self._required, *no_gradient]
 
     def true_value(self, name: str) -> str:
         """What True means for an option that is no number."""
@@ -77,7 +95,7 @@ class Support:
 
     def require(self, options: Mapping[str, Mapping[str, Any]]) -> None:
         """Raises Unsupported for a case that the parameters cannot express."""
-        for clause in self.domain:
+        for clause in self._required:
             if not _holds(clause, options):
                 raise Unsupported(f"it takes {clause} only")
 
@@ -99,6 +117,8 @@ class Support:
             return not is_same(self._fixed[name], operator.default(name))
         if name == "varlen":
             return bool(self._varlens())
+        if name == "transposed_state" and self._has_mamba_states:
+            return True
         if name == "page":
             return "block_table" in bound and not bound.keys().isdisjoint(self._cache_lengths())
         if tensors := self._inputs_of(name):
@@ -120,6 +140,8 @@ class Support:
         absent = {f"cu_seqlens{x}" for x in suffixes} - self._bound.keys()
         if "page" in self._operator.options and self._is_on("page"):
             absent -= set(self._cache_lengths())
+        if "seq_idx" in self._bound:
+            absent.clear()
         padded = any(f"seqused{x}" in self._bound for x in suffixes)
         return ["packed"] * (not absent) + ["padded"] * padded
 
@@ -150,6 +172,15 @@ class Support:
             if offsets not in self._bound:
                 yield "varlen=packed->page!=0"
 
+    def _mamba_states(self) -> Iterator[str]:
+        for state in filter(self._on.__contains__, ("initial_state", "final_state")):
+            default = self._operator.default(state)
+            if self._has_mamba_states:
+                yield f"{state}!={default}->transposed_state=yes"
+            # Mamba has one state for each row of the batch, not for each sequence in a row.
+            if "seq_idx" in self._bound:
+                yield f"varlen=packed->{state}={default}"
+
     def _combinations(self) -> Iterator[str]:
         operator, bound = self._operator, self._bound
         if "mask" in bound and bound["mask"] is bound.get("bias"):
@@ -164,3 +195,7 @@ class Support:
         if "causal" in bound and self.true_value("causal") == "top_left":
             for name in filter(self._on.__contains__, _POSITIONAL):
                 yield from (f"{name}!={operator.default(name)}->causal=none->{x}" for x in alike)
+        elif self._binding.has_jax_window():
+            for name in filter(self._on.__contains__, _WINDOWS):
+                premise = f"{name}!={operator.default(name)}->causal!=top_left"
+                yield from (f"{premise}->{x}" for x in alike)

@@ -18,9 +18,23 @@ _DOMAIN = (
 )
 # Limits on several features at once, which differ between GPUs.
 _REFUSALS = (
-    "is not supported on SM|SplitKV does not support|GQA backward (requires|assumes)"
-    "|Paged KV does not support irregular head dim"
+    # Head dims on each GPU, and `deterministic` in the backward pass of SM120.
+    "not supported on SM",
+    # The backward pass on SM8x, and that of sinks on SM120.
+    "Unsupported compute capability. Supported: 9",
+    "Learnable sink backward is supported on SM",
+    r"forward needs \d+ bytes of shared memory",
+    "SplitKV does not support",
+    "GQA backward (requires|assumes|need)",
+    "Paged KV does not support irregular head dim",
+    "paged KV requires head dimensions divisible by",
 )
+
+
+def _profile(major: int, minor: int) -> str:
+    """On SM100 and SM110 a cubic stands in for some calls of exp2. On SM103 and SM107 none does."""
+    emulates_exp = major == 11 or (major == 10 and minor < 3)
+    return "default+polynomial_exp" if emulates_exp else "default"
 
 
 def adapter(name: str, device: str) -> Callable[..., Any]:
@@ -32,12 +46,13 @@ def adapter(name: str, device: str) -> Callable[..., Any]:
         raise Unavailable("FlashAttention needs a GPU")
     function = cute.flash_attn_varlen_func if name == "fa4_varlen" else cute.flash_attn_func
     deterministic = name == "fa4_deterministic"
-    splits = torch.cuda.get_device_capability()[0] in (10, 11)
+    major, minor = torch.cuda.get_device_capability()
     return declare(
         op="softmax_attention",
         domain=_DOMAIN,
-        fixed="" if splits else "splits=0",
-        refusals=_REFUSALS,
+        fixed="" if major in (10, 11) else "splits=0",
+        refusals="|".join(_REFUSALS),
+        profile=_profile(major, minor),
         lse="bht",
         backward=True,
         deterministic="o lse dq dk dv" if deterministic else "",

@@ -42,13 +42,11 @@ def adapter(backend: str, device: str) -> Callable[..., Any]:
         seqused_q: Any,
         seqused_k: Any,
         is_causal: bool,
-        window_size: tuple[int, int] | None = None,
+        local_window_size: tuple[int, int] | None = None,
         scale: float | None = None,
     ) -> Any:
-        if window_size:
-            # JAX has no word for an unbounded side.
-            left, right = (x if x >= 0 else max(q.shape[1], k.shape[1]) for x in window_size)
-            window_size = (left, 0 if is_causal else right)
+        if local_window_size and is_causal:  # with lengths, cuDNN takes no other right side
+            local_window_size = (local_window_size[0], 0)
         # Left to itself, XLA multiplies fp32 in tf32 on a GPU.
         with jax.default_matmul_precision("highest" if q.dtype == "float32" else None):
             try:
@@ -58,7 +56,7 @@ def adapter(backend: str, device: str) -> Callable[..., Any]:
                     scale=scale,
                     query_seq_lengths=seqused_q,
                     key_value_seq_lengths=seqused_k,
-                    local_window_size=window_size,
+                    local_window_size=local_window_size,
                 )
             except NotImplementedError as error:
                 raise Unsupported(str(error)) from None

@@ -36,7 +36,7 @@ _DECLARED: dict[tuple[str, str], Declarations] = {
         "workers": 6,
     },
     ("efficient", "cuda"): {
-        "domain": f"{_FUSED} {_MASKED} hkv=hq d%8=0 dv%8=0 aligned=1 dropout!=0->b<=65535",
+        "domain": f"{_FUSED} {_MASKED} d%8=0 dv%8=0 aligned=1 dropout!=0->b<=65535",
         "workers": 6,
     },
     # It builds a plan on the host for each new shape.
@@ -65,10 +65,21 @@ def _autocast_if_needed(q: Any, k: Any, v: Any, mask: Any) -> Any:
     return torch.autocast(place, half, enabled=mixed and torch.is_autocast_enabled(place))
 
 
+def _efficient_takes_gqa() -> bool:
+    """Asks the installed PyTorch: 2.11 says no, and 2.16 says yes on NVIDIA's GPUs."""
+    q, k = (torch.zeros(1, heads, 8, 8, dtype=torch.float16, device="cuda") for heads in (2, 1))
+    # The last four are attn_mask, dropout_p, is_causal and enable_gqa.
+    call = torch.backends.cuda.SDPAParams(q, k, k, None, 0.0, False, True)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        return bool(torch.backends.cuda.can_use_efficient_attention(call))
+
+
 def _sdpa(backend: str, device: str) -> Callable[..., Any]:
     if (backend, device) not in _DECLARED:
         raise Unavailable("this back end needs a GPU")
-    declared = _DECLARED[backend, device]
+    declared = _DECLARED[backend, device].copy()
+    if backend == "efficient" and not _efficient_takes_gqa():
+        declared["domain"] += " hkv=hq"
     # On a GPU, flash takes is_causal for equal lengths only, and else a lower-right mask.
     lower_right = declared.get("causal") == "bottom_right"
     bias = importlib.import_module("torch.nn.attention.bias") if lower_right else None
@@ -126,6 +137,8 @@ def _varlen(device: str) -> Callable[..., Any]:
     @declare(
         domain=f"{_FUSED} b>=1 dtype=fp16,bf16 mixed=0 d%8=0 d<=256 dv=d",
         fixed="varlen=packed",
+        # PyTorch 2.16 says this. 2.11 takes any scale.
+        refusals="scale must be greater than 0",
         lse="bht",
         backward=True,
         compiles=False,
