@@ -1,5 +1,8 @@
 """The fixture `check_kernel`, and options that size or debug every check of a test run."""
 
+# pytest 6 has no name `Parser`, so the annotations must stay unevaluated.
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
