@@ -21,7 +21,7 @@ import numpy_kernels
 import pytest
 
 import attncheck
-from attncheck import _campaign, _shard
+from attncheck import _campaign, _cluster, _shard
 from attncheck._cluster import Needs, share_of
 
 NARROW = "--no-probe --dtype fp32 --property accuracy --where 'tq<=20 tk<=20 d<=16' --cases 24"
@@ -54,6 +54,14 @@ def right(q, k, v):
         (here / f"held-{{os.getpid()}}").touch()
         time.sleep(0.05)
     return numpy_kernels.right(q, k, v)
+
+def without_gpus(q, k, v):
+    return numpy_kernels.right(q, k, v) * (os.environ.get("CUDA_VISIBLE_DEVICES") == "")
+
+BLOCK = 64
+
+def configured(q, k, v):
+    return numpy_kernels.right(q, k, v) * (BLOCK != 32 or os.environ.get("TILES") != "wide")
 
 def wrong(q, k, v):
     return 2 * numpy_kernels.right(q, k, v)
@@ -253,8 +261,8 @@ def test_a_kernel_that_vanishes_midway_costs_only_the_later_shards(tmp_path, mon
     words = ["plain", "--device=host", "--cases=8", "--property=accuracy"]
 
     def run_shards(*_):
-        yield _shard.run_shard(["--shard=1/2", *words], 1, None, [])
-        yield _shard.run_shard(["--shard=2/2", "gone.so"], 2, None, [])
+        yield _shard.run_shard(["--shard=1/2", *words], 1, None, [], {})
+        yield _shard.run_shard(["--shard=2/2", "gone.so"], 2, None, [], {})
 
     monkeypatch.setattr(_campaign, "run_shards", run_shards)
     result = attncheck.campaign("plain", shards=2, out=tmp_path)
@@ -262,19 +270,36 @@ def test_a_kernel_that_vanishes_midway_costs_only_the_later_shards(tmp_path, mon
     assert "missing shard: 2/2" in result.report
 
 
-def test_bad_usage_keeps_earlier_results_and_a_new_run_replaces_them(address, command, tmp_path):
+def test_an_earlier_campaign_is_kept_but_stands_for_no_later_one(address, command, tmp_path):
     rest = f"--cases 8 --property accuracy --address {address} --out {tmp_path}"
     assert command(f"attncheck campaign plain --shards 3 {rest}")[0] == 0
     before = lines_of(*tmp_path.glob("shard-*"))
+    (tmp_path / "shard-2/notes.txt").touch()
     status, text = command(f"attncheck campaign plane --shards 2 {rest}")
     assert (status, "did you mean" in text) == (2, True), text
     status, text = command(f"attncheck campaign plain --shards 2 --device cuda {rest}")
     assert (status, "no node of the cluster has" in text) == (3, True), text
+    assert command(f"attncheck report {tmp_path}")[0] != 0
+    assert not (tmp_path / "junit.xml").exists()
+    assert lines_of(*tmp_path.glob("earlier/1/shard-*")) == before
+    assert command(f"attncheck campaign plain --shards 3 {rest}")[0] == 0
     assert lines_of(*tmp_path.glob("shard-*")) == before
-    (tmp_path / "shard-3/notes.txt").touch()
-    assert command(f"attncheck campaign plain --shards 2 --seed 1 {rest}")[0] == 0
-    assert [path.name for path in tmp_path.glob("shard-3/*")] == ["notes.txt"]
-    assert command(f"attncheck report {tmp_path}")[0] == 0
+    assert (tmp_path / "shard-2/notes.txt").exists()
+    assert not (tmp_path / "earlier").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "marked"), [("report.md", False), ("junit.xml", True), ("shard-1/run.json", True)]
+)
+def test_a_file_that_no_campaign_wrote_is_not_replaced(tmp_path, monkeypatch, name, marked):
+    monkeypatch.setattr(_campaign, "run_shards", lambda *_: pytest.fail("the campaign started"))
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("the user's")
+    if marked:
+        (tmp_path / ".campaign").touch()
+    with pytest.raises(attncheck.UsageError, match=name.partition("/")[0]):
+        attncheck.campaign("plain", shards=1, out=tmp_path)
+    assert (tmp_path / name).read_text() == "the user's"
 
 
 def test_refusals_that_need_no_cluster(command, tmp_path):
@@ -289,6 +314,7 @@ def test_refusals_that_need_no_cluster(command, tmp_path):
         ("--property acuracy", "did you mean 'accuracy'"),
         ("--device gpu", "unknown device"),
         ("--gpus half", "give a number from 0 to 1"),
+        ("--gpus 0 --device cuda", "runs on the host"),
         ("--gpus 2", "give a number from 0 to 1"),
         ("--shard 1/2", "did you mean '--shards'"),
     ]:
@@ -300,6 +326,7 @@ def test_refusals_that_need_no_cluster(command, tmp_path):
 
 
 def test_a_function_from_python(address, tmp_path):
+    (tmp_path / "lambda.pickle").write_text("the user's")
     result = attncheck.campaign(
         lambda q, k, v: 2 * numpy_kernels.right(q, k, v),
         shards=2,
@@ -310,7 +337,45 @@ def test_a_function_from_python(address, tmp_path):
     assert result.verdict == "fail"
     assert result.counts.total() == 6
     (failure,) = result.failures
-    assert f"{tmp_path}/lambda.pickle" in failure.reproduce
+    (pickled,) = tmp_path.glob("*/lambda.pickle")
+    assert str(pickled) in failure.reproduce
+    assert (tmp_path / "lambda.pickle").read_text() == "the user's"
+
+
+def test_the_shards_run_what_the_caller_has_set_up(address, kernels, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module(kernels.rename(tmp_path / "set_up_kernels.py").stem)
+    monkeypatch.setattr(module, "BLOCK", 32)
+    monkeypatch.setenv("TILES", "wide")
+    out = tmp_path / "out"
+    assert attncheck.campaign(module.configured, shards=1, out=out, address=address, **FEW).failures
+
+
+def test_a_shard_that_is_given_no_gpu_sees_none(address, command, kernels, tmp_path):
+    line = f"attncheck campaign {kernels}:without_gpus {NARROW} --shards 1 --gpus 0"
+    status, text = command(f"{line} --address {address} --out {tmp_path}/out")
+    assert status == 0, text
+
+
+def test_a_running_campaign_keeps_others_out_and_leaves_nothing_when_killed(
+    address, command, kernels, tmp_path
+):
+    (tmp_path / "hold").touch()
+    line = f"campaign {kernels}:right {NARROW} --timeout 10m --shards 1 --address {address}"
+    line += f" --out {tmp_path}/out"
+    with subprocess.Popen([sys.executable, "-m", "attncheck", *shlex.split(line)]) as run:
+        try:
+            worker = int(wait_for(lambda: next(tmp_path.glob("held-*"), None)).name[len("held-") :])
+            runner = status_of(worker)[1]
+            flag = Path(f"/proc/{runner}/cmdline").read_text().split("\0")[2]
+            scratch = Path(flag.removeprefix("--out="))
+            assert scratch.is_dir()
+            status, text = command(f"attncheck {line} --seed 1")
+            assert (status, "another attncheck is writing" in text) == (2, True), text
+        finally:
+            run.kill()
+    wait_for(lambda: status_of(worker)[0] == status_of(runner)[0] == "Z" and not scratch.exists())
+    wait_for(lambda: [path.name for path in (tmp_path / "out").iterdir()] == [".campaign"])
 
 
 def test_the_failures_from_python_are_those_of_the_report(address, kernels, tmp_path):
@@ -334,8 +399,13 @@ def test_a_closure_finds_its_modules_in_the_working_dir(address, tmp_path, monke
     monkeypatch.syspath_prepend(project)
     right = importlib.import_module("shipped_kernels").right
     ray.init(address=address, runtime_env={"working_dir": str(project)})
-    try:
+
+    def run_shards(*arguments):
         shutil.rmtree(project)  # as on another node, only Ray's copy is there
+        return _cluster.run_shards(*arguments)
+
+    monkeypatch.setattr(_campaign, "run_shards", run_shards)
+    try:
         result = attncheck.campaign(
             lambda q, k, v: right(q, k, v), shards=1, out=tmp_path / "out", **FEW
         )

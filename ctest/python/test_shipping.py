@@ -1,9 +1,12 @@
-"""Functions that have no importable name, in-process runs, and the pytest plugin."""
+"""Functions without an importable name, in-process runs, killed callers, and the pytest plugin."""
 
 import os
+import runpy
+import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy_kernels as kernels
@@ -84,3 +87,54 @@ def test_the_fixture_fails_a_test_with_the_report(pytester, monkeypatch):
     result = pytester.runpytest_subprocess("-p", "attncheck.pytest_plugin", "--attncheck-cases=3")
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["*reproduce*attncheck repro*"])
+
+
+# Its kernel starts a child, says where it runs, and hangs without ever releasing the GIL.
+HANGING_SCRIPT = """
+import ctypes, os, signal, subprocess, attncheck
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+def attention(q, k, v):
+    child = subprocess.Popen(["sleep", "600"])
+    with open("draft", "w") as file:
+        print(os.getppid(), os.getpid(), child.pid, file=file)
+    os.rename("draft", "pids")
+    ctypes.PyDLL(None).sleep(600)
+attncheck.verify(attention, time="10m", timeout="10m", framework="numpy")
+"""
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_and_no_file_outlives_the_caller(tmp_path, stop):
+    (tmp_path / "temp").mkdir()
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment = os.environ | {"PYTHONPATH": paths, "TMPDIR": str(tmp_path / "temp")}
+    words = [sys.executable, "-c", HANGING_SCRIPT]
+    with subprocess.Popen(words, cwd=tmp_path, env=environment) as caller:
+        try:
+            wait_for((tmp_path / "pids").exists)
+            pids = (tmp_path / "pids").read_text().split()
+            assert all(map(is_running, pids))
+            assert list((tmp_path / "temp").glob("*/attention.pickle"))
+        finally:
+            caller.send_signal(stop)
+    wait_for(lambda: not any(map(is_running, pids)) and not list((tmp_path / "temp").iterdir()))
+
+
+def test_the_plugin_loads_in_a_pytest_that_lacks_the_names_of_its_types(monkeypatch):
+    monkeypatch.delattr(pytest, "Parser")  # as in pytest 6
+    monkeypatch.delattr(pytest, "FixtureRequest")
+    assert "check_kernel" in runpy.run_path(Path(attncheck.__file__).with_name("pytest_plugin.py"))

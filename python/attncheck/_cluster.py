@@ -6,11 +6,12 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from attncheck._declare import Unavailable
+from attncheck._scratch import import_path
 from attncheck._shard import RunnerKilled, Shard
 
 _SECONDS_BETWEEN_LOOKS = 5
@@ -25,6 +26,7 @@ class Needs:
     gpus: float | None = None
     retries: int = 3
     device: str = "auto"
+    environment: Mapping[str, str] = field(default_factory=dict)  # beside the node's own
 
 
 def _task() -> Callable[..., tuple[str, Shard | str]]:
@@ -143,7 +145,9 @@ def run_shards(words: Sequence[str], count: int, needs: Needs) -> Generator[Shar
         # Ray copies a job's working_dir to each node, and starts its tasks there.
         shipped = ray.get_runtime_context().runtime_env.get("working_dir")
         folder = None if shipped else os.getcwd()
-        path = [] if shipped else [os.path.abspath(entry) for entry in sys.path]
+        path = [] if shipped else import_path()
+        # Ray 2.61 leaves every GPU visible to a task that asks for none.
+        environment = {**needs.environment, **({} if nodes.gpus else {"CUDA_VISIBLE_DEVICES": ""})}
         task = ray.remote(
             num_cpus=nodes.cpus,
             num_gpus=nodes.gpus,
@@ -153,7 +157,8 @@ def run_shards(words: Sequence[str], count: int, needs: Needs) -> Generator[Shar
 
         def submit(number: int) -> Any:
             own = [f"--shard={number}/{count}", f"--threads={nodes.cpus}", *words]
-            return task.options(label_selector=nodes.selector()).remote(own, number, folder, path)
+            placed = task.options(label_selector=nodes.selector())
+            return placed.remote(own, number, folder, path, environment)
 
         pending = {submit(number): number for number in range(1, count + 1)}
         # Shards that checked nothing, and wait for some node to show that it can do better.

@@ -10,38 +10,22 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from attncheck import _shipping
 from attncheck._binding import implementation
+from attncheck._bytecode import names_in
 from attncheck._declare import UsageError, unknown_name
+from attncheck._modules import import_file
 
 # What a module's presence says of the framework, the strongest evidence first.
 _EVIDENCE = {"torch": "torch", "triton": "torch", "jax": "jax", "jaxlib": "jax", "numpy": "numpy"}
 
 
-def _import_file(path: Path) -> ModuleType:
-    """Imports a file as a part of its package, if it has one, with its neighbours in reach."""
-    path = path.resolve()
-    root = path.parent
-    while (root / "__init__.py").is_file():
-        root = root.parent
-    sys.path.insert(0, str(root))
-    if root != path.parent:
-        parts = path.relative_to(root).with_suffix("").parts
-        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
-    name = f"_attncheck_{path.stem}" if path.stem in sys.modules else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def _import(place: str) -> ModuleType:
     if place.endswith(".py"):
-        return _import_file(Path(place))
+        return import_file(Path(place))
     try:
         return importlib.import_module(place)
     except ModuleNotFoundError as error:
@@ -79,13 +63,6 @@ def load(name: str) -> Callable[..., Any]:
     return function
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-
-
 def _package(value: object) -> str:
     name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
     return str(name or type(value).__module__).partition(".")[0]
@@ -100,7 +77,7 @@ def _packages_used(function: Any, depth: int = 3) -> Iterator[str]:
     function = getattr(function, "__func__", function)
     if not inspect.isfunction(function):
         return
-    names = set(_names(function.__code__))
+    names = names_in(function.__code__)
     yield from (name.partition(".")[0] for name in names)
     used = [value for name, value in function.__globals__.items() if name in names]
     for cell in function.__closure__ or ():

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
-import os
 import signal
-import subprocess
 import sys
-import tempfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from attncheck import _executable
+from attncheck._scratch import Scratch, python_environment
 
 SHARD_FILES = ("run.json", "results.jsonl")
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -54,25 +50,23 @@ def _refusal_of_all(results: bytes) -> str | None:
     return None
 
 
-def run_shard(words: Sequence[str], number: int, folder: str | None, path: list[str]) -> Shard:
+def run_shard(
+    words: Sequence[str],
+    number: int,
+    folder: str | None,
+    path: list[str],
+    environment: dict[str, str],
+) -> Shard:
     """The runner dies with the task, so that a lost attempt does not keep the GPU."""
-    prctl = ctypes.CDLL(None).prctl
-    path = [*path, *sys.path]
-    with tempfile.TemporaryDirectory(prefix="attncheck-") as out:
-        done = subprocess.run(
-            [_executable.find(), "verify", f"--out={out}", *words],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            errors="replace",
+    with Scratch() as scratch:
+        done = scratch.run(
+            [_executable.find(), "verify", f"--out={scratch.folder}", *words],
+            python_environment([*path, *sys.path]) | environment,
             cwd=folder,
-            env=os.environ
-            | {"ATTNCHECK_PYTHON": sys.executable, "PYTHONPATH": os.pathsep.join(path)},
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
         if done.returncode < 0:
             raise RunnerKilled(signal.strsignal(-done.returncode))
-        kept = filter(Path.exists, [Path(out, name) for name in SHARD_FILES])
+        kept = filter(Path.exists, [scratch.folder / name for name in SHARD_FILES])
         files = {file.name: file.read_bytes() for file in kept}
     refusal = _refusal_of_all(files.get("results.jsonl", b"")) if done.returncode == 3 else None
     packed = {name: zlib.compress(data) for name, data in files.items()}

@@ -2,66 +2,145 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import linecache
 import os
 import pickle
 import sys
-import sysconfig
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from attncheck._declare import UsageError
+from attncheck import _modules, _places, _switches
+from attncheck._places import Place
 
 _JIT_KEYWORDS = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline")
 
 
-def _is_installed(file: str) -> bool:
-    return any(
-        file.startswith(sysconfig.get_path(kind) + os.sep) for kind in ("purelib", "platlib")
-    )
+@dataclass(frozen=True)
+class Imported:
+    """A function that a worker can import: a global of a module, or an attribute of such a one."""
+
+    module: str
+    file: str
+    attribute: str  # as in "attention" or "Attention.apply"
+
+    @property
+    def place(self) -> Place:
+        """Of the global."""
+        return self.module, "." + self.attribute.partition(".")[0]
+
+    def holder(self) -> Any:
+        """The value of the global."""
+        return getattr(_modules.module_at(self.module, self.file), self.place[1][1:])
+
+    def function(self) -> Any:
+        return functools.reduce(getattr, self.attribute.split(".")[1:], self.holder())
+
+    def name(self) -> str:
+        """file.py:function or module:function."""
+        by_module = _modules.is_installed(self.file) or not self.file.endswith(".py")
+        return f"{self.module if by_module else os.path.relpath(self.file)}:{self.attribute}"
 
 
-def importable_name(function: Callable[..., Any]) -> str | None:
-    """file.py:function or module:function, unless importing that would run a script again."""
+def _named(name: str) -> tuple[Any, str] | None:
+    place, _, attribute = name.rpartition(":")
+    is_file = place.endswith(".py")
+    module = _modules.imported_from(os.path.realpath(place)) if is_file else sys.modules.get(place)
+    first, *rest = attribute.split(".")
+    # An adapter's name, such as torch:flash, is no attribute of that module.
+    value = _places.attributes(module).get(first)
+    for part in rest:
+        value = getattr(value, part, None)
+    return (module, attribute) if callable(value) else None
+
+
+def _defined(function: Callable[..., Any]) -> tuple[Any, str] | None:
     owner: Any = getattr(function, "__self__", None)
     holder = owner if isinstance(owner, type) else function
     module = sys.modules.get(getattr(holder, "__module__", ""))
-    file = getattr(module, "__file__", None)
-    name = getattr(holder, "__name__", "")
-    if (
-        not module
-        or not file
-        or module.__name__ == "__main__"
-        or vars(module).get(name) is not holder
-    ):
+    attribute = getattr(holder, "__name__", "")
+    if _places.attributes(module).get(attribute) is not holder:
         return None
-    name += "" if holder is function else f".{function.__name__}"
-    by_module = _is_installed(file) or not file.endswith(".py")
-    return f"{module.__name__ if by_module else os.path.relpath(file)}:{name}"
+    return module, attribute if holder is function else f"{attribute}.{function.__name__}"
+
+
+def imported(kernel: Callable[..., Any] | str) -> Imported | None:
+    """Where this process has a function, or one of that name, unless that is in a script."""
+    module, attribute = (_named(kernel) if isinstance(kernel, str) else _defined(kernel)) or (
+        None,
+        "",
+    )
+    name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
+    is_importable = name != "__main__" and sys.modules.get(name) is module
+    return Imported(name, file, attribute) if file and is_importable else None
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A function and what the caller has changed around it. It is unpickled as that function."""
+
+    function: Callable[..., Any] | Imported
+    files: dict[str, str] = field(default_factory=dict)  # of modules, by name
+    changes: dict[Place, Any] = field(default_factory=dict)
+    switches: _switches.Values = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        files = {place[0]: self.files[place[0]] for place in self.changes}
+        return _set_up, (self.function, files, self.changes, self.switches)
+
+
+def _set_up(
+    function: Callable[..., Any] | Imported,
+    files: dict[str, str],
+    changes: dict[Place, Any],
+    switches: _switches.Values,
+) -> Any:
+    # Every module is imported before any is changed, as in the caller.
+    if isinstance(function, Imported):
+        _modules.module_at(function.module, function.file)
+    finder = _places.Finder(files)
+    holders = {place: finder.value(place[:-1]) for place in changes}
+    for place, value in changes.items():
+        _places.put(holders[place], place[-1], value)
+    _switches.restore(switches)
+    return function.function() if isinstance(function, Imported) else function
 
 
 def _jit(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     return importlib.import_module("triton").jit(function, **keywords)
 
 
-def _dump(function: Callable[..., Any], file: BinaryIO) -> None:
+def _dump(value: object, file: BinaryIO) -> None:
     import cloudpickle  # here, so that a worker for a named function can do without it
 
     class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
+            if _places.is_mock(value):
+                raise pickle.PicklingError("a mock works only in the process that made it")
             # A Triton kernel holds locks and compiled code, so it is made anew from its source.
             if type(value).__name__ not in ("JITFunction", "InterpretedFunction"):
                 return super().reducer_override(value)
             keywords = {key: getattr(value, key) for key in _JIT_KEYWORDS if hasattr(value, key)}
             return _jit, (value.fn, keywords)
 
-    Pickler(file).dump(function)
+    Pickler(file).dump(value)
 
 
-def pack(function: Callable[..., Any], path: Path) -> None:
-    """Writes the function, with the import path and the source of a notebook's cells."""
+def obstacle(value: object) -> str:
+    """Why a value cannot be pickled; "" if it can."""
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            _dump(value, nowhere)
+    except Exception as error:  # a value's own __reduce__ may raise anything
+        return str(error) or type(error).__name__
+    return ""
+
+
+def pack(parcel: Parcel, path: Path) -> None:
+    """Writes it, with the import path and the source of a notebook's cells."""
     cells = {
         name: entry
         for name, entry in list(linecache.cache.items())
@@ -69,13 +148,7 @@ def pack(function: Callable[..., Any], path: Path) -> None:
     }
     with path.open("wb") as file:
         pickle.dump(([os.path.abspath(entry) for entry in sys.path], cells), file)
-        try:
-            _dump(function, file)
-        except (pickle.PicklingError, TypeError, RuntimeError) as error:
-            raise UsageError(
-                f"the function cannot be sent to a worker ({error}): "
-                "define it at the top of a module, or pass in_process=True"
-            ) from error
+        _dump(parcel, file)
 
 
 def unpack(path: Path) -> Callable[..., Any]:

@@ -8,8 +8,6 @@ import re
 import select
 import shutil
 import socket
-import subprocess
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -17,10 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from attncheck import _executable, _load, _shipping, _worker
+from attncheck import _executable, _load, _setup, _shipping, _worker
 from attncheck._call import Server
 from attncheck._channel import Channel
 from attncheck._declare import Declarations, Unavailable, UsageError, as_text, declared_by
+from attncheck._scratch import Scratch, import_path, python_environment
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -74,10 +73,10 @@ def _failure(line: Any) -> Failure:
     )
 
 
-def read_result(folder: Path, status: int, report: str) -> Result:
+def read_result(folder: Path, status: int, report: str, scratch: Scratch) -> Result:
     """Of a run or a campaign, as `attncheck report` counts its cases and groups its failures."""
     words = [_executable.find(), "report", "--format=json", "--", str(folder)]
-    done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace")
+    done = scratch.run(words)
     if not done.stdout:
         raise Unavailable(done.stderr.strip().removeprefix("error: "))
     kernels = json.loads(done.stdout)["kernels"]
@@ -109,58 +108,59 @@ def _serve_here(relay: Channel, function: Callable[..., Any] | None) -> None:
             channel.connection.close()
 
 
-def _execute(words: list[str], kernel: Kernel, in_process: bool) -> tuple[int, str]:
-    environment = os.environ | {
-        "ATTNCHECK_PYTHON": sys.executable,
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-    }
+def _execute(
+    words: list[str], scratch: Scratch, in_process: bool, function: Callable[..., Any] | None
+) -> tuple[int, str]:
+    environment = python_environment(import_path())
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if in_process:
         environment[_worker.RELAY] = str(theirs.fileno())
         words = [*words, "--threads", "1", "--timeout", "500h"]
     with ours, theirs, tempfile.TemporaryFile("w+", errors="replace") as printed:
-        runner = subprocess.Popen(
+        with scratch.started(
             [_executable.find(), *words],
-            stdin=subprocess.DEVNULL,
             stdout=printed,
             stderr=printed,
             env=environment,
             pass_fds=[theirs.fileno()] if in_process else [],
-        )
-        try:
+        ) as runner:
             theirs.close()
             if in_process:
-                _serve_here(Channel(ours), None if isinstance(kernel, str) else kernel)
-            runner.wait()
-        finally:
-            runner.kill()
+                _serve_here(Channel(ours), function)
             runner.wait()
         printed.seek(0)
         return runner.returncode, printed.read().strip()
 
 
-def name_of(function: Callable[..., Any], scratch: Path, in_process: bool = False) -> str:
-    """By which a worker finds the function, for which it may be pickled into `scratch`."""
-    if name := _shipping.importable_name(function):
-        return name
-    stem = re.sub(r"\W", "", getattr(function, "__name__", "function"))
-    path = scratch / f"{stem}.pickle"
+def name_of(
+    kernel: Kernel, declared: Mapping[str, str], scratch: Scratch, in_process: bool = False
+) -> str:
+    """By which a worker finds the kernel, for which it may be pickled into `scratch`."""
+    stem = kernel.rpartition(":")[2] if isinstance(kernel, str) else getattr(kernel, "__name__", "")
+    path = scratch.folder / (re.sub(r"\W", "", stem or "function") + ".pickle")
     try:
-        _shipping.pack(function, path)
-    except UsageError:
-        path.unlink()
+        return _setup.ship(
+            kernel, (declared_by(kernel) | dict(declared)).get("framework"), path, scratch
+        )
+    except _setup.NotCarried:
         if not in_process:
             raise
+    # The name is then only for the reproducer, which must not run other code than the caller's.
+    path.unlink(missing_ok=True)
     return str(path)
 
 
 def flag_words(
-    kernel: Kernel, name: str, flags: Mapping[str, object], declarations: Mapping[str, str]
+    kernel: Kernel, flags: Mapping[str, object], declarations: Mapping[str, str]
 ) -> list[str]:
-    """The flags of a command on a kernel that goes by that name. A list is joined by commas."""
+    """The flags of a command on a kernel. A list is joined by commas."""
     declared = dict(declarations)
     # A pickle says less of its framework than the process that made it.
-    if callable(kernel) and name.endswith(".pickle") and "framework" not in declared_by(kernel):
+    if (
+        callable(kernel)
+        and not _shipping.imported(kernel)
+        and "framework" not in declared_by(kernel)
+    ):
         declared.setdefault("framework", _load.framework_of(kernel))
     # These three have flags of their own, which any kind of kernel takes.
     own = {key: declared.pop(key, None) for key in ("op", "device", "profile")}
@@ -180,26 +180,28 @@ def _run(
     in_process: bool,
 ) -> Result:
     declared = as_text(declarations)
-    scratch = Path(tempfile.mkdtemp(prefix="attncheck-"))
-    keep = False
-    try:
-        name = kernel if isinstance(kernel, str) else name_of(kernel, scratch, in_process)
-        folder = Path(str(flags["out"] or scratch / "results"))
-        words += flag_words(kernel, name, {**flags, "out": folder}, declared)
+    with Scratch() as scratch:
+        name = name_of(kernel, declared, scratch, in_process)
+        is_pickled = Path(name).parent == scratch.folder
+        function = None if isinstance(kernel, str) else kernel
+        if is_pickled and (imported := _shipping.imported(kernel)):
+            function = imported.function()
+        folder = Path(str(flags["out"] or scratch.folder / "results"))
+        words += flag_words(kernel, {**flags, "out": folder}, declared)
         words += ["--kernel", name] if words[0] == "repro" else [name]
-        status, report = _execute(words, kernel, in_process)
+        status, report = _execute(words, scratch, in_process, function)
         if status == 2:
             raise UsageError(
                 report.rpartition("error: ")[2] if report.count("error: ") == 1 else report
             )
         if status not in (0, 1) and (status != 3 or re.search("^error: ", report, re.M)):
             raise Unavailable(report.removeprefix("error: "))
-        result = read_result(folder, status, report)
+        result = read_result(folder, status, report, scratch)
         # The commands that reproduce the failures name the pickle.
-        keep = callable(kernel) and name.endswith(".pickle") and bool(result.failures)
+        if is_pickled and result.failures and Path(name).exists():
+            shutil.rmtree(scratch.folder / "results", ignore_errors=True)
+            scratch.keep()
         return result
-    finally:
-        shutil.rmtree(scratch / "results" if keep else scratch, ignore_errors=True)
 
 
 def verify(
