@@ -9,6 +9,7 @@ import threading
 from unittest import mock
 
 import numpy as np
+import numpy_kernels
 import pytest
 
 import attncheck
@@ -216,6 +217,15 @@ def test_what_cannot_be_carried_is_refused_by_name(kernels, name, value):
     with pytest.raises(attncheck.UsageError, match=rf"patched_kernels\.{name} is.*in_process=True"):
         check(kernels.attention)
     assert check(kernels.attention, in_process=True).verdict == "fail"
+
+
+def asserting(q, k, v):
+    assert q.ndim == 4
+    return numpy_kernels.right(q, k, v)
+
+
+def test_a_function_whose_asserts_pytest_has_rewritten_keeps_its_name():
+    assert "test_setup.py:asserting" in check(asserting, framework="numpy").report
 
 
 def test_a_file_that_was_mended_after_its_import_earns_no_pass(imported, tmp_path):

@@ -213,9 +213,10 @@ class Reach:
         # A pickle holds a copy of the globals that the function names.
         module = None if pickled else _module_place(namespace)
         if names & _BY_COMPUTED_NAME and module and not in_library:
-            names |= {name for name in namespace if name.isidentifier() and name[:2] != "__"}
-        for name in sorted(names):
-            if name[:2] != "__" and (name in namespace or (module and not in_library)):
+            names |= namespace.keys()
+        # pytest adds globals such as @pytest_ar to the modules whose asserts it rewrites.
+        for name in sorted(x for x in names if x.isidentifier() and x[:2] != "__"):
+            if name in namespace or (module and not in_library):
                 place = module and (*module, f".{name}")
                 self._add(namespace.get(name, Absent), place, in_library)
 
