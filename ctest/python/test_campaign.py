@@ -280,7 +280,7 @@ def test_an_earlier_campaign_is_kept_but_stands_for_no_later_one(address, comman
     status, text = command(f"attncheck campaign plain --shards 2 --device cuda {rest}")
     assert (status, "no node of the cluster has" in text) == (3, True), text
     assert command(f"attncheck report {tmp_path}")[0] != 0
-    assert not (tmp_path / "junit.xml").exists()
+    assert not list(tmp_path.rglob("junit.xml"))
     assert lines_of(*tmp_path.glob("earlier/1/shard-*")) == before
     assert command(f"attncheck campaign plain --shards 3 {rest}")[0] == 0
     assert lines_of(*tmp_path.glob("shard-*")) == before

@@ -30,10 +30,13 @@ def _shard_folders(folder: Path) -> list[Path]:
     return [path for path in folder.glob("shard-*") if re.fullmatch(r"shard-\d+", path.name)]
 
 
-def _files(folder: Path) -> list[Path]:
-    """Those that a campaign writes, but for its mark. The reports come first."""
-    shards = [shard / name for shard in _shard_folders(folder) for name in SHARD_FILES]
-    return list(filter(os.path.lexists, [*(folder / name for name in _REPORTS), *shards]))
+def _shard_files(folder: Path) -> list[Path]:
+    files = [shard / name for shard in _shard_folders(folder) for name in SHARD_FILES]
+    return list(filter(os.path.lexists, files))
+
+
+def _reports(folder: Path) -> list[Path]:
+    return list(filter(os.path.lexists, [folder / name for name in _REPORTS]))
 
 
 def _is_foreign(shard: Path) -> bool:
@@ -89,7 +92,10 @@ class CampaignFolder:
         """Moves an earlier campaign aside."""
         self._flags = re.sub(r"/attncheck-\w+/", "/", json.dumps([shards, *words]))
         mark = self.path / _MARK
-        if files := _files(self.path):
+        # CI collects every junit.xml that it finds, and `report` can make these again.
+        for report in _reports(self.path):
+            report.unlink()
+        if files := _shard_files(self.path):
             numbered = (self.path / "earlier" / str(number) for number in itertools.count(1))
             kept = next(folder for folder in numbered if not os.path.lexists(folder))
             kept.mkdir(parents=True)
@@ -129,7 +135,7 @@ class CampaignFolder:
         for mark in list(self.path.glob(f"earlier/*/{_MARK}")):
             kept = mark.parent
             if mark.read_text() == self._flags and not any(map(_is_foreign, _shard_folders(kept))):
-                for file in [*_files(kept), mark]:
+                for file in [*_shard_files(kept), mark]:
                     file.unlink()
                 _remove_if_empty([*_shard_folders(kept), kept, kept.parent])
 
@@ -152,7 +158,7 @@ def claimed(path: Path) -> Iterator[CampaignFolder]:
             in_the_way = [
                 *filter(os.path.lexists, [path / "run.json"]),
                 *(x for x in _shard_folders(path) if not is_marked or _is_foreign(x)),
-                *([] if is_marked else _files(path)),
+                *([] if is_marked else _reports(path)),
             ]
             if in_the_way:
                 raise UsageError(f"{in_the_way[0]} is not a campaign's: give another folder")
