@@ -12,6 +12,7 @@ namespace attncheck {
 namespace {
 
 constexpr size_t kReasonsShown = 6;
+constexpr size_t kCallsShown = 4;  // the reproducer has them all
 
 // The keys in which the case that was found differs from the one that it was shrunk to.
 std::string origin(const Failure& failure) {
@@ -94,7 +95,11 @@ std::string format_failure(const Kernel& kernel, const Failure& failure) {
   const Result& result = failure.result;
   std::string text = fmt::format("FAIL {}  {}  {}\n", kernel.name, result.property, kernel.place());
   text += field(failure.runs > 1 ? "smallest case" : "case", result.c.line() + origin(failure));
-  for (const Case& earlier : failure.after) text += field("after", earlier.line());
+  if (failure.after.size() > kCallsShown) {
+    text += field("after", counted(std::ssize(failure.after), "call") + " in the same process");
+  } else {
+    for (const Case& earlier : failure.after) text += field("after", earlier.line());
+  }
   for (const Finding& finding : result.findings) {
     text += field(finding.tensor.empty() ? to_string(finding.symptom) : finding.tensor,
                   finding.message);
@@ -148,6 +153,12 @@ std::string format_summary(const Kernel& kernel, const Summary& summary) {
   if (verdict == Verdict::failed) text += field("incomplete", join(summary.omissions, "\n"));
   for (const auto& [kind, alarm] : summary.alarms) text += field(kind, alarm);
   for (const auto& [kind, remark] : summary.remarks) text += field(kind, remark);
+  text += field("covered", join(summary.coverage.describe(), "\n"));
+  if (summary.shortened > 0) {
+    text += field("shortened",
+                  counted(summary.shortened, "case") +
+                      ", for which the kernel is too slow; a longer --timeout allows more");
+  }
   text += field("profile", kernel.profile);
   for (const Property& property : properties()) {
     const std::string name(property.name);
@@ -156,7 +167,7 @@ std::string format_summary(const Kernel& kernel, const Summary& summary) {
     // "never varied" already speaks of an option that the kernel lacks.
     const bool lacked = name == "dropout" && !contains(kernel.options, name);
     if (contains(summary.inapplicable, name) && !lacked)
-      text += field(name, "no case of it is in the domain and meets --where");
+      text += field(name, "not checked: within the domain and --where, it has nothing to vary");
   }
   text += format_shares(kernel, summary);
   if (!summary.varied.empty()) {

@@ -110,7 +110,7 @@ Summary run_kernel(const Setting& setting, const Property& property, const std::
 
 // Calls the kernel once more, to save what it gives.
 void dump(const std::string& path, const Setting& setting, const Case& c,
-          const std::vector<Case>& after) {
+          const std::vector<Case>& after, const std::vector<Finding>& findings) {
   const int threads = setting.conditions.threads;
   WorkerPool pool(setting.kernel.command, 1);
   Replayed last;
@@ -118,7 +118,7 @@ void dump(const std::string& path, const Setting& setting, const Case& c,
     for (const Case& each : list)
       last = replay_inputs(setting, pool, each, make_inputs(each, threads));
   }
-  print(write_dump(path, last.dump, setting.kernel, threads));
+  print(write_dump(path, last.dump, setting.kernel, threads, findings));
 }
 
 int run(Arguments& arguments, const std::string& command_line) {
@@ -166,8 +166,10 @@ int run(Arguments& arguments, const std::string& command_line) {
       continue;
     // Of the bundled kernels, the dump holds the first that takes the case.
     if (!arguments.dump.empty() && verdicts.empty()) {
-      const auto& failures = summary.failures;
-      dump(arguments.dump, setting, failures.empty() ? cases[0] : failures[0].result.c, after);
+      const Failure shown = summary.failures.empty()
+                                ? Failure{.result = {.c = cases[0]}, .after = after}
+                                : summary.failures[0];
+      dump(arguments.dump, setting, shown.result.c, shown.after, shown.result.findings);
     }
     if (!unsaved.empty() && !summary.failures.empty()) {
       save_regression(unsaved, setting, summary.failures[0]);

@@ -4,6 +4,7 @@ add_library(attncheck_properties STATIC
   measurement.cpp probe.cpp
   process.cpp property.cpp python.cpp randomness.cpp repair.cpp result.cpp results_file.cpp
   lockstep.cpp run.cpp runner.cpp shrink.cpp statistics.cpp summary.cpp triage.cpp trial.cpp
+  coverage.cpp ordinary.cpp pace.cpp refusal.cpp checks/history.cpp
   causes.cpp wording.cpp worker.cpp
   checks/accuracy.cpp checks/determinism.cpp checks/dropout.cpp checks/invariance.cpp checks/layout.cpp
   checks/limits.cpp checks/memory.cpp checks/mixed_dtype.cpp checks/range.cpp checks/sanitizer.cpp

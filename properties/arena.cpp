@@ -110,6 +110,7 @@ std::string Arena::write_request() const {
                          {"schedule", call_.schedule},
                          {"contend", call_.contend},
                          {"sanitized", call_.sanitized},
+                         {"same_storage", c.text("storage") == "same"},
                          {"backward", c.has_backward()}};
   for (const auto& option : c.signature->options) {
     request["options"][option.name] = {{"text", c.text(option.name)},

@@ -52,13 +52,20 @@ Deal::Deal(const Kernel& kernel, const Plan& plan)
   }
   std::ranges::sort(round_);  // so that each property comes early
   if (round_.empty() || plan.only_given) drawn_ = 0;
+  if (plan.only_given || !is_asked(find_property("accuracy"), plan)) return;
+  std::ranges::copy_if(kernel.suspects, std::back_inserter(suspects_),
+                       [&](const Case& c) { return holds(where, c) && kernel.takes(c); });
 }
 
 Turn Deal::turn(int64_t index) const {
   const int64_t given = std::ssize(plan_.given);
   if (index < given) return {Turn::Stage::given, index};
+  const int64_t suspected = std::ssize(suspects_);
+  if (index < given + suspected) {
+    return {Turn::Stage::suspected, index - given, 0, &find_property("accuracy")};
+  }
   if (index < first_drawn()) {
-    return {Turn::Stage::sanitized, index - given, 0, &find_property("sanitizer")};
+    return {Turn::Stage::sanitized, index - given - suspected, 0, &find_property("sanitizer")};
   }
   const auto [round, place] = std::div(index - first_drawn(), std::ssize(round_));
   Turn turn = round_[place];
@@ -69,6 +76,7 @@ Turn Deal::turn(int64_t index) const {
 std::optional<GivenCase> Deal::at(int64_t index) const {
   const auto [stage, round, repeat, property] = turn(index);
   if (stage == Turn::Stage::given) return plan_.given[index];
+  if (stage == Turn::Stage::suspected) return GivenCase{property, suspects_[round]};
   auto c = generate(kernel_, *property, where, plan_.seed, round * turns_of(*property) + repeat);
   if (!c) return std::nullopt;
   return GivenCase{property, std::move(*c)};

@@ -10,7 +10,7 @@ namespace attncheck {
 // When a case comes up. It rises with the index, and is the same for the same draw of a property
 // even between kernels to which different properties apply.
 struct Turn {
-  enum class Stage { given, sanitized, drawn };
+  enum class Stage { given, suspected, sanitized, drawn };
   Stage stage;
   int64_t round;
   int64_t repeat = 0;  // a property has as many turns in a round as its weight
@@ -25,10 +25,11 @@ class Deal {
   // or one is too large.
   Deal(const Kernel& kernel, const Plan& plan);
 
-  // Indices run over the given cases, the sanitized ones and then the drawn ones.
+  // Indices run over the given cases, those on which probing met an accident, the sanitized ones
+  // and then the drawn ones.
   [[nodiscard]] int64_t end() const { return first_drawn() + drawn_; }
   [[nodiscard]] int64_t first_drawn() const {
-    return std::ssize(plan_.given) + plan_.sanitized_cases;
+    return std::ssize(plan_.given) + std::ssize(suspects_) + plan_.sanitized_cases;
   }
   [[nodiscard]] Turn turn(int64_t index) const;
   // Nothing where no draw met the conditions.
@@ -40,6 +41,7 @@ class Deal {
  private:
   const Kernel& kernel_;
   const Plan& plan_;
+  std::vector<Case> suspects_;
   std::vector<Turn> round_;
   int64_t drawn_;
 };

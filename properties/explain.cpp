@@ -49,6 +49,7 @@ class Inquiry {
       if (wrong && hint.empty()) hint = lse_base(finding);
       if (hint.empty() && (wrong || finding.symptom == Symptom::error)) hint = layout();
       if (hint.empty()) hint = limit();
+      if (hint.empty()) hint = accident(finding);
     }
     return hint.empty() ? std::vector<std::string>{} : std::vector{hint};
   }
@@ -270,6 +271,17 @@ class Inquiry {
         clauses.front());
   }
 
+  [[nodiscard]] std::string accident(const Finding& finding) const {
+    const bool raised =
+        finding.symptom == Symptom::error && finding.message.find("  File \"") != std::string::npos;
+    if (!raised || kernel_.declares_limits || !finding.where.empty()) return "";
+    if (kernel_.may_lack_backward && finding.message.starts_with("in the backward pass")) {
+      return "if it has no backward pass, declare backward=False";
+    }
+    return "this exception is no check of the arguments; if the kernel is not meant for such a "
+           "case, it should assert that before its work";
+  }
+
   bool passes(const Case& c) {
     if (!inconsistency(c).empty()) return false;
     Trial trial(kernel_, pool_, c, setting_.conditions);
@@ -286,7 +298,12 @@ class Inquiry {
 }  // namespace
 
 Failure explain(const Setting& setting, Failure failure) {
-  if (setting.kernel.op->work(failure.result.c) <= kMostHintWork) {
+  if (!failure.result.after.empty()) {
+    std::ranges::move(std::exchange(failure.result.after, {}), std::back_inserter(failure.after));
+    failure.result.property = "accuracy";
+  }
+  // Hints come from single calls, which say nothing of a failure that needs earlier ones.
+  if (failure.after.empty() && setting.kernel.op->work(failure.result.c) <= kMostHintWork) {
     failure.hints = Inquiry(setting, failure).hints();
   }
   failure.reproduce = reproducer(setting.kernel, setting.conditions, failure.result.c,

@@ -245,7 +245,8 @@ std::optional<Case> generate(const Kernel& kernel, const Property& property, con
     Draw draw(kernel, where, rc::Random({seed, stream, uint64_t(index), uint64_t(attempt)}), index,
               attempt);
     const Case c = draw.settled(property.draw(draw));
-    if (!inconsistency(c).empty() || !holds(draw.conditions(), c)) continue;
+    if (!inconsistency(c).empty() || !holds(draw.conditions(), c) || !property.applies(kernel, c))
+      continue;
     // Where the conditions force a case over the budget, it is the smallest of several.
     if (!smallest || kernel.op->work(c) < kernel.op->work(*smallest)) smallest = simplified(c);
     if (kernel.op->work(c) <= draw.budget || attempt >= kAttempts / 10) break;

@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "fixtures/errors.hpp"
+#include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 #include "kernels/bundled.hpp"
 #include "properties/probe.hpp"
@@ -100,6 +101,8 @@ void read_declaration(const json& hello, Kernel& kernel) {
   kernel.has_backward = hello.value("backward", false);
   kernel.guards_domain = hello.value("guards_domain", false);
   kernel.declares_limits = hello.value("declares_limits", false);
+  kernel.declares_dtypes = hello.value("declares_dtypes", false);
+  kernel.sees_memory = hello.value("sees_memory", true);
   kernel.allocates = hello.value("allocates", false);
   kernel.compiles = hello.value("compiles", false);
   kernel.max_workers = hello.value("max_workers", 1);
@@ -150,6 +153,10 @@ std::vector<Kernel> find_kernels(const KernelRequest& request) {
     // The flags now hold what a single case needs of what was found.
     kernel.flags.emplace_back("--no-probe");
   }
+  if (kernel.has_lse && kernel.has_backward &&
+      std::ranges::count(kernel.op->signature.operands, Role::statistic, &Operand::role) > 0) {
+    kernel.notes.emplace_back("the gradient through the LSE");
+  }
   // Probing may have left state in it that no case line would bring back.
   if (request.keep_worker && !(kernel.is_function && request.probe)) kernel.spare = pool;
   return {kernel};
@@ -161,6 +168,17 @@ std::vector<std::string> bundled_kernel_names() {
     if (!contains(names, kernel->name)) names.emplace_back(kernel->name);
   }
   return names;
+}
+
+Case as_taken(const Kernel& kernel, const Case& c) {
+  Case own = kernel.has_backward ? c : c.with("grad", "none");
+  if (!c.keys.contains("causal") || c.text("causal") == "none" || kernel.takes(own)) return own;
+  // With as many queries as keys, the two alignments of a causal mask are one.
+  if (sequence_lengths(c, "tq") != sequence_lengths(c, "tk")) return own;
+  const Case other =
+      own.with("causal", c.text("causal") == "top_left" ? "bottom_right" : "top_left");
+  const auto& choices = find_named(c.signature->options, "option", "causal").choices;
+  return contains(choices, other.text("causal")) && kernel.takes(other) ? other : own;
 }
 
 std::vector<std::string> other_layouts(const Kernel& kernel) {

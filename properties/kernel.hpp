@@ -40,6 +40,8 @@ struct Kernel {
 
   bool guards_domain = false;    // it refuses by itself what it cannot do
   bool declares_limits = false;  // an exception inside the domain is a failure, not a refusal
+  bool declares_dtypes = false;  // so none of them is a limit to be learned
+  bool sees_memory = true;       // its inputs lie where the case puts them, and are no copies
   bool allocates = false;        // it makes its own outputs, and its worker copies them
   bool compiles = false;         // each new head dim or dtype is expensive
   int max_workers = 1;
@@ -48,6 +50,7 @@ struct Kernel {
   bool is_function = false;             // a user's Python function: hints may offer declarations
   bool may_lack_backward = false;       // it does not say, so `has_backward` is a guess
   std::vector<std::string> parameters;  // the options that such a function is told
+  std::vector<Case> suspects;           // on which it had an accident while it was probed
 
   [[nodiscard]] bool takes(const Case& c) const { return holds(domain, c) && holds(lacks, c); }
   // As in "cuda (NVIDIA H100)".
@@ -73,6 +76,9 @@ struct KernelRequest {
 std::vector<Kernel> find_kernels(const KernelRequest& request);
 
 std::vector<std::string> bundled_kernel_names();
+
+// The case, or the same problem in other words that the kernel takes.
+Case as_taken(const Kernel& kernel, const Case& c);
 
 // The usual orders of axes, but the kernel's own.
 std::vector<std::string> other_layouts(const Kernel& kernel);

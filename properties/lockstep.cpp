@@ -23,6 +23,10 @@ constexpr double kWorkPerThread = 5e7;
 constexpr double kWorthwhileGain = 1.3;
 constexpr double kReviewSeconds = 1;
 
+// A Python function may loop over tokens, and take minutes for a long case. Its drawn cases are
+// shortened until a call should take this share of --timeout.
+constexpr double kShareOfTimeout = 1.0 / 8;
+
 // Whether its tensors, with their gaps, take so much of a GPU that a few such cases could fill it.
 bool spans_far(const Case& c) {
   double bytes = 0;
@@ -128,14 +132,21 @@ class Lockstep {
 
   // A case that spans far and finds no room is tried again, while no other such case runs.
   std::unique_ptr<Trial> check_job(Job& job, const Conditions& conditions) {
+    const Kernel& kernel = job.run->kernel;
+    const Case& drawn = job.given.c;
+    const Case c = kernel.is_function && job.index >= job.run->deal.first_drawn()
+                       ? largest_in_time(kernel, *job.pool, drawn, conditions,
+                                         kShareOfTimeout * conditions.timeout)
+                       : drawn;
     const auto attempt = [&] {
-      auto trial = std::make_unique<Trial>(job.run->kernel, *job.pool, job.given.c, conditions);
+      auto trial = std::make_unique<Trial>(kernel, *job.pool, c, conditions);
+      trial->result.shortened = c != drawn;
       trial->result.index = job.index;
       job.result = check(*job.given.property, *trial);
       job.history = trial->history;
       return trial;
     };
-    if (on_host_ || !spans_far(job.given.c)) return attempt();
+    if (on_host_ || !spans_far(c)) return attempt();
     {
       const std::shared_lock beside_others(far_cases_);
       auto trial = attempt();
@@ -160,6 +171,8 @@ class Lockstep {
       const auto start = Clock::now();
       Conditions conditions = run.plan.conditions;
       conditions.threads = int(std::min<double>(1 + wanted, threads_));
+      conditions.where = run.deal.where;
+      if (run.kernel.is_function) conditions.pace = run.pace;
       // A drawn case does not come back, so there is no use in keeping it.
       if (!conditions.cache || job->index >= std::ssize(run.plan.given)) conditions.cache = cache_;
       try {

@@ -10,7 +10,9 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "properties/ordinary.hpp"
 #include "properties/property.hpp"
+#include "properties/refusal.hpp"
 
 namespace attncheck {
 namespace {
@@ -18,6 +20,16 @@ namespace {
 using nlohmann::json;
 using Sizes = std::vector<int64_t>;
 using Words = std::vector<std::string>;
+
+// Sequences, heads, tokens and channels. The later ones are for kernels with narrow limits.
+constexpr auto kPlainSizes = std::to_array<Index>({{2, 4, 128, 64},
+                                                   {1, 8, 256, 128},
+                                                   {2, 4, 64, 32},
+                                                   {1, 4, 64, 16},
+                                                   {1, 4, 128, 80},
+                                                   {1, 4, 128, 96},
+                                                   {1, 4, 128, 256},
+                                                   {1, 1, 128, 64}});
 
 bool copies(const Dimension& dimension) {
   return !dimension.fallback.empty() && !parse_integer(dimension.fallback);
@@ -110,7 +122,7 @@ std::vector<Case> variants(const Kernel& kernel, const Case& c) {
 std::vector<Case> plain_cases(const Kernel& kernel) {
   const Signature& signature = kernel.op->signature;
   std::vector<Case> cases;
-  for (const auto& [b, h, t, d] : {Index{2, 4, 128, 64}, {1, 8, 256, 128}, {2, 4, 64, 32}}) {
+  for (const auto& [b, h, t, d] : kPlainSizes) {
     const std::map<Axis, int64_t> sizes{
         {Axis::batch, b}, {Axis::head, h}, {Axis::token, t}, {Axis::channel, d}};
     Case c{.signature = &signature, .keys = {{"grad", "none"}}};
@@ -126,6 +138,13 @@ std::vector<Case> plain_cases(const Kernel& kernel) {
       std::ranges::copy(variants(kernel, c.with("dtype", dtype)), std::back_inserter(cases));
     }
   }
+  // A decoding kernel takes one query only.
+  for (const auto& dimension : signature.dimensions) {
+    if (dimension.axis != Axis::token || !copies(dimension)) continue;
+    for (const Case& c : std::vector(cases)) {
+      cases.push_back(c.with(dimension.name, c.text(dimension.name)).with(dimension.fallback, 1));
+    }
+  }
   std::erase_if(cases,
                 [&](const Case& c) { return !inconsistency(c).empty() || !kernel.takes(c); });
   if (!cases.empty()) return cases;
@@ -134,9 +153,32 @@ std::vector<Case> plain_cases(const Kernel& kernel) {
   return cases;
 }
 
-bool is_refusal(const Reply& reply) {
-  return reply.status == "unsupported" || reply.status == "exception";
+// Cases that have the features of `c`, and differ from it in the sizes along one axis or in an
+// option.
+std::vector<Case> siblings(const Case& c) {
+  std::vector<Case> cases;
+  const auto add_scaled = [&](Axis axis, double factor) {
+    Case scaled = c;
+    for (const auto& dimension : c.signature->dimensions) {
+      const auto size = int64_t(std::max(1.0, factor * c.real(dimension.name)));
+      if (dimension.axis == axis) scaled = scaled.with(dimension.name, size);
+    }
+    cases.push_back(scaled);
+  };
+  for (const Axis axis : {Axis::batch, Axis::token, Axis::channel}) add_scaled(axis, 0.5);
+  for (const Axis axis : {Axis::head, Axis::token}) add_scaled(axis, 2);
+  add_scaled(Axis::token, 0.125);
+  for (const Option& option : c.signature->options) {
+    if (option.opt_in || option.numeric || option.of_inputs) continue;
+    for (const auto& choice : option.choices) {
+      if (choice != c.text(option.name)) cases.push_back(c.with(option.name, choice));
+    }
+  }
+  return cases;
 }
+
+// Of the forward pass, for whatever reason.
+bool has_raised(const Reply& reply) { return reply.raised && reply.status != "ok"; }
 
 class Probe {
  public:
@@ -147,19 +189,21 @@ class Probe {
     const Reply reply = find_plain_case();
     if (reply.status != "ok") return;
     const std::string lse = json::parse(reply.json).value("lse", "");
-    if (kernel_.has_backward) find_backward();
+    if (const std::string result = json::parse(reply.json).value("unjudged", ""); !result.empty()) {
+      kernel_.notes.push_back(result);
+    }
     find_outputs();
     if (!kernel_.declares_limits) find_limits();
+    if (kernel_.has_backward && kernel_.may_lack_backward) find_backward();
     if (!lse.empty()) {
       kernel_.has_lse = true;
-      kernel_.command.push_back("lse=" + lse);
-      kernel_.flags.insert(kernel_.flags.end(), {"--declare", "lse=" + lse});
+      declare("lse=" + lse);
       found_.push_back(fmt::format("lse=\"{}\"", lse));
     }
     if (clauses_.empty()) return;
     found_.insert(found_.begin(), fmt::format("domain=\"{}\"", join(clauses_, " ")));
     kernel_.notes.push_back(
-        fmt::format("most of what it refused when probed; to declare the rest as its domain:\n"
+        fmt::format("cases beyond the limits that probing found; to declare those:\n"
                     "  @attncheck.declare({})",
                     join(found_, ", ")));
     for (const auto& [kind, example] : said_) kernel_.notes.push_back("  it said: " + example);
@@ -174,6 +218,7 @@ class Probe {
     // Each further one would cost a timeout or a new worker, and the run will report it.
     broken_ +=
         reply.status == "hang" ? kMostBroken : reply.status == "crash" || reply.status == "fault";
+    if (reply.status == "ok" && !c.has_backward() && is_ordinary(c)) taken_.push_back(c);
     return reply;
   }
 
@@ -181,15 +226,45 @@ class Probe {
     return inconsistency(c).empty() && kernel_.takes(c);
   }
 
-  bool refuses(const Case& c) {
-    if (broken_ >= kMostBroken) return false;
-    const Reply reply = call(c);
-    if (!is_refusal(reply)) return false;
-    // An exception may be a bug and no limit, so each kind is shown.
+  void declare(const std::string& declaration) {
+    kernel_.command.push_back(declaration);
+    kernel_.flags.insert(kernel_.flags.end(), {"--declare", declaration});
+  }
+
+  // The verdict shows one refusal of each kind.
+  void note_refusal(const Case& c, const Reply& reply) {
     const std::string line = reply.message.substr(0, reply.message.find('\n')).substr(0, 120);
     said_.emplace(join(split(line, "0123456789"), ""),
                   line + "  (" + c.line().substr(signature_.name.size() + 1) + ")");
-    return true;
+  }
+
+  // What an accident on a case may turn out to be, other than a fault.
+  enum class Excuse {
+    none,
+    head_dim,  // a size that Triton cannot make a tile of
+    feature,   // the lack of a feature that no signature promises, such as GQA or a dtype
+  };
+
+  // A fault counts as taken, so that the run draws such cases, and its case is the run's first.
+  bool refuses(const Case& c, Excuse excuse = Excuse::none) {
+    if (broken_ >= kMostBroken) return false;
+    const Reply reply = call(c);
+    if (!reply.raised || reply.status == "ok") return false;
+    const bool is_limit = !is_fault(kernel_, c, *reply.raised) ||
+                          (excuse == Excuse::head_dim && reply.raised->tile_limit) ||
+                          (excuse == Excuse::feature && always_raises(c));
+    if (is_limit) {
+      note_refusal(c, reply);
+    } else {
+      kernel_.suspects.push_back(c);
+    }
+    return is_limit;
+  }
+
+  // The plain case comes last, to show that the kernel has not just stopped working.
+  bool always_raises(const Case& c) {
+    const auto raises = [&](const Case& x) { return !is_open(x) || has_raised(call(x)); };
+    return std::ranges::all_of(siblings(c), raises) && !has_raised(call(plain_));
   }
 
   void narrow(const std::string& clause) {
@@ -203,7 +278,7 @@ class Probe {
     for (const Case& c : cases) {
       plain_ = c;
       Reply reply = call(c);
-      if (!is_refusal(reply)) return reply;
+      if (!has_raised(reply)) return reply;
       if (first.status != "exception") first = std::move(reply);
     }
     if (cases.empty() || kernel_.declares_limits) return first;
@@ -212,7 +287,10 @@ class Probe {
                  printable(json::parse(first.json).value("traceback", first.message)));
     for (const auto& layout : other_layouts(kernel_)) {
       const std::string declared = std::exchange(kernel_.layout, layout);
-      const bool taken = std::ranges::any_of(cases, [&](const Case& c) { return !refuses(c); });
+      const bool taken = std::ranges::any_of(cases, [&](const Case& c) {
+        // One head in the place of the tokens would be taken by a kernel for short sequences too.
+        return c.integer(signature_.dimensions[1].name) > 1 && !has_raised(call(c));
+      });
       kernel_.layout = declared;
       if (!taken) continue;
       kernel_.notes.push_back(fmt::format(
@@ -222,17 +300,32 @@ class Probe {
     return first;
   }
 
-  // A backward pass that exists and raises is left for the run to count.
+  // It has none only if no case that it took gives gradients. One that raises is left to the run.
   void find_backward() {
-    if (!is_open(plain_.without("grad"))) return;
-    const Reply reply = call(plain_.without("grad"));
-    if (!kernel_.may_lack_backward || reply.json.empty()) return;
-    const json said = json::parse(reply.json);
-    if (!said.value("forward_only", false) && (kernel_.declares_limits || !is_refusal(reply)))
-      return;
+    std::vector<Case> cases = siblings(plain_);
+    cases.insert(cases.begin(), plain_);
+    cases.insert(cases.end(), taken_.begin(), taken_.end());
+    std::string reason;
+    bool refused = false;
+    for (const Case& forward : cases) {
+      const Case c = forward.without("grad");
+      if (!is_open(c)) continue;
+      const Reply reply = call(c);
+      if (!reply.raised) {
+        if (reply.status != "ok") return;
+        kernel_.may_lack_backward = false;
+        return declare("backward=True");
+      }
+      // Some functions cannot even be called on tensors that want a gradient.
+      const bool lacks = reply.raised->absent || (has_raised(reply) && !kernel_.declares_limits);
+      if (!lacks && is_fault(kernel_, c, *reply.raised)) return kernel_.suspects.push_back(c);
+      refused |= !lacks && !has_raised(reply);
+      if (lacks && reason.empty()) reason = reply.raised->message;
+    }
+    if (refused || reason.empty()) return;
     kernel_.has_backward = false;
-    kernel_.flags.insert(kernel_.flags.end(), {"--declare", "backward=False"});
-    kernel_.notes.push_back("gradients: " + said.value("backward_refusal", reply.message));
+    declare("backward=False");
+    kernel_.notes.push_back("gradients: " + reason);
     found_.emplace_back("backward=False");
   }
 
@@ -241,7 +334,7 @@ class Probe {
     for (const Option& option : signature_.options) {
       if (!brings(signature_, option, false) || contains(kernel_.parameters, option.name)) continue;
       const Case c = plain_.with(option.name, option.choices[1]);
-      if (!is_open(c) || !is_refusal(call(c))) continue;
+      if (!is_open(c) || call(c).status != "unsupported") continue;
       const std::string clause = option.name + "=" + option.choices[0];
       kernel_.domain.push_back(parse_where(signature_, clause).at(0));
     }
@@ -250,9 +343,12 @@ class Probe {
   void find_limits() {
     Words dtypes;
     for (const auto& dtype : kDTypes) dtypes.emplace_back(dtype.name);
-    vary_word("dtype", dtypes);
+    vary_word("dtype", dtypes, kernel_.declares_dtypes ? Words{} : dtypes);
     for (const Option& option : signature_.options) {
-      if (!option.of_inputs && !takes_extremes(option)) vary_word(option.name, option.choices);
+      if (option.of_inputs || takes_extremes(option)) continue;
+      // A function may always need a tensor that the operator leaves optional.
+      const bool optional = option.opt_in && brings(signature_, option, true);
+      vary_word(option.name, option.choices, optional ? Words{option.choices[0]} : Words{});
     }
     vary_cache();
     Words independent;
@@ -270,7 +366,7 @@ class Probe {
     return option.opt_in && option.numeric &&
            std::ranges::all_of(Words{all[0], all[1], all.back()}, [&](const std::string& value) {
              const Case c = plain_.with(option.name, value);
-             return value == plain_.text(option.name) || (is_open(c) && !refuses(c));
+             return value == plain_.text(option.name) || (is_open(c) && !has_raised(call(c)));
            });
   }
 
@@ -287,7 +383,7 @@ class Probe {
         taken.push_back(dtype);
       }
     }
-    if (!refuses(with_cache(plain_, plain_.text("dtype")))) {
+    if (!refuses(with_cache(plain_, plain_.text("dtype")), Excuse::feature)) {
       if (!refused) return;
       std::ranges::copy(names_of(kDTypes), std::back_inserter(taken));
     }
@@ -296,12 +392,15 @@ class Probe {
     }
   }
 
-  void vary_word(const std::string& key, const Words& values) {
+  // `features` are the values that the signature does not promise.
+  void vary_word(const std::string& key, const Words& values, const Words& features) {
     Words taken{plain_.text(key)};
     Words refused;
     for (const auto& value : values) {
       const Case c = plain_.with(key, value);
-      if (value != taken[0] && is_open(c)) (refuses(c) ? refused : taken).push_back(value);
+      if (value == taken[0] || !is_open(c)) continue;
+      const Excuse excuse = contains(features, value) ? Excuse::feature : Excuse::none;
+      (refuses(c, excuse) ? refused : taken).push_back(value);
     }
     if (refused.empty()) return;
     const auto not_positive = [](const std::string& x) { return parse_real(x).value_or(1) <= 0; };
@@ -313,11 +412,20 @@ class Probe {
   // Whether a dimension that copies another by default has sizes of its own to try.
   bool vary_apart(const Dimension& dimension) {
     const auto& [name, axis, other] = dimension;
+    const int64_t plain = plain_.integer(name);
+    // Half of the plain size may be refused for itself, as by a kernel with large tiles.
+    const Case half_when_larger = plain_.with(other, plain * 2).with(name, plain);
+    // A kernel that takes one of two unequal sizes has the feature, and must not stumble on the
+    // other.
+    const auto runs = [&](const Case& c) { return is_open(c) && !has_raised(call(c)); };
+    const bool has_feature = axis != Axis::head && (runs(plain_.with(name, plain / 2)) ||
+                                                    runs(plain_.with(name, plain * 2)));
+    const Excuse excuse = has_feature ? Excuse::none : Excuse::feature;
     const auto takes = [&](int64_t size) {
       const Case c = plain_.with(dimension.name, size);
-      return is_open(c) && !refuses(c);
+      return size > 0 && is_open(c) && !refuses(c, excuse);
     };
-    const bool below = takes(plain_.integer(name) / 2);
+    const bool below = takes(plain / 2);
     if (axis == Axis::head) {
       // There are fewer KV heads than query heads, or more value heads than key heads.
       if (below || takes(plain_.integer(name) * 2)) return false;
@@ -329,12 +437,8 @@ class Probe {
       return false;
     }
     const bool above = takes(plain_.integer(name) * 2);
-    // Half of the plain size may be refused for itself, as by a kernel with large tiles.
-    const bool below_when_larger = [&] {
-      const Case c = plain_.with(dimension.fallback, plain_.integer(dimension.name) * 2)
-                         .with(dimension.name, plain_.integer(dimension.name));
-      return below || (is_open(c) && !refuses(c));
-    }();
+    const bool below_when_larger =
+        below || (is_open(half_when_larger) && !refuses(half_when_larger, excuse));
     if (!above || !below_when_larger) {
       narrow(name + (above ? ">=" : below_when_larger ? "<=" : "=") + other);
     }
@@ -344,12 +448,13 @@ class Probe {
   void vary_size(const Dimension& dimension, const Words& independent) {
     Case pinned = plain_;
     for (const auto& name : independent) pinned = pinned.with(name, plain_.integer(name));
+    const Excuse excuse = dimension.axis == Axis::channel ? Excuse::head_dim : Excuse::none;
     Sizes taken;
     Sizes refused;
     for (const int64_t size : sizes_to_try(dimension.axis, kernel_.compiles)) {
       Case c = pinned.with(dimension.name, size);
       if (!is_open(c)) c = plain_.with(dimension.name, size);
-      if (is_open(c)) (refuses(c) ? refused : taken).push_back(size);
+      if (is_open(c)) (refuses(c, excuse) ? refused : taken).push_back(size);
     }
     if (taken.empty()) return;
     for (const auto& clause : size_clauses(dimension.name, taken, refused)) narrow(clause);
@@ -363,6 +468,7 @@ class Probe {
   WorkerPool& pool_;
   double timeout_;
   Case plain_;
+  std::vector<Case> taken_;  // ordinary ones, without gradients
   int broken_ = 0;
   Words clauses_;
   Words found_;  // keywords of the declaration to paste

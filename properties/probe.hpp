@@ -8,7 +8,8 @@ namespace attncheck {
 
 // Finds whether it has a backward pass and returns an LSE and, unless it declares limits, which
 // cases it refuses. The kernel gains what was found, and a note with the declaration to paste.
-// Nothing is judged here: a call that faults or gives wrong values counts as taken.
+// Nothing is judged here: a call that crashes, has an accident or gives wrong values counts as
+// taken.
 void probe(Kernel& kernel, WorkerPool& pool, double timeout);
 
 }  // namespace attncheck

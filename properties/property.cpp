@@ -6,11 +6,11 @@
 namespace attncheck {
 
 extern const Property kAccuracy, kDeterminism, kMemory, kMixedDtype, kLimits, kLayout, kInvariance,
-    kRange, kDropout, kSanitizer;
+    kRange, kDropout, kHistory, kSanitizer;
 
 std::span<const Property> properties() {
-  static const std::array all{kAccuracy, kDeterminism, kMemory, kMixedDtype, kLimits,
-                              kLayout,   kInvariance,  kRange,  kDropout,    kSanitizer};
+  static const std::array all{kAccuracy,   kDeterminism, kMemory,  kMixedDtype, kLimits,   kLayout,
+                              kInvariance, kRange,       kDropout, kHistory,    kSanitizer};
   return all;
 }
 

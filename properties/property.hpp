@@ -15,6 +15,8 @@ struct Property {
   int weight;  // its share of a default run; 0: only when asked for
   Case (*draw)(Draw& draw);
   void (*check)(Trial& trial);
+  // Whether a case has what the property is about. No other is drawn.
+  bool (*applies)(const Kernel&, const Case&) = [](const Kernel&, const Case&) { return true; };
 };
 
 std::span<const Property> properties();

@@ -59,7 +59,7 @@ struct TensorError {
   double rms_want = 0;
   double rms_bound = 0;
   double atol = 0;        // the least that passes beside an rtol of 2u, the dtype's epsilon
-  double bound_atol = 0;  // likewise, for any result that is within its bound
+  double bound_atol = 0;  // one that covers every element's bound, less the last rounding
 };
 
 // In place of a property, where the inputs came from a file and not from the case line.
@@ -79,6 +79,9 @@ struct Result {
   std::vector<Finding> findings;  // the gravest first
   std::vector<TensorError> tensors;
   std::vector<std::string> varied;  // tensors whose bits differed between reruns
+  // Where a property's later call failed: `c` is that call, and these came just before it.
+  std::vector<Case> after;
+  bool shortened = false;  // from the case that was drawn, which the kernel would be too slow for
 };
 
 // A failure after it was confirmed, shrunk and explained.

@@ -67,6 +67,8 @@ json to_json(const Result& result, bool with_heat) {
   if (!result.backward_refusal.empty()) line["backward_refusal"] = result.backward_refusal;
   if (result.backward_raised) line["backward_raised"] = true;
   if (!result.varied.empty()) line["varied"] = result.varied;
+  for (const Case& earlier : result.after) line["after"].push_back(earlier.line());
+  if (result.shortened) line["shortened"] = true;
   for (const auto& finding : result.findings)
     line["findings"].push_back(to_json(finding, with_heat));
   for (const auto& tensor : result.tensors) line["tensors"][tensor.name] = to_json(tensor);

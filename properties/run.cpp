@@ -30,6 +30,11 @@ std::shared_ptr<WorkerPool> Run::resize(int size) {
 void Run::deliver(Result result, std::shared_ptr<History> history, double elapsed) {
   const double progress = std::max(double(result.index + plan.shards) / double(deal.end()),
                                    plan.seconds > 0 ? elapsed / plan.seconds : 0);
+  // What a drawn case varies may lie in a backward pass that the kernel refused.
+  if (result.outcome == Outcome::pass && !result.backward_refusal.empty() &&
+      result.index >= deal.first_drawn()) {
+    result.weak |= !find_property(result.property).applies(kernel, result.c.with("grad", "none"));
+  }
   observer.amend(result);
   summary_.add(result);
   observer.on_result(result, std::min(progress, 1.0));
@@ -77,6 +82,7 @@ void Run::note_omissions() {
 
 void Run::report_failures() {
   Setting setting{kernel, plan.conditions, deal.where, plan.shrink_seconds};
+  setting.conditions.where = deal.where;
   setting.conditions.cache = nullptr;  // shrinking would fill it with cases that never return
   auto& failures = summary_.failures;
   for (const Group& group : groups_) {

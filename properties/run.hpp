@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "properties/deal.hpp"
+#include "properties/pace.hpp"
 
 namespace attncheck {
 
@@ -27,6 +28,7 @@ class Run {
   const Plan& plan;
   const Observer& observer;
   const Deal deal;
+  const std::shared_ptr<Pace> pace = std::make_shared<Pace>();
   std::shared_ptr<WorkerPool> pool;  // for its next cases; those under way keep the one they have
   int workers = 0;                   // the size of that
   std::exception_ptr error;          // what kept it from ending

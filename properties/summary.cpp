@@ -73,6 +73,8 @@ void Summary::add(const Result& result) {
   if (!result.backward_refusal.empty()) count_reason(backward_refusals, result.backward_refusal);
   backward_raised |= result.backward_raised;
   varied.insert(result.varied.begin(), result.varied.end());
+  coverage.add(result);
+  shortened += result.shortened;
   if (result.outcome != Outcome::pass) return;
   note_features(result.backward_refusal.empty() ? result.c : result.c.with("grad", "none"), seen);
   for (const TensorError& tensor : result.tensors) {
@@ -109,6 +111,8 @@ void Summary::hold_to_asked(const Signature& signature) {
     if (!shares.contains(parse_dtype(name))) omissions.push_back("no case in " + name + " passed");
   }
   if (auto cause = gradient_gap(signature); !cause.empty()) omissions.push_back(std::move(cause));
+  // After a failure a run may have stopped early, and its verdict is known.
+  if (cases.failed == 0) std::ranges::copy(coverage.gaps(), std::back_inserter(omissions));
 }
 
 std::string Summary::gradient_gap(const Signature& signature) const {
@@ -125,16 +129,21 @@ std::string Summary::gradient_gap(const Signature& signature) const {
 std::string Summary::gap() const {
   if (!omissions.empty()) return join(omissions, "\n");
   if (cases.passed == 0) {
-    return cases.weak > 0 ? "every case that ran was weak: a guess would have passed it too"
-                          : "no case was compared with the reference";
+    return cases.weak > 0
+               ? "every case that ran was weak: a guess would have passed it too. Try "
+                 "milder inputs, or a tighter profile"
+               : "no case was compared with the reference. Ask for cases that the kernel "
+                 "takes, with --where or a declaration";
   }
   for (const auto& name : required) {
     if (!properties.contains(name) || properties.at(name).passed == 0) {
-      return "no case of " + name + " passed";
+      return "no case of " + name + " passed. If it does not apply to the kernel, leave it out";
     }
   }
   for (const auto& [name, strong] : evidence) {
-    if (!strong) return "every check of " + name + " was weak: a guess would have passed it too";
+    if (strong) continue;
+    return "every check of " + name +
+           " was weak: a guess would have passed it too. Run more --cases, or a tighter profile";
   }
   return "";
 }

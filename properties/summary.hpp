@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "properties/result.hpp"
+#include "properties/coverage.hpp"
 
 namespace attncheck {
 
@@ -57,6 +57,8 @@ struct Summary {
   double systematic_share = 0;
   std::map<std::string, bool> evidence;  // for each tensor that was judged: once without being weak
   std::set<std::string> varied;
+  Coverage coverage;
+  int64_t shortened = 0;     // cases
   double least_checked = 1;  // share of an output's elements, in a sampled case
   std::map<std::string, std::set<std::string>>
       seen;                               // up to two values of each feature that passed
@@ -73,7 +75,7 @@ struct Summary {
   void add(const Result& result);
   // A case that was timed has passed.
   void add(const Measurement& measurement);
-  // Turns what was asked for, and not compared, into a gap.
+  // Turns what was asked for and not compared into a gap, and so a run that compared too little.
   void hold_to_asked(const Signature& signature);
   // Why the lack of any compared gradient is a gap; empty when it is none.
   [[nodiscard]] std::string gradient_gap(const Signature& signature) const;

@@ -13,7 +13,10 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/cache.hpp"
+#include "properties/ordinary.hpp"
+#include "properties/pace.hpp"
 #include "properties/randomness.hpp"
+#include "properties/refusal.hpp"
 
 namespace attncheck {
 namespace {
@@ -21,13 +24,6 @@ namespace {
 // Far slower than any working kernel, in the units of Operator::work for each second.
 constexpr double kSlowestHost = 1e6;
 constexpr double kSlowestGpu = 2e9;
-
-// What AMP, views and empty batches bring is nothing that a declaration of limits speaks of.
-bool is_plain(const Case& c) {
-  return holds(parse_where(*c.signature, "mixed=0 contiguous=1"), c) &&
-         std::ranges::none_of(c.signature->dimensions,
-                              [&](const Dimension& d) { return c.integer(d.name) == 0; });
-}
 
 // Keeps the worse of each figure.
 void merge(std::vector<TensorError>& kept, const TensorError& error) {
@@ -46,10 +42,12 @@ void merge(std::vector<TensorError>& kept, const TensorError& error) {
 Trial::Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Conditions& conditions,
              const Arrays* given)
     : kernel(kernel),
-      c(kernel.has_backward ? c : c.with("grad", "none")),
+      pool(pool),
+      c(c.signature == &kernel.op->signature ? as_taken(kernel, c) : c),
       conditions(conditions),
-      result{.kernel = kernel.name, .device = kernel.device, .c = this->c},
-      pool_(pool),
+      result{.kernel = kernel.name,
+             .device = kernel.device,
+             .c = kernel.has_backward ? c : c.with("grad", "none")},
       given_(given),
       cache_(conditions.cache && given == nullptr ? conditions.cache : std::make_shared<Cache>()) {
   // One operator's reference can often read another's case, and would pass the wrong kernel.
@@ -136,33 +134,76 @@ void Trial::object(Finding finding) {
   findings.insert(std::ranges::upper_bound(findings, rank(finding), {}, rank), std::move(finding));
 }
 
-Reply Trial::send(Worker& worker, const Call& call, const Arena& arena, double patience) {
-  const double work = kernel.op->work(call.c.without("sample"));
+double Trial::time_limit(const Case& called) const {
   const double slowest = kernel.device == "host" ? kSlowestHost : kSlowestGpu;
-  const double seconds = patience * (conditions.timeout + work / slowest);
-  Reply reply = worker.call(arena.line(), arena.request(), arena.file(), seconds);
+  return conditions.timeout + kernel.op->work(called.without("sample")) / slowest;
+}
+
+Reply Trial::send(Worker& worker, const Call& call, const Arena& arena, double patience) {
+  Reply reply =
+      worker.call(arena.line(), arena.request(), arena.file(), patience * time_limit(call.c));
   if (!reply.output.empty()) spdlog::debug("{} printed:\n{}", kernel.name, printable(reply.output));
   if (reply.status == "environment") {
-    throw EnvironmentError(fmt::format("{} lacks something on this machine, at '{}':\n{}",
+    throw EnvironmentError(fmt::format("{} could not be checked on this machine, at '{}':\n{}",
                                        kernel.name, call.c.line(), reply.message));
+  }
+  if (reply.status == "internal") {
+    throw EnvironmentError(fmt::format("a fault of attncheck, not of {}, at '{}':\n{}", kernel.name,
+                                       call.c.line(), reply.message));
+  }
+  if (conditions.pace && reply.status == "ok" && !reply.raised) {
+    conditions.pace->record(call.c, reply.seconds);
   }
   return reply;
 }
 
-void Trial::require_ok(const Reply& reply) {
-  if (reply.status == "ok") return;
-  if (reply.status == "out_of_memory") end(Outcome::out_of_memory, reply.message);
-  const bool promised = kernel.declares_limits && holds(kernel.domain, c) && is_plain(c);
-  if (reply.status == "unsupported" || (reply.status == "exception" && !promised)) {
-    end(Outcome::unsupported, reply.message);
-  }
+void Trial::end_with_fault(const Reply& reply, const std::string& cause) {
   const Symptom symptom = reply.status == "hang"                               ? Symptom::hang
                           : reply.status == "crash" || reply.status == "fault" ? Symptom::crash
                                                                                : Symptom::error;
-  const std::string traceback =
-      reply.json.empty() ? "" : nlohmann::json::parse(reply.json).value("traceback", "");
-  object({.symptom = symptom, .message = traceback.empty() ? reply.message : traceback});
+  Finding finding{.symptom = symptom, .message = reply.message, .where = cause};
+  if (reply.status == "ok" && reply.raised) {
+    const Raised& raised = *reply.raised;
+    finding.message =
+        "in the backward pass:\n" + (raised.traceback.empty() ? raised.message : raised.traceback);
+  } else if (!reply.json.empty()) {
+    finding.message = nlohmann::json::parse(reply.json).value("traceback", reply.message);
+  }
+  object(std::move(finding));
   throw Ended{};
+}
+
+void Trial::require_ok(const Reply& reply, const Case& called) {
+  if (reply.raised && is_fault(kernel, called, *reply.raised)) end_with_fault(reply);
+  if (reply.status == "ok") return;
+  if (reply.raised) end(Outcome::unsupported, reply.message);
+  if (reply.status == "out_of_memory") end(Outcome::out_of_memory, reply.message);
+  end_with_fault(reply);
+}
+
+// One call that must run. A refusal or a hang is believed only after further calls.
+Reply Trial::ask(Worker& worker, const Call& call, const Arena& arena) {
+  Reply reply = send(worker, call, arena);
+  if (reply.status == "hang") {
+    WorkerPool fresh(kernel.command, 1);
+    const Conditions timed{.timeout = conditions.timeout, .pace = std::make_shared<Pace>()};
+    if (largest_in_time(kernel, fresh, call.c, timed, time_limit(call.c)) != call.c) {
+      end(Outcome::unsupported,
+          "too slow, as its smaller cases show; a longer --timeout gives it time: " +
+              reply.message);
+    }
+  }
+  if (reply.raised && !is_fault(kernel, call.c, *reply.raised)) {
+    const std::string cause = hidden_cause(*this, worker, call, *reply.raised);
+    if (!cause.empty()) end_with_fault(reply, cause);
+  }
+  require_ok(reply, call.c);
+  auto& smallest = worker.smallest_taken;
+  if (kernel.is_function && (!smallest || kernel.op->work(call.c) < kernel.op->work(*smallest)) &&
+      given_ == nullptr && call.inputs == &inputs() && is_ordinary(call.c)) {
+    smallest = call.c.with("grad", "none");
+  }
+  return reply;
 }
 
 // A kernel that makes its own outputs picks their dtypes too, but must not buy a wider bound.
@@ -173,9 +214,10 @@ void Trial::adopt_dtypes(const Reply& reply, Outputs& outputs) {
             .tensor = "workspace",
             .message = said.at("stray_write")});
   }
-  if (said.contains("backward_refusal")) {
-    result.backward_refusal = said.at("backward_refusal");
-    result.backward_raised = said.value("backward_raised", false);
+  if (reply.raised) {
+    result.backward_refusal = reply.raised->message;
+    result.backward_raised =
+        !reply.raised->stated && !(reply.raised->absent && kernel.may_lack_backward);
     std::erase_if(outputs.values, [&](const auto& x) { return c.operand(x.first).is_backward(); });
   }
   for (const auto& [name, text] : said.value("dtypes", std::map<std::string, std::string>())) {
@@ -192,15 +234,22 @@ void Trial::adopt_dtypes(const Reply& reply, Outputs& outputs) {
 }
 
 std::vector<Outputs> Trial::run(const std::vector<Call>& calls) {
+  return run(calls, [&] { return pool.lease(); });
+}
+
+std::vector<Outputs> Trial::run_in(Worker& worker, const std::vector<Call>& calls) {
+  return run(calls, [&] { return std::shared_ptr<Worker>(&worker, [](Worker*) {}); });
+}
+
+std::vector<Outputs> Trial::run(const std::vector<Call>& calls,
+                                const std::function<std::shared_ptr<Worker>()>& lease) {
   std::deque<Arena> arenas;
   for (const Call& call : calls) arenas.emplace_back(call, kernel, conditions.threads);
   std::vector<Reply> replies;
   {
-    const auto worker = pool_.lease();
+    const auto worker = lease();
     history = worker->history();
-    for (size_t i = 0; i < calls.size(); ++i) {
-      require_ok(replies.emplace_back(send(*worker, calls[i], arenas[i])));
-    }
+    for (size_t i = 0; i < calls.size(); ++i) replies.push_back(ask(*worker, calls[i], arenas[i]));
   }
   std::vector<Outputs> all;
   for (size_t i = 0; i < calls.size(); ++i) {

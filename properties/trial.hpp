@@ -9,12 +9,15 @@
 namespace attncheck {
 
 class Cache;
+class Pace;
 
 struct Conditions {
   uint64_t schedule = 0;  // added to the case's seed to seed the host executor
   double timeout = 20;    // seconds for a small case; a large one gets more
   int threads = 1;
   std::shared_ptr<Cache> cache;  // null: nothing is shared with other trials
+  std::shared_ptr<Pace> pace;    // null: the time of the calls is not kept
+  Where where;                   // what a case must meet that is derived from the trial's own
 };
 
 class Trial {
@@ -27,7 +30,8 @@ class Trial {
         const Arrays* given = nullptr);
 
   const Kernel& kernel;
-  const Case c;
+  WorkerPool& pool;
+  const Case c;  // as the kernel takes it
   const Conditions conditions;
   Result result;
   std::shared_ptr<History> history;  // of the worker, before its latest calls for this trial
@@ -41,14 +45,17 @@ class Trial {
   // Runs the calls one after the other in one worker. Each is also checked for stray writes.
   std::vector<Outputs> run(const std::vector<Call>& calls);
   Outputs run(const Call& call) { return std::move(run(std::vector{call})[0]); }
+  // The same, in a worker that the caller has leased.
+  std::vector<Outputs> run_in(Worker& worker, const std::vector<Call>& calls);
   // For calls with other cases and inputs.
   RunKernel runner();
   // What the kernel chooses by itself for that case, such as its dropout mask.
   Array observe(const Case& other);
   // Sends one call to a worker of the caller's own.
   Reply send(Worker& worker, const Call& call, const Arena& arena, double patience = 1);
-  // Ends the trial unless the kernel ran.
-  void require_ok(const Reply& reply);
+  // Ends the trial unless the kernel ran, for the trial's case or another.
+  void require_ok(const Reply& reply) { require_ok(reply, c); }
+  void require_ok(const Reply& reply, const Case& called);
   // Takes from a reply the dtypes of the outputs, a refused backward pass and a stray write.
   void adopt_dtypes(const Reply& reply, Outputs& outputs);
 
@@ -59,8 +66,13 @@ class Trial {
 
  private:
   [[noreturn]] void end(Outcome outcome, std::string reason);
+  [[noreturn]] void end_with_fault(const Reply& reply, const std::string& cause = "");
+  [[nodiscard]] double time_limit(const Case& called) const;
+  Reply ask(Worker& worker, const Call& call, const Arena& arena);
+  // `lease` gives the worker once the calls are laid out.
+  std::vector<Outputs> run(const std::vector<Call>& calls,
+                           const std::function<std::shared_ptr<Worker>()>& lease);
 
-  WorkerPool& pool_;
   const Arrays* given_;
   std::shared_ptr<Cache> cache_;
   std::shared_ptr<const Arrays> drawn_;

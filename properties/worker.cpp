@@ -2,8 +2,12 @@
 #include "properties/worker.hpp"
 
 #include <fmt/core.h>
+#include <spdlog/stopwatch.h>
+#include <sys/wait.h>
 
 #include <algorithm>
+#include <csignal>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "fixtures/errors.hpp"
@@ -23,9 +27,35 @@ std::string with_last_words(const std::string& message, std::string output) {
   return output.empty() ? message : message + "; it printed:\n" + output;
 }
 
+std::optional<Raised> read_raised(const json& reply) {
+  const json& said =
+      reply.contains("backward") && reply["backward"].is_object() ? reply["backward"] : reply;
+  const std::string status = said.value("status", "");
+  if (status != "unsupported" && status != "exception") return std::nullopt;
+  return Raised{.message = said.value("message", ""),
+                .traceback = said.value("traceback", ""),
+                .stated = status == "unsupported",
+                .check = said.value("check", false),
+                .of_values = said.value("of_values", false),
+                .tile_limit = said.value("tile_limit", false),
+                .absent = said.value("absent", false)};
+}
+
+// How many processes Linux has killed for want of memory.
+int64_t out_of_memory_kills() {
+  std::ifstream counters("/proc/vmstat");
+  std::string name;
+  int64_t count = 0;
+  while (counters >> name >> count) {
+    if (name == "oom_kill") return count;
+  }
+  return 0;
+}
+
 // A worker that is still working, as on compiling a kernel, says "busy" and starts the time anew.
 Reply await_reply(Process& process, double seconds) {
   while (true) {
+    const spdlog::stopwatch watch;
     const Message message = process.channel().receive(seconds);
     if (message.status == Message::Status::timed_out) {
       process.stop(0);
@@ -41,7 +71,9 @@ Reply await_reply(Process& process, double seconds) {
     return {.status = reply.value("status", ""),
             .message = reply.value("message", ""),
             .json = message.text,
-            .output = process.output()};
+            .output = process.output(),
+            .seconds = watch.elapsed().count(),
+            .raised = read_raised(reply)};
   }
 }
 
@@ -52,7 +84,8 @@ History::~History() {
   while (earlier && earlier.use_count() == 1) earlier = std::move(earlier->earlier);
 }
 
-Worker::Worker(const std::vector<std::string>& command) : process_(command) {
+Worker::Worker(const std::vector<std::string>& command)
+    : process_(command), kills_at_start_(out_of_memory_kills()) {
   const Reply reply = await_reply(process_, kStartSeconds);
   if (reply.status == "usage") throw UsageError(reply.message);
   if (reply.status == "environment") throw EnvironmentError(reply.message);
@@ -69,6 +102,10 @@ Reply Worker::call(const std::string& line, const std::string& request, const Fd
   process_.channel().send(request, memory.get());
   Reply reply = await_reply(process_, seconds);
   usable_ = reply.status != "crash" && reply.status != "hang" && reply.status != "fault";
+  if (reply.status == "crash" && WTERMSIG(process_.stop(0)) == SIGKILL &&
+      out_of_memory_kills() > kills_at_start_) {
+    return {.status = "out_of_memory", .message = "Linux killed the worker for want of memory"};
+  }
   return reply;
 }
 

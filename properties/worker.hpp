@@ -4,20 +4,35 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "fixtures/case.hpp"
 #include "properties/process.hpp"
 
 namespace attncheck {
+
+// A refusal or an exception, as the worker describes it. properties/refusal.hpp judges it.
+struct Raised {
+  std::string message;
+  std::string traceback;
+  bool stated = false;      // by `supports`, `Unsupported` or a declared pattern
+  bool check = false;       // by an `assert` or `raise` of the kernel, or of the operator it wraps
+  bool of_values = false;   // that check speaks of NaNs or infinities
+  bool tile_limit = false;  // Triton cannot make a tile of that size
+  bool absent = false;      // it may mean that there is no backward pass
+};
 
 struct Reply {
   // As the worker says it: ok, unsupported, out_of_memory, exception, error or fault. Or crash, or
   // hang, when it says nothing.
   std::string status;
   std::string message;
-  std::string json;    // the whole reply
-  std::string output;  // what the kernel printed
+  std::string json;              // the whole reply
+  std::string output;            // what the kernel printed
+  double seconds = 0;            // until it came, after any compiling
+  std::optional<Raised> raised;  // beside the status ok, it comes from the backward pass
 };
 
 // The case lines that a worker has run, the newest first.
@@ -40,9 +55,12 @@ class Worker {
   [[nodiscard]] const std::shared_ptr<History>& history() const { return history_; }
   Process& process() { return process_; }
 
+  std::optional<Case> smallest_taken;  // of the ordinary calls that it ran, without their gradients
+
  private:
   Process process_;
   std::string hello_;
+  int64_t kills_at_start_;
   bool usable_ = true;
   std::shared_ptr<History> history_;
 };

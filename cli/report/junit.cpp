@@ -110,8 +110,10 @@ std::string to_junit(const Report& report) {
     text += suite(entry.kernel.name + " on " + entry.kernel.place(), entry.summary.seconds,
                   tests[i], tolerances);
   }
+  const bool broke = std::ranges::count(report.remarks, "error", &Remark::kind) > 0;
   if (report.kernels.empty())
-    text += suite("attncheck", 0, {{"verdict", "skipped", report.headline()}}, "");
+    text +=
+        suite("attncheck", 0, {{"verdict", broke ? "error" : "skipped", report.headline()}}, "");
   return text + "</testsuites>\n";
 }
 

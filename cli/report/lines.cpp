@@ -91,7 +91,10 @@ Result read_result(const Kernel& kernel, const json& line) {
                 .reason = line.value("reason", ""),
                 .backward_refusal = line.value("backward_refusal", ""),
                 .backward_raised = line.value("backward_raised", false),
-                .varied = line.value("varied", Strings())};
+                .varied = line.value("varied", Strings()),
+                .shortened = line.value("shortened", false)};
+  for (const json& earlier : line.value("after", json::array()))
+    result.after.push_back(read_case(kernel.op->signature, earlier));
   for (const json& finding : line.value("findings", json::array())) {
     result.findings.push_back({.symptom = parse_symptom(finding.at("symptom")),
                                .tensor = finding.at("tensor"),

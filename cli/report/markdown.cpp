@@ -58,6 +58,8 @@ std::string findings(const KernelReport& entry) {
   for (const auto& list : {summary.alarms, summary.remarks}) {
     for (const auto& [kind, text] : list) said += field(kind, text);
   }
+  said += field("covered", join(summary.coverage.describe(), "\n"));
+  said += field("not checked", join(entry.kernel.notes, "\n"));
   std::string text = said.empty() ? "" : block(entry.kernel.name + "\n" + said);
   for (const Failure& failure : summary.failures)
     text += block(format_failure(entry.kernel, failure));

@@ -19,10 +19,14 @@ constexpr size_t kMostUnshrunk = 3;
 constexpr size_t kMostShardsNamed = 10;
 
 Failure unshrunk(const Kernel& kernel, const Result& result) {
-  return {.result = result,
-          .original = result.c,
-          .hints = {"the run did not shrink this case; --shrink does"},
-          .reproduce = reproducer(kernel, {}, result.c, result.property)};
+  return {
+      .result = result,
+      .original = result.c,
+      .after = result.after,
+      .hints = {result.after.empty() ? "the run did not shrink this case; --shrink does"
+                                     : "the run did not shrink this case"},
+      .reproduce = reproducer(kernel, {}, result.c,
+                              result.after.empty() ? result.property : "accuracy", result.after)};
 }
 
 struct Sighting {

@@ -29,8 +29,7 @@ TEST(CWorker, BlamesTheKernelForWhatItThrows) {
 TEST(CWorker, BlamesNoKernelForAnExceptionOfItsOwn) {
   Worker worker({executable(), "worker", TROUBLED_KERNEL, "--device", "host"});
   const Reply reply = worker.call("", R"({"a request": "without its keys"})", Fd(), 60);
-  EXPECT_EQ(reply.status, "environment");
-  EXPECT_THAT(reply.message, HasSubstr("attncheck itself failed"));
+  EXPECT_EQ(reply.status, "internal");
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -57,6 +58,16 @@ const char* caches(const attncheck_call* call) {
   return nullptr;
 }
 
+// It remembers the first element of V by its address, and gives NaN once that has changed.
+const char* trusts_addresses(const attncheck_call* call) {
+  static std::map<const void*, float> kept;
+  emulate(*call, {});
+  const auto* v = static_cast<const float*>(attncheck_find_tensor(call, "v")->data);
+  if (kept.try_emplace(v, *v).first->second != *v)
+    *static_cast<float*>(attncheck_find_tensor(call, "o")->data) = NAN;
+  return nullptr;
+}
+
 // Right, but its device has room for one call at a time, which holds a lock on the file $ROOM.
 const char* needs_room(const attncheck_call* call) {
   const char* path = std::getenv("ROOM");
@@ -99,6 +110,7 @@ const attncheck_kernel* const* attncheck_kernels() {
       describe("remembers", "fp32", nullptr, remembers),
       describe("flaky", "fp32", nullptr, flaky),
       describe("caches", "fp32", nullptr, caches),
+      describe("trusts_addresses", "fp32", "dtype=fp32", trusts_addresses),
       describe("needs_room", "fp32", nullptr, needs_room),
       describe("slow", "fp32", nullptr, slow),
       refusing(),

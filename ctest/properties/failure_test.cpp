@@ -85,6 +85,14 @@ TEST(Failure, AResultKeptByShapeShowsInOneCase) {
   EXPECT_EQ(field(ran, "after"), "") << ran;
 }
 
+TEST(Failure, WhatIsKeptByAddressIsReproducedInTheSameStorage) {
+  const Ran ran = attncheck({"verify", broken("trusts_addresses"), "--property", "history",
+                             "--cases", "1", "--shrink-time", "0"});
+  expect_reproduced(ran, "NaN");
+  EXPECT_THAT(field(ran, "after"), HasSubstr("storage=same"));
+  EXPECT_THAT(field(ran, "smallest case"), HasSubstr("v.seed="));
+}
+
 TEST(Failure, AFlakyOneStaysAFailure) {
   const Ran ran = verify("flaky", {"--threads", "1"});
   EXPECT_EQ(ran.status, 1) << ran;

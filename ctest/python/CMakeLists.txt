@@ -14,6 +14,8 @@ function(attncheck_pytest name path)
 endfunction()
 
 attncheck_pytest(Functions ctest/python/test_functions.py)
+attncheck_pytest(Verdicts ctest/python/test_verdicts.py)
+attncheck_pytest(AutogradVerdicts ctest/python/test_autograd_verdicts.py)
 attncheck_pytest(Options ctest/python/test_options.py)
 attncheck_pytest(Conventions ctest/python/test_conventions.py)
 attncheck_pytest(Shipping ctest/python/test_shipping.py)

@@ -83,7 +83,7 @@ def test_probing_prints_a_domain_that_can_be_pasted():
     assert declared.counts["unsupported"] == 0
 
 
-def test_an_exception_is_a_refusal_only_outside_declared_limits():
+def test_a_raise_of_its_own_is_a_refusal_only_outside_declared_limits():
     case = "softmax_attention tq=41 d=32 dtype=fp32"
     assert attncheck.repro(kernels.raises_when_long, case).counts == {"unsupported": 1}
     (failure,) = attncheck.repro(kernels.raises_when_long, case, domain="tq<=64").failures

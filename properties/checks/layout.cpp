@@ -1,4 +1,7 @@
 // layout: results do not depend on where the elements lie, nor on where they lay in the last call.
+#include <algorithm>
+
+#include "properties/ordinary.hpp"
 #include "properties/property.hpp"
 #include "properties/repeats.hpp"
 
@@ -60,13 +63,20 @@ Case draw_case(Draw& draw) {
 // The same values twice, first dense: a plan that is cached by shape goes stale in between.
 void check_both_ways(Trial& trial) {
   Call dense = trial.call();
-  std::erase_if(dense.c.keys, [](const auto& key) {
-    return key.first.ends_with("layout") || key.first.ends_with(".offset") ||
-           key.first.find(".stride_") != std::string::npos;
-  });
+  dense.c = with_dense_tensors(dense.c);
   auto runs = trial.run({dense, trial.call()});
   trial.judge(runs[1]);
   trial.judge(without_repeats(std::move(runs[0]), runs[1]));
+}
+
+// A case may name the layout that the kernel has anyway.
+bool moves_something(const Kernel& kernel, const Case& c) {
+  const Case dense = with_dense_tensors(c);
+  return std::ranges::any_of(c.operands(), [&](const Operand* x) {
+    const Placement here = place(c, *x, kernel.layout);
+    const Placement there = place(dense, *x, kernel.layout);
+    return here.strides != there.strides || here.offset != there.offset;
+  });
 }
 
 }  // namespace
@@ -77,6 +87,7 @@ extern const Property kLayout{
         "permuted, padded, offset and broadcast tensors, right after dense ones of that shape",
     .weight = 2,
     .draw = draw_case,
-    .check = check_both_ways};
+    .check = check_both_ways,
+    .applies = moves_something};
 
 }  // namespace attncheck

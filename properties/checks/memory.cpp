@@ -33,6 +33,7 @@ extern const Property kMemory{
     .summary = "inputs, guard bands and gaps stay as they were, and their poison reaches no result",
     .weight = 2,
     .draw = draw_case,
-    .check = check_poisons};
+    .check = check_poisons,
+    .applies = [](const Kernel& kernel, const Case&) { return kernel.sees_memory; }};
 
 }  // namespace attncheck

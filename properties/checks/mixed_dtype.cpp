@@ -33,6 +33,13 @@ Case draw_case(Draw& draw) {
   return c;
 }
 
+bool is_mixed(const Kernel& /*kernel*/, const Case& c) {
+  return Clause{.key = "mixed", .relation = "=", .values = {"1"}}.holds(c) ||
+         std::ranges::any_of(c.operands(), [&](const Operand* x) {
+           return x->role == Role::upstream && c.text(x->name + ".gain") != "1";
+         });
+}
+
 }  // namespace
 
 extern const Property kMixedDtype{
@@ -40,6 +47,7 @@ extern const Property kMixedDtype{
     .summary = "fp32 beside 16-bit operands, fp16 beside bf16, and loss-scaled gradients",
     .weight = 2,
     .draw = draw_case,
-    .check = check_accuracy};
+    .check = check_accuracy,
+    .applies = is_mixed};
 
 }  // namespace attncheck

@@ -1,4 +1,5 @@
 // range: huge, tiny and very negative scores, values near overflow, and subnormals.
+#include "fixtures/errors.hpp"
 #include "properties/property.hpp"
 
 namespace attncheck {
@@ -20,6 +21,11 @@ Case draw_case(Draw& draw) {
   return c;
 }
 
+bool is_extreme(const Kernel& /*kernel*/, const Case& c) {
+  return c.text("gain") != "1" ||
+         find_named(patterns(), "input pattern", c.text("inputs")).kind == PatternKind::extreme;
+}
+
 }  // namespace
 
 extern const Property kRange{
@@ -27,6 +33,7 @@ extern const Property kRange{
     .summary = "huge, tiny and very negative scores, values near overflow, and subnormals",
     .weight = 3,
     .draw = draw_case,
-    .check = check_accuracy};
+    .check = check_accuracy,
+    .applies = is_extreme};
 
 }  // namespace attncheck

@@ -28,15 +28,15 @@ namespace {
 using nlohmann::json;
 
 constexpr size_t kWorkspaceGuard = 1 << 16;
+// Room in the kept storage for a call that has a mask more, or a wider dtype, than the one before.
+constexpr size_t kSpareBytes = 16 << 20;
 constexpr size_t kLargestWorkspace = size_t{1} << 48;  // more can only be a size that went negative
 
 json answer(const char* status, const std::string& message) {
   return {{"status", status}, {"message", message}};
 }
 
-json own_fault(const std::exception& error) {
-  return answer("environment", fmt::format("attncheck itself failed: {}", error.what()));
-}
+json own_fault(const std::exception& error) { return answer("internal", error.what()); }
 
 std::string text_of(const char* text) { return text ? text : ""; }
 
@@ -77,12 +77,19 @@ json declaration(const Loaded& loaded) {
           {"max_workers", on_host ? 1024 : 3}};
 }
 
+// The memory of calls with storage=same.
+struct SameStorage {
+  std::shared_ptr<std::byte> memory;
+  size_t bytes = 0;
+};
+
 // One request as an attncheck_call, with the memory that it points to.
 class Invocation {
  public:
-  Invocation(const json& request, std::byte* shared, Device& device)
+  Invocation(const json& request, std::byte* shared, Device& device, SameStorage& same)
       : request_(request),
         device_(device),
+        same_(same),
         shared_(shared),
         fill_(request.at("fill")),
         sanitized_(request.at("sanitized")),
@@ -203,9 +210,14 @@ class Invocation {
   }
 
   void upload() {
-    if (device_.is_host()) return;
-    mirror_ = device_.allocate(request_.at("bytes"), false);
-    if (extents_.size() > 1) device_.fill(mirror_.get(), fill_, request_.at("bytes"));
+    const size_t size = request_.at("bytes");
+    const bool is_same = request_.value("same_storage", false);
+    if (device_.is_host() && !is_same) return;
+    if (is_same && same_.bytes < size) {
+      same_ = {device_.allocate(size + kSpareBytes, true), size + kSpareBytes};
+    }
+    mirror_ = is_same ? same_.memory : device_.allocate(size, false);
+    if (extents_.size() > 1 && !device_.is_host()) device_.fill(mirror_.get(), fill_, size);
     for (const auto& [begin, end] : extents_) {
       device_.copy(mirror_.get() + begin, shared_ + begin, end - begin);
     }
@@ -243,6 +255,7 @@ class Invocation {
 
   const json& request_;
   Device& device_;
+  SameStorage& same_;
   std::byte* shared_;
   uint8_t fill_;
   bool sanitized_;
@@ -259,7 +272,7 @@ class Invocation {
 // Files that the runner keeps, by inode.
 using Mappings = std::map<ino_t, Mapping>;
 
-json run_call(const Message& message, const Loaded& loaded, Mappings& kept) {
+json run_call(const Message& message, const Loaded& loaded, Mappings& kept, SameStorage& same) {
   try {
     const json request = json::parse(message.text);
     // A kernel on the host must not be able to reach the tensors of other calls.
@@ -271,7 +284,8 @@ json run_call(const Message& message, const Loaded& loaded, Mappings& kept) {
         kept_bytes > 0 ? kept.try_emplace(file.st_ino, message.attachment, kept_bytes)
                        : own.try_emplace(0, message.attachment, request.at("bytes").get<int64_t>());
     loaded.device->choose_stream(request.contains("timing"));
-    return Invocation(request, mapped.first->second.data(), *loaded.device).run(*loaded.kernel);
+    return Invocation(request, mapped.first->second.data(), *loaded.device, same)
+        .run(*loaded.kernel);
   } catch (const std::bad_alloc&) {
     return answer("out_of_memory", "the device has too little memory for this case");
   } catch (const DeviceFault& fault) {
@@ -312,10 +326,11 @@ int serve(const std::string& kernel, const std::string& device) {
     const Loaded loaded = load_kernel(kernel, device);
     send(declaration(loaded));
     Mappings kept;
+    SameStorage same;
     for (Message message = channel.receive(); message.status == Message::Status::received;
          message = channel.receive()) {
       compilers.begin_call();
-      send(run_call(message, loaded, kept));
+      send(run_call(message, loaded, kept, same));
     }
   } catch (const UsageError& error) {
     send(answer("usage", error.what()));

@@ -6,17 +6,17 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import mmap
-import os
 import re
 import sys
 import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from attncheck import _autotune
+from attncheck import _autotune, _exceptions
 from attncheck._arguments import Arguments
 from attncheck._binding import Binding
 from attncheck._declare import Unsupported, UsageError
+from attncheck._exceptions import user_traceback
 from attncheck._frameworks import Backward, Framework, NoBackward
 from attncheck._results import BadResult, Results
 from attncheck._stopwatch import Forwarded, Stopwatch
@@ -34,19 +34,6 @@ _DEVICE_ERROR = re.compile(
     r"|device-side assert|unspecified launch failure|too many resources requested for launch",
     re.I,
 )
-_PACKAGE = os.path.dirname(__file__) + os.sep
-_FRAMES_SHOWN = 12
-
-
-def user_traceback(error: BaseException) -> str:
-    """The traceback, without attncheck's own frames."""
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((_PACKAGE, "<frozen importlib"))
-    ]
-    lines = traceback.format_list(frames[-_FRAMES_SHOWN:])
-    return "".join([*lines, *traceback.format_exception_only(error)]).rstrip()[-8000:]
 
 
 def _reason(error: BaseException) -> str:
@@ -58,7 +45,7 @@ def _reason(error: BaseException) -> str:
 
 
 def _is_slip(error: Exception) -> bool:
-    """Nobody refuses a case like this, but a function may need a tensor that was None."""
+    """These types mean a bug in any case. One on None may only mean that a tensor is needed."""
     if isinstance(error, AttributeError):
         return "'NoneType' object" not in str(error)
     return isinstance(error, (NameError, SyntaxError, BadResult))
@@ -103,6 +90,8 @@ class Server:
         notes = [*arrays.notes, "writes around the outputs and buffers that it allocates itself"]
         if arrays.device == "cuda":
             notes.append("reruns beside another stream's work")
+        if self._binding.never_passed:
+            notes.append("parameters never passed: " + ", ".join(self._binding.never_passed))
         return {
             "status": "ok",
             "op": self._binding.operator.name,
@@ -120,7 +109,9 @@ class Server:
             "may_lack_backward": "backward" not in declared,
             "declares_limits": has_domain,
             "guards_domain": declared.get("guards_domain", str(not has_domain)) == "True",
+            "declares_dtypes": "dtypes" in declared,
             "allocates": True,
+            "sees_memory": arrays.sees_memory,
             "compiles": declared.get("compiles", str(compiles)) == "True",
             "max_workers": int(declared.get("workers", 4 if arrays.device == "cuda" else 8)),
             "is_function": not self._is_adapter,
@@ -152,7 +143,11 @@ class Server:
             status, message = "error", f"{fault}\n{message}"
         elif isinstance(error, Unsupported):
             status = "unsupported"
-        elif _DEVICE_ERROR.search(message) or not self._in_function or _is_slip(error):
+        elif _DEVICE_ERROR.search(message) or isinstance(error, BadResult):
+            status = "error"
+        elif not self._in_function:
+            return {"status": "internal", "message": "".join(traceback.format_exception(error))}
+        elif _is_slip(error):
             status = "error"
         elif (refusals := self._declared.get("refusals")) and re.search(refusals, message):
             status, message = "unsupported", message.partition(": ")[2]
@@ -160,9 +155,12 @@ class Server:
             status, message = "environment", user_traceback(error)
         else:
             status = "exception"
-        reply = {"status": status, "message": message}
-        if not isinstance(error, (BadResult, Unsupported)) and not fault:
+        reply: Message = {"status": status, "message": message}
+        if not isinstance(error, (BadResult, Unsupported, NoBackward)) and not fault:
             reply["traceback"] = user_traceback(error)
+        if status == "exception":
+            reply |= _exceptions.describe(error)
+            reply["absent"] |= isinstance(error, NoBackward)
         return reply
 
     def _run(self, request: Message, memory: mmap.mmap) -> Message:
@@ -198,29 +196,23 @@ class Server:
             del outputs, second
             if results.gradients:
                 results.require_upstream_dtype(results.outputs[0])
-                reply |= self._backward(backward, results)
+                reply |= self._backward(backward, results, request["case"])
         arrays.download()
         return reply | {"dtypes": results.dtypes} | ({"timing": watch.times} if watch else {})
 
-    def _backward(self, backward: Backward, results: Results) -> Message:
-        """Stores the gradients. A refusal leaves none, and the forward verdict stands."""
+    def _backward(self, backward: Backward, results: Results, case: str) -> Message:
+        """Stores the gradients. After an exception, the runner can still judge the outputs."""
         self._in_function = True
         try:
             gradients = backward(results.upstream())
         except Exception as error:
-            absent = isinstance(error, (NoBackward, NotImplementedError))
-            promised = self._declared.get("backward") == "True" or (
-                not absent and "domain" in self._declared
-            )
-            failure = self._failure(error)
-            raised = failure["status"] == "exception"
-            if failure["status"] == "unsupported" or (raised and not promised):
-                return {
-                    "backward_refusal": failure["message"],
-                    "backward_raised": raised and not absent,
-                    "forward_only": absent,
-                }
-            return failure | ({"status": "error"} if absent else {})
+            # An output need not depend on the few inputs that want a gradient, which then is 0.
+            some = " grad=" in case and self._declared.get("backward") == "True"
+            if not (isinstance(error, NoBackward) and some):
+                failure = self._failure(error)
+                stands = failure["status"] in ("unsupported", "exception")
+                return {"backward": failure} if stands else failure
+            gradients = error.zeros
         self._in_function = False
         results.store(results.gradients, gradients)
         return {}

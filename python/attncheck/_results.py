@@ -56,7 +56,10 @@ class Results:
         for spec, value in zip(specs, values, strict=True):
             self._require_fit(value, spec)
             self.dtypes[spec["name"]] = _DTYPES[self._arrays.dtype(value)]
-            self._arrays.store(spec, value)
+            try:
+                self._arrays.store(spec, value)
+            except Exception as error:  # a lazy or asynchronous result fails only when it is read
+                raise BadResult(f"{spec['name']} cannot be read: {error}") from None
 
     def store_statistic(self, value: Any) -> dict[str, str]:
         """Stores the second result where it is the declared LSE, else says if it may be one."""
@@ -72,6 +75,7 @@ class Results:
             for order in itertools.permutations("bht"):
                 if list(value.shape) == [sizes[x] for x in order if x in sizes]:
                     return {"lse": "".join(order)}
+            return {"unjudged": f"its second result, of the shape {list(value.shape)}, is no LSE"}
         return {}
 
     def require_upstream_dtype(self, output: Tensor) -> None:

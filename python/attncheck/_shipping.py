@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import importlib
 import linecache
+import marshal
 import os
 import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import CodeType
 from typing import Any, BinaryIO
 
 from attncheck import _modules, _places, _switches
@@ -120,6 +122,9 @@ def _dump(value: object, file: BinaryIO) -> None:
         def reducer_override(self, value: Any) -> Any:
             if _places.is_mock(value):
                 raise pickle.PicklingError("a mock works only in the process that made it")
+            # cloudpickle drops the file's name, by which tracebacks and Triton find the source.
+            if isinstance(value, CodeType):
+                return marshal.loads, (marshal.dumps(value),)
             # A Triton kernel holds locks and compiled code, so it is made anew from its source.
             if type(value).__name__ not in ("JITFunction", "InterpretedFunction"):
                 return super().reducer_override(value)

@@ -14,9 +14,10 @@ from typing import Any
 
 from attncheck import _declare, _load
 from attncheck._binding import Binding, infer_binding
-from attncheck._call import Server, user_traceback
+from attncheck._call import Server
 from attncheck._channel import Channel
 from attncheck._declare import Unavailable, UsageError
+from attncheck._exceptions import user_traceback
 from attncheck._operator import Operator
 
 # Names a socket to the process that called verify(in_process=True).

@@ -25,10 +25,16 @@ Forward = Callable[[Mapping[str, Any]], tuple[list[Any], Any]]
 Backward = Callable[[list[Any]], list[Any]]
 
 _M_PERTURB = -6
+# Room in the kept storage for a call that has a mask more, or a wider dtype, than the one before.
+_SPARE_BYTES = 16 << 20
 
 
 class NoBackward(Exception):
-    """The function has no backward pass."""
+    """No output depends on an input that wants a gradient, as far as autograd knows."""
+
+    def __init__(self, zeros: list[Any]) -> None:
+        super().__init__("its output is not connected to autograd")
+        self.zeros = zeros  # the gradients, if autograd is right
 
 
 def choose_device(wanted: str, library: str, sees_gpu: bool, built_for_gpu: bool) -> str:
@@ -61,8 +67,13 @@ class Framework(ABC):
     device = "host"
     device_name = platform.machine()
     has_autograd = True
+    sees_memory = True  # whether a function's inputs lie where the runner has put them
     domain: Sequence[str] = ()  # what no function of this framework can be given
     notes: Sequence[str] = ("unwritten memory in recycled buffers of 1 KiB or less",)
+
+    def __init__(self) -> None:
+        self._kept: Any = None  # the storage of calls with storage=same
+        self._kept_tensors: dict[str, tuple[Tensor | None, Any]] = {}
 
     def prepare(self, autocast: bool) -> None:
         """Called once the function is loaded."""
@@ -74,14 +85,53 @@ class Framework(ABC):
 
     def upload(self, request: Mapping[str, Any], memory: mmap.mmap) -> None:
         self.request = request
-        self.memory: Any = memory
+        self.arena: Any = self._bytes_of(memory)  # where the function finds its tensors
+        self._shared = self.arena
+        if not self.sees_memory:
+            return
+        if request["same_storage"]:
+            if self._kept is None or len(self._kept) < len(memory):
+                self._kept, self._kept_tensors = self._allocate(len(memory) + _SPARE_BYTES), {}
+            self.arena = self._kept[: len(memory)]
+        elif self.device != "host":
+            self.arena = self._allocate(len(memory))
+        if self.arena is not self._shared:
+            if self.device != "host" and len(request["extents"]) > 1:
+                self.arena[:] = request["fill"]
+            self._copy(self._shared, self.arena)
 
-    def download(self) -> None:  # noqa: B027
+    def _bytes_of(self, memory: mmap.mmap) -> Any:
+        return np.frombuffer(memory, np.uint8)
+
+    def _allocate(self, size: int) -> Any:
+        return self._bytes_of(mmap.mmap(-1, size))
+
+    def _copy(self, source: Any, target: Any) -> None:
+        """Copies the bytes that are in use."""
+        for begin, end in self.request["extents"]:
+            target[begin:end] = source[begin:end]
+
+    def download(self) -> None:
         """Leaves outputs, inputs and guard bands in the shared memory as they now are."""
+        if self.arena is not self._shared:
+            self._copy(self.arena, self._shared)
 
     def release(self) -> None:
         """The memory is unmapped when the last tensor in it has gone."""
-        self.memory = None
+        self.arena = self._shared = None
+
+    def tensor(self, spec: Tensor) -> Any:
+        """With storage=same it is the last call's object too, where that still fits."""
+        if not (self.request["same_storage"] and self.sees_memory):
+            return self._tensor(spec)
+        earlier, tensor = self._kept_tensors.get(spec["name"], (None, None))
+        tensor = self._rewritten(tensor) if earlier == spec else self._tensor(spec)
+        self._kept_tensors[spec["name"]] = spec, tensor
+        return tensor
+
+    def _rewritten(self, tensor: Any) -> Any:
+        """Tells the framework that the tensor has new values."""
+        return tensor
 
     def poisoned(self) -> contextlib.AbstractContextManager[object]:
         """Within it, memory that the function allocates holds poison, not an earlier result."""
@@ -114,7 +164,7 @@ class Framework(ABC):
         """An int32 tensor in int64."""
 
     @abstractmethod
-    def tensor(self, spec: Tensor) -> Any: ...
+    def _tensor(self, spec: Tensor) -> Any: ...
 
     @abstractmethod
     def store(self, spec: Tensor, value: Any) -> None: ...

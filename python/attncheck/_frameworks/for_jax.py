@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from attncheck._declare import Unsupported
-from attncheck._frameworks import Backward, Forward, NoBackward, Tensor, choose_device, for_numpy
+from attncheck._frameworks import Backward, Forward, Framework, Tensor, choose_device, for_numpy
 from attncheck._frameworks.meter import Meter
 
 _CALLS_CACHED = 256  # each new shape leaves an executable behind
@@ -43,10 +43,12 @@ def _memory(place: Any, key: str) -> int:
 class Arrays(for_numpy.Arrays):
     name = "jax"
     has_autograd = True
+    sees_memory = False
     domain = ("contiguous=1",)
     notes = ("strides, guard bands and unwritten memory: JAX owns every buffer",)
 
     def __init__(self, device: str) -> None:
+        Framework.__init__(self)
         sees_gpu = device != "host" and jax.default_backend() == "gpu"
         plugins = importlib.metadata.entry_points(group="jax_plugins")
         self.device = choose_device(device, "JAX", sees_gpu, any("cuda" in p.name for p in plugins))
@@ -79,7 +81,7 @@ class Arrays(for_numpy.Arrays):
     def spoil(self, value: Any) -> None:
         """Its arrays cannot be changed."""
 
-    def tensor(self, spec: Tensor) -> Any:
+    def _tensor(self, spec: Tensor) -> Any:
         view = self.view(spec)
         if spec["offset"] or not view.flags.c_contiguous:
             raise Unsupported("a JAX array has no strides or offset")
@@ -117,9 +119,6 @@ class Arrays(for_numpy.Arrays):
         def of_wanted(*values: Any) -> tuple[list[Any], Any]:
             return function(dict(zip(wanted, values, strict=True)))
 
-        def absent(upstream: list[Any]) -> list[Any]:
-            raise NoBackward("no gradient was asked for")
-
         def backward(upstream: list[Any]) -> list[Any]:
             arriving = [x.astype(o.dtype) for x, o in zip(upstream, outputs, strict=True)]
             with jax.default_device(self._place):
@@ -127,6 +126,6 @@ class Arrays(for_numpy.Arrays):
 
         with jax.default_device(self._place):
             if not wanted:
-                return *function(wanted), absent
+                return *function(wanted), lambda upstream: []
             outputs, pull_back, second = jax.vjp(of_wanted, *wanted.values(), has_aux=True)
         return outputs, second, backward

@@ -30,6 +30,7 @@ class Arrays(Framework):
     notes = (*Framework.notes, "gradients: NumPy has no autograd")
 
     def __init__(self, device: str) -> None:
+        super().__init__()
         choose_device(device, "NumPy", sees_gpu=False, built_for_gpu=False)
 
     def versions(self) -> dict[str, str]:
@@ -45,11 +46,11 @@ class Arrays(Framework):
         offset = spec["start"] + spec["offset"] * dtype.itemsize
         strides = [stride * dtype.itemsize for stride in spec["strides"]]
         # np.ndarray(buffer=) would not keep the memory mapped.
-        first = np.frombuffer(self.memory, dtype, count=1, offset=offset)
+        first = np.frombuffer(self.arena, dtype, count=1, offset=offset)
         bits = first.view(f"u{dtype.itemsize}")
         return np.lib.stride_tricks.as_strided(bits, spec["shape"], strides).view(dtype)
 
-    def tensor(self, spec: Tensor) -> Any:
+    def _tensor(self, spec: Tensor) -> Any:
         return self.view(spec)
 
     def generator(self, seed: int) -> Any:
@@ -62,8 +63,7 @@ class Arrays(Framework):
         self.view(spec)[...] = np.asarray(value)
 
     def spoil(self, value: Any) -> None:
-        inputs = np.frombuffer(self.memory, np.uint8)
-        if value.flags.writeable and not np.may_share_memory(value, inputs):
+        if value.flags.writeable and not np.may_share_memory(value, self.arena):
             value[...] = np.nan
 
     def is_tensor(self, value: object) -> bool:

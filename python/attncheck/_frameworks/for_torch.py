@@ -6,7 +6,7 @@ import contextlib
 import gc
 import mmap
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,11 +68,10 @@ class Arrays(Framework):
     name = "torch"
 
     def __init__(self, device: str) -> None:
+        super().__init__()
         sees_gpu = device != "host" and torch.cuda.is_available()
         self.device = choose_device(device, "PyTorch", sees_gpu, torch.version.cuda is not None)
         self._place = "cuda" if self.device == "cuda" else "cpu"
-        self._arena: Any = None  # the bytes in which the tensors lie
-        self._shared: Any = None
         if self.device == "cuda":
             self.device_name = torch.cuda.get_device_name()
             self._caches = torch.cuda.get_allocator_backend() == "native"
@@ -107,22 +106,20 @@ class Arrays(Framework):
         for piece, values in zip(targets, packed.split([len(x) for x in targets]), strict=True):
             piece.copy_(values)
 
-    def upload(self, request: Mapping[str, Any], memory: mmap.mmap) -> None:
-        super().upload(request, memory)
-        self._arena = self._shared = torch.frombuffer(memory, dtype=torch.uint8)
-        if self.device == "cuda":
-            self._arena = torch.empty(len(memory), dtype=torch.uint8, device=self._place)
-            if len(request["extents"]) > 1:
-                self._arena.fill_(request["fill"])
-            self._copy(self._shared, self._arena)
+    def _bytes_of(self, memory: mmap.mmap) -> Any:
+        return torch.frombuffer(memory, dtype=torch.uint8)
 
-    def download(self) -> None:
-        if self._arena is not self._shared:
-            self._copy(self._arena, self._shared)
+    def _allocate(self, size: int) -> Any:
+        if self.device == "host":
+            return super()._allocate(size)
+        return torch.empty(size, dtype=torch.uint8, device=self._place)
+
+    def _rewritten(self, tensor: Any) -> Any:
+        torch.autograd.graph.increment_version(tensor.requires_grad_(False))
+        return tensor
 
     def release(self) -> None:
         super().release()
-        self._arena = self._shared = None
         if self.device == "cuda" and torch.cuda.memory_reserved() > _MOST_CACHED:
             if torch.cuda.memory_allocated() > _MOST_CACHED // 2:
                 gc.collect()
@@ -176,7 +173,7 @@ class Arrays(Framework):
         return _GpuMeter() if self.device == "cuda" else Meter(cpu_time)
 
     def spoil(self, value: Any) -> None:
-        if not 0 <= value.data_ptr() - self._arena.data_ptr() < len(self._arena):
+        if not 0 <= value.data_ptr() - self.arena.data_ptr() < len(self.arena):
             with torch.inference_mode():
                 value.detach().fill_(torch.nan)
 
@@ -190,16 +187,16 @@ class Arrays(Framework):
     def widened(self, index: Any) -> Any:
         return index.long()
 
-    def tensor(self, spec: Tensor) -> Any:
+    def _tensor(self, spec: Tensor) -> Any:
         dtype = _DTYPES[spec["dtype"]]
-        piece = self._arena[spec["start"] : spec["start"] + max(spec["span"], 1) * dtype.itemsize]
+        piece = self.arena[spec["start"] : spec["start"] + max(spec["span"], 1) * dtype.itemsize]
         # Either way the tensor gets a storage of its own, as an allocation would have.
         own = self.request["sanitized"] and spec["input"]
         piece = piece.clone() if own else dlpack.from_dlpack(dlpack.to_dlpack(piece))
         return piece.view(dtype).as_strided(spec["shape"], spec["strides"], spec["offset"]).detach()
 
     def store(self, spec: Tensor, value: Any) -> None:
-        self.tensor(spec).copy_(value.detach())
+        self._tensor(spec).copy_(value.detach())
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
@@ -221,7 +218,7 @@ class Arrays(Framework):
             # A final state need not depend on the inputs that want a gradient.
             pairs = [(o, x) for o, x in zip(outputs, upstream, strict=True) if o.requires_grad]
             if not pairs:
-                raise NoBackward("its output is not connected to autograd")
+                raise NoBackward([torch.zeros_like(leaf) for leaf in leaves])
             roots, arriving = zip(*pairs, strict=True)
             # On this thread, so that compiling is seen and a debugger stops.
             with torch.autograd.set_multithreading_enabled(False):

@@ -1,0 +1,22 @@
+// Which cases a kernel can be expected to take. docs/python.md defines them for users.
+#pragma once
+
+#include "fixtures/case.hpp"
+
+namespace attncheck {
+
+// Its tensors are dense, not empty, and of their default dtypes. A declared domain is a promise for
+// such cases only, since it says nothing of views, empty batches or what autocast brings.
+bool is_plain(const Case& c);
+
+// A plain case with aligned rows, no quantised tensor, no empty sequence, a positive scale and
+// moderate values.
+bool is_ordinary(const Case& c);
+
+// The same call, with normal inputs in place of the case's pattern, gains and gates.
+Case with_moderate_values(Case c);
+
+// The same call, with every tensor dense and in the kernel's own layout.
+Case with_dense_tensors(Case c);
+
+}  // namespace attncheck

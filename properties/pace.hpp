@@ -1,0 +1,41 @@
+// How long a kernel's calls take, so that a slow kernel gets cases that it can finish, and is not
+// taken for a hung one.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "properties/trial.hpp"
+
+namespace attncheck {
+
+// The quickest call of each size. Threads may share it.
+class Pace {
+ public:
+  void record(const Case& c, double seconds);
+  // The seconds that it takes if time grows with the square of the length, as it does for a Python
+  // loop over tokens under autograd. Infinite where no call says anything.
+  [[nodiscard]] double estimate(const Case& c) const;
+
+ private:
+  struct Size {
+    double work;
+    double length;
+    double rows;  // sequences times heads
+    bool backward;
+
+    auto operator<=>(const Size&) const = default;
+  };
+  static Size size_of(const Case& c);
+
+  mutable std::mutex mutex_;
+  std::map<Size, double> quickest_;
+};
+
+// The largest of the case and its halves that the kernel is expected to finish in that many
+// seconds. It calls the kernel on ever larger halves to find out, and gives the whole case if one
+// of those does not run. `conditions.pace` must be set, and the halves meet `conditions.where`.
+Case largest_in_time(const Kernel& kernel, WorkerPool& pool, const Case& c,
+                     const Conditions& conditions, double seconds);
+
+}  // namespace attncheck
