@@ -75,7 +75,8 @@ int dispatch(int argc, char** argv) {
                "attncheck");
   app.set_version_flag("--version", "attncheck " ATTNCHECK_VERSION);
   app.footer(
-      "Exit status: 0 all passed, 1 a kernel failed, 2 bad usage or input, 3 nothing was checked.");
+      "Exit status: 0 all passed, 1 a kernel failed, 2 bad usage or input, 3 too little was "
+      "checked.");
   app.require_subcommand(0, 1);
   for (const Command& command : commands) {
     CLI::App& subcommand = *app.add_subcommand(command.name, command.summary);
