@@ -63,6 +63,7 @@ struct Record {
 
 Record run(const std::vector<Kernel>& kernels, const Plan& plan) {
   const Scratch scratch;
+  make_folder(scratch / "out");
   ResultsFolder folder(scratch / "out", {}, kernels);
   folder.open();
   Record record;
