@@ -14,6 +14,8 @@ function(attncheck_test name)
   gtest_discover_tests(${name} NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES LABELS host)
 endfunction()
 
+include(${PROJECT_SOURCE_DIR}/reference/formulas.cmake)
+
 foreach(folder fixtures reference kernels properties cli faults regress report gate python install
                decode ggml cosine linear recurrent chunked bench hopper released)
   add_subdirectory(${folder})
