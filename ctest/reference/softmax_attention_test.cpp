@@ -1,13 +1,11 @@
-// Proves the reference three ways: a plain formula in higher precision, finite differences, and
-// tensors from PyTorch.
+// The fast softmax reference: its gradients against finite differences, its threads, its bounds and
+// its memory. softmax_formula_test.cpp checks its values.
 #include <gtest/gtest.h>
 #include <sys/resource.h>
 
 #include <cmath>
 
-#include "ctest/support/command.hpp"
 #include "fixtures/inputs.hpp"
-#include "fixtures/text.hpp"
 #include "reference/operator.hpp"
 
 namespace attncheck {
@@ -32,66 +30,6 @@ Real dot(const double* a, const double* b, int64_t count) {
   Real sum = 0;
   for (int64_t i = 0; i < count; ++i) sum += Real(a[i]) * b[i];
   return sum;
-}
-
-// One query at a time, straight from the definition.
-Arrays plain_formula(const Case& c, const Arrays& in) {
-  const int64_t tq = c.integer("tq"), tk = c.integer("tk"), d = c.integer("d"),
-                dv = c.integer("dv");
-  const Real scale = c.text("scale") == "default" ? 1 / std::sqrt(Real(d)) : c.real("scale");
-  const int64_t group = c.integer("hq") / c.integer("hkv");
-  const int64_t shift = c.text("causal") == "none"       ? tk
-                        : c.text("causal") == "top_left" ? 0
-                                                         : tk - tq;
-  Arrays out;
-  for (const char* name : {"o", "lse", "dq", "dk", "dv"})
-    out[name] = Array(c.shape(c.operand(name)));
-  for (int64_t row = 0; row < out["lse"].size(); ++row) {
-    const Index at = unflatten(out["lse"].shape, row);
-    const double* q = &in.at("q")[at];
-    const double* d_o = &in.at("do")[at];
-    const auto key = [&](int64_t j) { return Index{at[0], j, at[2] / group, 0}; };
-    std::vector<Real> p;
-    Real sum = 0;
-    for (int64_t j = 0; j < tk && j <= at[1] + shift; ++j) {
-      sum += p.emplace_back(std::exp(scale * dot(q, &in.at("k")[key(j)], d)));
-    }
-    out["lse"][at] = double(std::log(sum));
-    Real delta = 0;
-    for (int64_t j = 0; j < std::ssize(p); ++j) {
-      p[j] /= sum;
-      delta += p[j] * dot(d_o, &in.at("v")[key(j)], dv);
-    }
-    const auto add = [&](const char* name, const Index& to, Real weight, const double* from) {
-      double* target = &out[name][to];
-      for (int64_t x = 0; x < out[name].shape[3]; ++x) target[x] += double(weight * from[x]);
-    };
-    for (int64_t j = 0; j < std::ssize(p); ++j) {
-      const Real ds = scale * p[j] * (dot(d_o, &in.at("v")[key(j)], dv) - delta);
-      add("o", at, p[j], &in.at("v")[key(j)]);
-      add("dv", key(j), p[j], d_o);
-      add("dq", at, ds, &in.at("k")[key(j)]);
-      add("dk", key(j), ds, q);
-    }
-  }
-  return out;
-}
-
-TEST(SoftmaxReference, MatchesAPlainFormulaInHigherPrecision) {
-  for (const char* shape :
-       {"tq=1 d=1", "b=2 hq=4 hkv=2 tq=70 tk=131 d=5 dv=3", "hq=3 hkv=1 tq=135 tk=66 d=4",
-        "tq=11 tk=270 d=75 dv=41", "tq=3 tk=0 d=2", "tq=0 tk=3 d=2", "b=0 tq=3 d=2"}) {
-    for (const char* options :
-         {"", "causal=top_left inputs=peaked", "causal=bottom_right scale=-0.2",
-          "causal=bottom_right scale=0", "scale=1 inputs=negative gain=0.04"}) {
-      const Case c = parse_case(std::string("softmax_attention ") + shape + " " + options);
-      const Arrays inputs = make_inputs(c);
-      const Expectations got = evaluate(c, inputs);
-      for (const auto& [name, want] : plain_formula(c, inputs)) {
-        expect_close(got.at(name).value, want, c.line() + ": " + name);
-      }
-    }
-  }
 }
 
 TEST(SoftmaxReference, MatchesFiniteDifferences) {
@@ -124,29 +62,6 @@ TEST(SoftmaxReference, MatchesFiniteDifferences) {
             << keys << ": d" << name << " at " << i;
       }
     }
-  }
-}
-
-TEST(SoftmaxReference, MatchesPyTorch) {
-  std::vector<std::pair<Case, Arrays>> goldens;
-  for (const auto& line :
-       read_lines(test::source_dir() / "fixtures/golden/softmax_attention.txt")) {
-    const auto words = split(line);
-    if (words[0] == "softmax_attention") {
-      goldens.emplace_back(parse_case(line), Arrays{});
-    } else if (words[0] != "#") {
-      auto& [c, tensors] = goldens.back();
-      Array& array = tensors[words[0]] = Array(c.shape(c.operand(words[0])));
-      ASSERT_EQ(array.size() + 1, words.size());
-      for (int64_t i = 0; i < array.size(); ++i) array.values[i] = std::stod(words[i + 1]);
-    }
-  }
-  ASSERT_EQ(goldens.size(), 10);
-  for (const auto& [c, tensors] : goldens) {
-    const Expectations got = evaluate(c, tensors);
-    ASSERT_EQ(got.size(), 5 + tensors.count("bias") + tensors.count("sinks"));
-    for (const auto& [name, expected] : got)
-      expect_close(expected.value, tensors.at(name), c.line() + ": " + name);
   }
 }
 
@@ -224,19 +139,10 @@ TEST(SoftmaxReference, ScalesItsBoundsWithTheValues) {
   }
 }
 
-TEST(SoftmaxReference, ChecksSampledQueriesAndAllKeys) {
+TEST(SoftmaxReference, ChecksOnlySampledQueries) {
   const Case c = parse_case("softmax_attention hq=2 tq=50 tk=70 d=4 causal=bottom_right sample=7");
-  const Arrays inputs = make_inputs(c);
-  const Expectations got = evaluate(c, inputs);
-  const Arrays want = plain_formula(c, inputs);
-  for (const char* name : {"dq", "dk", "dv"}) expect_close(got.at(name).value, want.at(name), name);
-  for (int64_t t = 0; t < 50; ++t) {
-    const Index at{0, t, 1, 2};
-    EXPECT_EQ(std::isinf(got.at("o").bias[at]), t % 7 != 0);
-    if (t % 7 == 0) {
-      EXPECT_NEAR(got.at("o").value[at], want.at("o")[at], 1e-12);
-    }
-  }
+  const Expected o = evaluate(c, make_inputs(c)).at("o");
+  for (int64_t t = 0; t < 50; ++t) EXPECT_EQ(std::isinf(o.bias[{0, t, 1, 2}]), t % 7 != 0) << t;
 }
 
 // The matrix of scores alone would take 128 MiB.
