@@ -85,7 +85,7 @@ std::string difference(const Case& c, const Arrays& inputs, const Arrays& want, 
       if (!extreme) allowed = std::min(allowed, kShareOfLargest * largest);
       for (const double got : {expected.value.values[i], again.values[i]}) {
         if (got == x || std::abs(got - x) <= allowed) continue;
-        return fmt::format("{}[{}] is {}, not {} ± {:.2g}", name, i, got, x, allowed);
+        return fmt::format("{}[{}] is {}, not within {:.2g} of {}", name, i, got, allowed, x);
       }
     }
   }
@@ -188,6 +188,14 @@ TEST_P(Formula, AgreesWithTheFastReferenceOnShapesThatAreNotDrawn) {
         // The heads are prepared in more than one wave.
         "b=2 hq=2000 tq=1 tk=2 d=2 bias=per_batch"}) {
     EXPECT_EQ(difference_from_formula(parse_case(GetParam() + " " + keys)), "") << keys;
+  }
+}
+
+TEST(CosineFormula, AgreesWithTheFastReferenceOnVectorsOfAnyLength) {
+  for (const std::string gain : {"5e-13", "1e-9", "1e30"}) {  // the first straddles the least norm
+    const Case c =
+        parse_case("cosine_attention tq=70 d=8 groups=2 q.gain=" + gain + " k.gain=" + gain);
+    EXPECT_EQ(difference_from_formula(c), "") << gain;
   }
 }
 

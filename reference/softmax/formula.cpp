@@ -63,32 +63,31 @@ void attend(const Case& c, const Arrays& in, int64_t b, int64_t h, Arrays& out) 
   if (c.text("mask") != "none") s = (by_pair("mask") != 0).select(s, -HUGE_VAL);
 
   // 5. The softmax, with the sink as one more score that has no value.  [tq, tk + 1]
-  Grid p(tq, tk + 1);
-  p.leftCols(tk) = s;
-  p.col(tk) = c.text("sinks") == "yes" ? in.at("sinks").values[h] : -HUGE_VAL;
+  Grid probs(tq, tk + 1);
+  probs.leftCols(tk) = s;
+  probs.col(tk) = c.text("sinks") == "yes" ? in.at("sinks").values[h] : -HUGE_VAL;
   for (int64_t i = 0; i < tq; ++i) {
-    const double most = p.row(i).maxCoeff();
-    // Eigen's own exp does not give 0 at −∞.
-    for (double& x : p.row(i)) x = x == -HUGE_VAL ? 0 : std::exp(x - most);
-    const double sum = p.row(i).sum();
-    if (sum > 0) p.row(i) /= sum;  // a row that sees nothing stays 0, and its LSE is −∞
+    const double most = probs.row(i).maxCoeff();
+    for (double& x : probs.row(i)) x = x == -HUGE_VAL ? 0 : std::exp(x - most);
+    const double sum = probs.row(i).sum();
+    if (sum > 0) probs.row(i) /= sum;  // a row that sees nothing stays 0, and its LSE is −∞
     out.at("lse")[{b, i, h, 0}] = most + std::log(sum);
   }
 
   // 6. Dropout, and the weighted sum of the values.
   Grid kept = Grid::Constant(tq, tk, 1 / (1 - rate));
   if (rate > 0) kept = (by_pair("keep") != 0).select(kept, 0);
-  const Matrix weights = p.leftCols(tk) * kept;      // [tq, tk]
+  const Matrix weights = probs.leftCols(tk) * kept;  // [tq, tk]
   head_of(out.at("o"), b, h, tq, dv) = weights * v;  // [tq, dv]
   if (!c.has_backward()) return;
 
-  // The same steps backwards.
+  // The same steps backwards. Through the softmax, dS = P ∘ (dP − Δ), where Δ sums a row of P ∘ dP.
   const Matrix d_o = head_of(in.at("do"), b, h, tq, dv);  // [tq, dv]
-  Grid dp = Grid::Zero(tq, tk + 1);
-  dp.leftCols(tk) = (d_o * v.transpose()).array() * kept;
-  const Eigen::ArrayXd delta = (p * dp).rowwise().sum();         // [tq]
-  const Grid ds = p * (dp.colwise() - delta);                    // [tq, tk + 1]
-  const Matrix d_qk = scale * cap_derivative * ds.leftCols(tk);  // [tq, tk]
+  Grid d_probs = Grid::Zero(tq, tk + 1);
+  d_probs.leftCols(tk) = (d_o * v.transpose()).array() * kept;
+  const Eigen::ArrayXd delta = (probs * d_probs).rowwise().sum();  // [tq]
+  const Grid ds = probs * (d_probs.colwise() - delta);             // [tq, tk + 1]
+  const Matrix d_qk = scale * cap_derivative * ds.leftCols(tk);    // [tq, tk]
 
   // The heads and sequences that share a tensor add up its gradient.
   const auto add = [&](const char* name, int64_t head, const Matrix& term) {
