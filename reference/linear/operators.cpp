@@ -6,7 +6,7 @@
 
 #include "reference/equivalents.hpp"
 #include "reference/linear/cut.hpp"
-#include "reference/linear/formulas.hpp"
+#include "reference/linear/fast_operators.hpp"
 #include "reference/linear/signatures.hpp"
 
 namespace attncheck {
@@ -76,19 +76,18 @@ std::vector<Equivalent> equivalents(const Case& c) {
   return all;
 }
 
-template <Formula formula>
+template <FastOperator fast>
 Operator make(Signature&& signature, double (*work)(const Case&) = matrix_work) {
-  return {.signature = std::move(signature),
-          .evaluate =
-              [](const Case& c, const Arrays& inputs, const Numerics& numerics, int threads) {
-                return evaluate_slices(formula, c, inputs, numerics, threads);
-              },
-          .number = number,
-          .work = work,
-          .future = future,
-          .mistakes = mistakes,
-          .equivalents = equivalents,
-          .equivalent_names = {"varlen", "cut"}};
+  return {
+      .signature = std::move(signature),
+      .evaluate = [](const Case& c, const Arrays& inputs, const Numerics& numerics,
+                     int threads) { return evaluate_slices(fast, c, inputs, numerics, threads); },
+      .number = number,
+      .work = work,
+      .future = future,
+      .mistakes = mistakes,
+      .equivalents = equivalents,
+      .equivalent_names = {"varlen", "cut"}};
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Cuts a case into heads of sequences, runs a formula on each, and puts the results together.
+// Cuts a case into heads of sequences, runs a fast operator on each, and puts the results together.
 #include "reference/linear/slice.hpp"
 
 #include <algorithm>
@@ -40,8 +40,8 @@ Var load_input(const Window& w, const Array& array, int64_t batch, Slice& x) {
 
 class Evaluation {
  public:
-  Evaluation(Formula formula, const Case& c, const Arrays& inputs, const Numerics& numerics)
-      : formula_(formula),
+  Evaluation(FastOperator fast, const Case& c, const Arrays& inputs, const Numerics& numerics)
+      : fast_(fast),
         c_(c),
         inputs_(inputs),
         numerics_(numerics),
@@ -126,7 +126,7 @@ class Evaluation {
     Slice x{.c = c_, .head = slice % heads_, .tokens = lengths_[batch], .tape = {numerics_}};
     Part part{.shares = std::vector<Estimate>(results_.size())};
     load_inputs(batch, x, part);
-    formula_(x);
+    fast_(x);
     part.forward_overflows = x.tape.overflows;
     part.drift = x.tape.drift;
     for (size_t i = 0; i < results_.size(); ++i) {
@@ -220,7 +220,7 @@ class Evaluation {
     }
   }
 
-  Formula formula_;
+  FastOperator fast_;
   const Case& c_;
   const Arrays& inputs_;
   const Numerics& numerics_;
@@ -248,9 +248,9 @@ std::string head_dimension(const Signature& signature) {
   return o.size() == 4 || signature.dimensions.back().name == "n" ? o[2] : "";
 }
 
-Expectations evaluate_slices(Formula formula, const Case& c, const Arrays& inputs,
+Expectations evaluate_slices(FastOperator fast, const Case& c, const Arrays& inputs,
                              const Numerics& numerics, int threads) {
-  return Evaluation(formula, c, inputs, numerics).run(threads);
+  return Evaluation(fast, c, inputs, numerics).run(threads);
 }
 
 }  // namespace attncheck::linear

@@ -1,10 +1,10 @@
-// Evaluates an operator from a formula for one head of one sequence.
+// Evaluates a fast operator, which is written for one head of one sequence.
 #pragma once
 
 #include <map>
 #include <string>
 
-#include "reference/linear/formulas.hpp"
+#include "reference/linear/fast_operators.hpp"
 #include "reference/linear/scan.hpp"
 
 namespace attncheck::linear {

@@ -1,5 +1,5 @@
 set(linear_arithmetic
-  linear/estimate.cpp linear/feedback.cpp linear/formulas.cpp linear/gate_gradient.cpp
+  linear/estimate.cpp linear/fast_operators.cpp linear/feedback.cpp linear/gate_gradient.cpp
   linear/pace.cpp linear/rows.cpp linear/scan.cpp linear/slice.cpp linear/state.cpp
   linear/sweep.cpp linear/tape.cpp linear/walk.cpp linear/window.cpp)
 target_sources(attncheck_reference PRIVATE ${linear_arithmetic}

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <string_view>
 
-#include "reference/linear/formulas.hpp"
+#include "reference/linear/fast_operators.hpp"
 #include "reference/linear/lanes.hpp"
 
 namespace attncheck::linear {

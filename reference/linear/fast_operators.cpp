@@ -1,6 +1,6 @@
 // Each operator of the linear family, as steps around one scan. `rounded` marks what a kernel may
 // store in the working format between them.
-#include "reference/linear/formulas.hpp"
+#include "reference/linear/fast_operators.hpp"
 
 #include <cmath>
 

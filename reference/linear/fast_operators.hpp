@@ -1,4 +1,4 @@
-// The mathematics of each operator of the linear family, and its evaluation.
+// The fast driver of the linear family: each operator as steps around one scan, with error bounds.
 #pragma once
 
 #include "reference/operator.hpp"
@@ -8,7 +8,7 @@ namespace attncheck::linear {
 struct Slice;
 
 // Takes the inputs of one head of one sequence, and gives its outputs.
-using Formula = void (*)(Slice&);
+using FastOperator = void (*)(Slice&);
 
 void linear_attention(Slice& x);
 void retention(Slice& x);
@@ -21,7 +21,7 @@ void gsa(Slice& x);
 void selective_scan(Slice& x);
 void ssd(Slice& x);
 
-// Not keys of case lines: with one of them set, a formula makes that mistake.
+// Not keys of case lines: with one of them set, an operator makes that mistake.
 inline constexpr const char* kDecaysOwnToken = "decays_own_token";
 inline constexpr const char* kMisplacedReading = "misplaced_reading";
 
@@ -30,7 +30,7 @@ double scale_of(const Case& c);
 // The dimension along which an operator's recurrences are independent; empty where it has one.
 std::string head_dimension(const Signature& signature);
 
-Expectations evaluate_slices(Formula formula, const Case& c, const Arrays& inputs,
+Expectations evaluate_slices(FastOperator fast, const Case& c, const Arrays& inputs,
                              const Numerics& numerics, int threads);
 
 }  // namespace attncheck::linear
