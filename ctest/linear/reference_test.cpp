@@ -1,13 +1,11 @@
-// Proves the linear family's values: against FLA's and Mamba's own functions, by finite
-// differences, and by running each equivalent on the reference itself.
+// Tests the linear family's fast driver by itself: by finite differences, on threads, at edges, and
+// by running each equivalent on it. formula_test.cpp holds it to the definition.
 #include <gtest/gtest.h>
 #include <sys/resource.h>
 
 #include <cmath>
 
-#include "ctest/support/command.hpp"
 #include "fixtures/inputs.hpp"
-#include "fixtures/text.hpp"
 #include "reference/linear/operators.hpp"
 
 namespace attncheck {
@@ -55,27 +53,6 @@ std::vector<Case> small_cases() {
 
 Case ragged(const Case& c) {
   return c.with("b", 3).with("varlen", "packed").with("lengths", "3/0/5");
-}
-
-TEST(LinearReference, MatchesFlaAndMamba) {
-  std::vector<std::pair<Case, Arrays>> goldens;
-  for (const auto& line : read_lines(test::source_dir() / "fixtures/golden/linear.txt")) {
-    const auto words = split(line);
-    if (words[0] == "case") goldens.emplace_back(parse_case(line.substr(5)), Arrays{});
-    if (words[0] == "case" || words[0] == "#") continue;
-    auto& [c, tensors] = goldens.back();
-    auto& numbers = (tensors[words[0]] = Array(c.shape(c.operand(words[0])))).values;
-    ASSERT_EQ(numbers.size() + 1, words.size()) << c.line() << ": " << words[0];
-    std::transform(words.begin() + 1, words.end(), numbers.begin(),
-                   [](const auto& x) { return std::stod(x); });
-  }
-  ASSERT_EQ(goldens.size(), linear_operators().size() + 1);
-  for (const auto& [c, tensors] : goldens) {
-    ASSERT_EQ(tensors.size(), c.operands().size()) << c.line();
-    for (const auto& [name, got] : values(c, tensors)) {
-      EXPECT_LT(distance(got, tensors.at(name)), 1e-6) << c.line() << ": " << name;
-    }
-  }
 }
 
 // Σ output · its arriving gradient
