@@ -1,6 +1,6 @@
 add_library(attncheck_reference STATIC
   equivalents.cpp operator.cpp profile.cpp cosine/operator.cpp cosine/unit_vectors.cpp
-  simd/coarse.cpp simd/digits.cpp simd/matrix_unit.cpp simd/products.cpp
+  simd/products.cpp
   softmax/backward.cpp softmax/dots.cpp softmax/evaluation.cpp softmax/factor.cpp
   softmax/forward.cpp softmax/operator.cpp softmax/pairs.cpp softmax/quantised_query.cpp
   softmax/results.cpp softmax/rough_product.cpp softmax/rounding.cpp softmax/signature.cpp

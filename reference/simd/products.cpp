@@ -24,6 +24,12 @@ struct Operands {
   bool cold_a = false;    // it has left the cache since it was written
 };
 
+// Memory that is wanted next. It is fetched bit by bit while the arithmetic runs.
+struct Ahead {
+  const char* at;
+  int64_t bytes;
+};
+
 template <class P>
 Ahead rows_from(const GridOf<P>& b, int64_t first, int64_t count) {
   return {.at = reinterpret_cast<const char*>(b[first]),
@@ -70,17 +76,13 @@ template <int Rows, int Packs, class P, class Finish>
 
 // Calls finish(i, j, sum) for pack j of row i of a · b, once for each chunk of terms.
 template <class P, class Finish>
-void multiply(const Operands<P>& x, std::initializer_list<Ahead> wanted, Finish finish) {
+void multiply(const Operands<P>& x, Ahead wanted, Finish finish) {
   const int64_t steps = (x.rows + kRows - 1) / kRows * ((x.packs + kPacks - 1) / kPacks) * x.depth;
   if (steps == 0) return;
-  int64_t bytes = 0;
-  for (const Ahead& part : wanted) bytes += part.bytes;
-  const int64_t pace = std::min((bytes + steps - 1) / steps, kCacheLine);
-  const Ahead* part = wanted.begin();
-  const char* ahead = part->at;
+  const int64_t pace = std::min((wanted.bytes + steps - 1) / steps, kCacheLine);
+  const char* ahead = wanted.at;
   const auto block = [&]<int Rows, int Packs>(int64_t i, int64_t j) {
     for (int64_t first = 0; first < x.depth; first += x.chunk) {
-      while (ahead - part->at >= part->bytes && part + 1 != wanted.end()) ahead = (++part)->at;
       multiply_in_registers<Rows, Packs>(x, i, j, first, ahead, pace, finish);
     }
   };
@@ -199,7 +201,7 @@ Grid times_transposed(const Grid& a, Range lines, const Grid& b, const Columns& 
                             .rows = lines.size(),
                             .packs = packs,
                             .depth = channels.size()},
-             {rows_from(b, columns.rows[next], kWidth)},
+             rows_from(b, columns.rows[next], kWidth),
              [out = product[0] + first, stride = product.stride(), scale](int64_t i, int64_t j,
                                                                           Pack sum) {
                out[i * stride + j] = scale * sum;
@@ -231,7 +233,7 @@ void add_product(Grid& sum, const Grid& x, int64_t lines, const Grid& b, const B
     const Pack* row = b[block.rows.begin + k];
     std::transform(row + packs.begin, row + packs.end, formed[k] + packs.begin, form);
   }
-  multiply(operands(x, lines, block, formed, 0, packs), {rows_from(b, block.rows.end, kBlockRows)},
+  multiply(operands(x, lines, block, formed, 0, packs), rows_from(b, block.rows.end, kBlockRows),
            AddTo<Pack>{sum[0] + packs.begin, sum.stride()});
 }
 
@@ -239,7 +241,7 @@ void add_product(FloatGrid& sum, const FloatGrid& x, int64_t lines, const FloatG
                  const Block& block) {
   if (lines == 0) return;
   multiply(operands(x, lines, block, b, block.rows.begin, {0, b.packs()}),
-           {rows_from(b, block.rows.end, kBlockRows)}, AddTo<FloatPack>{sum[0], sum.stride()});
+           rows_from(b, block.rows.end, kBlockRows), AddTo<FloatPack>{sum[0], sum.stride()});
 }
 
 Grid times(const Grid& x, const Grid& b, const Columns& columns, Range channels, Form form) {
@@ -255,16 +257,16 @@ Trace::Trace(int64_t lines, int64_t width, bool follows) : total(Grid::zeros(lin
   for (Grid* grid : {&highest, &lowest, &chunk_energy}) *grid = Grid::zeros(lines, width);
 }
 
-void Trace::add(const Grid& x, const Grid& b, const Block& block, Ahead first, Ahead second) {
+void Trace::add(const Grid& x, const Grid& b, const Block& block) {
   static_assert(kBlockRows % kChunk == 0);
   Operands<Pack> chunks = operands(x, total.rows(), block, b, block.rows.begin, {0, b.packs()});
   chunks.chunk = kChunk;
   const auto next = rows_from(b, block.rows.end, kBlockRows);
   if (!highest) {
-    multiply(chunks, {next}, AddTo<Pack>{total[0], total.stride()});
+    multiply(chunks, next, AddTo<Pack>{total[0], total.stride()});
     return;
   }
-  multiply(chunks, {next, first, second},
+  multiply(chunks, next,
            [sum = total[0], high = highest[0], low = lowest[0], energy = chunk_energy[0],
             stride = total.stride()](int64_t i, int64_t j, Pack chunk) {
              const int64_t at = i * stride + j;

@@ -51,12 +51,6 @@ struct Block {
 inline constexpr int64_t kBlockRows = 256;
 std::vector<Block> blocks_of(const Columns& columns);
 
-// Memory that is wanted next. It is fetched bit by bit while the arithmetic runs.
-struct Ahead {
-  const char* at = nullptr;
-  int64_t bytes = 0;
-};
-
 // sum += x · form(b) over one block, for the first `lines` lines.
 void add_product(Grid& sum, const Grid& x, int64_t lines, const Grid& b, const Block& block,
                  Range channels, Form form);
@@ -70,7 +64,7 @@ inline constexpr int64_t kChunk = 64;
 struct Trace {
   // Unless it `follows` them, there is only the total.
   Trace(int64_t lines, int64_t width, bool follows);
-  void add(const Grid& x, const Grid& b, const Block& block, Ahead first, Ahead second);
+  void add(const Grid& x, const Grid& b, const Block& block);
 
   Grid total;
   Grid highest;

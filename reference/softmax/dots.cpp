@@ -88,10 +88,7 @@ Dots dot_products(const Factor& a, Range lines, const Factor& b, const Columns& 
          .shared = std::vector<double>(lines.size())};
   const double a_norm2 = std::ranges::max(x.variance_per_norm2);
   for (double& variance : x.variance_per_norm2) variance *= square(numerics.step * scale) * d / 3;
-  x.lines.value =
-      a.digits && b.digits
-          ? times_transposed(a.value, a.digits, lines, b.value, b.digits, columns, scale)
-          : times_transposed(a.value, lines, b.value, columns, b.channels(), scale);
+  x.lines.value = times_transposed(a.value, lines, b.value, columns, b.channels(), scale);
   if (columns.size() == 0 || !numerics.bounds) return x;
 
   const double norms =

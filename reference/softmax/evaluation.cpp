@@ -15,8 +15,6 @@ namespace {
 constexpr int64_t kWaveElements = int64_t{1} << 24;
 // A slice with fewer pairs is not worth sharing, as long as there are slices for all threads.
 constexpr int64_t kFewPairs = int64_t{1} << 19;
-// With fewer queries or keys, laying the inputs out for the matrix unit costs more than it saves.
-constexpr int64_t kLeastForAmx = 64;
 
 // Tiles hold up to 800,000 pairs, so that memory stays linear in the length.
 int64_t tile_lines(int64_t length) { return std::clamp<int64_t>(800'000 / (length + 1), 8, 64); }
@@ -72,24 +70,16 @@ class Evaluation {
 
  private:
   // Room for a factor. Were each thread to allocate its own, malloc would keep a copy for each.
-  [[nodiscard]] Factor reserve(const std::string& name, int64_t rows, bool amx) const {
+  [[nodiscard]] Factor reserve(const std::string& name, int64_t rows) const {
     if (!formats_.contains(name)) return {};
     const int64_t width = inputs_.at(name).shape[3];
     Factor factor{.value = Grid(rows, width)};
     const bool unit_vectors = makes_scores(name) && settings_.unit_width > 0;
-    if (amx && !unit_vectors && formats_.at(name).digits <= kFp16.digits) {
-      factor.digits = Digits(rows, width);
-    }
     // The gradient of a unit vector takes its sums apart again, and needs all their digits.
     const bool rough = !unit_vectors && (!makes_scores(name) || formats_.contains("do"));
     if (!numerics_.bounds || !rough) return factor;
-    for (const Form::Kind kind : {Form::size, Form::squared_size}) {
-      if (amx) {
-        factor.coarse[kind] = CoarseFactor(rows, width);
-      } else {
-        factor.rough[kind] = FloatGrid(rows, width);
-      }
-    }
+    factor.rough[Form::size] = FloatGrid(rows, width);
+    factor.rough[Form::squared_size] = FloatGrid(rows, width);
     if (name == "k") factor.rough[Form::value] = FloatGrid(rows, width);
     return factor;
   }
@@ -109,7 +99,6 @@ class Evaluation {
     describe(factor, scale == 1 ? formats_.at(name) : kFp32, numerics_, scores,
              scores ? settings_.operand_variance : 0);
     fill_rough_forms(factor);
-    if (factor.digits) factor.digits.fill(rows);
     if (scores) factor.lengths = length_errors(factor, settings_.unit_width, numerics_);
   }
 
@@ -127,15 +116,11 @@ class Evaluation {
     }
     const int64_t per_head = std::ssize(place.tokens);
     const int64_t keys = pairs_.keys[place.b];
-    const bool pays = std::min(per_head, keys) >= kLeastForAmx && has_matrix_unit();
-    const bool amx = numerics_.amx == Numerics::Amx::where_it_pays
-                         ? pays
-                         : numerics_.amx == Numerics::Amx::always;
     return {std::move(place),
-            {.q = reserve("q", group_ * per_head, amx),
-             .k = reserve("k", keys, amx),
-             .v = reserve("v", keys, amx),
-             .d_o = reserve("do", group_ * per_head, amx),
+            {.q = reserve("q", group_ * per_head),
+             .k = reserve("k", keys),
+             .v = reserve("v", keys),
+             .d_o = reserve("do", group_ * per_head),
              .per_head = per_head,
              .scale = settings_.scale,
              .softcap = settings_.softcap,

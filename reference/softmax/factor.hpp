@@ -1,9 +1,10 @@
 // An input of one KV head, one token in each row, as a factor of matrix products.
 #pragma once
 
+#include <array>
+
 #include "reference/profile.hpp"
-#include "reference/simd/coarse.hpp"
-#include "reference/simd/digits.hpp"
+#include "reference/simd/products.hpp"
 
 namespace attncheck::softmax {
 
@@ -31,11 +32,8 @@ struct Factor {
   bool has_zeros = false;
   bool overflows = false;
   Lengths lengths;
-  Digits digits;  // where the matrix unit forms its dot products
-  // For each Form::Kind, times `rough_scale`: in fp32 or in bf16, where a RoughProduct can use
-  // that.
+  // For each Form::Kind, times `rough_scale`, where a RoughProduct can use fp32.
   std::array<FloatGrid, 3> rough;
-  std::array<CoarseFactor, 3> coarse;
   double rough_scale = 0;
 
   [[nodiscard]] Range channels() const { return {0, value.columns()}; }

@@ -18,14 +18,12 @@ bool is_moderate(double x) { return x > 0x1p-300 && x < 0x1p300; }
 void fill_rough_forms(Factor& factor) {
   if (!is_moderate(factor.largest) || factor.smallest < 2 * kLeastSize * factor.largest) {
     factor.rough = {};
-    factor.coarse = {};
     return;
   }
   factor.rough_scale = 0.5 / binade_of(factor.largest);
   const int64_t packs = factor.value.packs();
   for (const Form::Kind kind : {Form::value, Form::size, Form::squared_size}) {
     const Form form{.kind = kind, .floor = factor.floor, .scale = factor.rough_scale};
-    if (factor.coarse[kind]) factor.coarse[kind].fill(factor.value, form);
     FloatGrid& rough = factor.rough[kind];
     for (int64_t i = 0; i < rough.rows(); ++i) {
       const Pack* from = factor.value[i];
@@ -42,21 +40,17 @@ RoughProduct::RoughProduct(int64_t lines, const Factor& b, const Columns& column
       length_(columns.size()),
       packs_(packs_for(columns.size())),
       form_(b.form(kind)),
-      narrow_sums_(
-          FloatGrid::zeros(sides_for(lines) * kSide, sides_for(b.value.columns()) * kSide)) {
+      narrow_sums_(FloatGrid::zeros(lines, b.value.columns())) {
   places_.reserve(lines);
-  if (b.rough[kind]) fine_ = FloatGrid(lines, length_);
-  if (b.coarse[kind]) coarse_ = CoarseLines(lines, length_);
+  if (b.rough[kind]) narrow_ = FloatGrid(lines, length_);
 }
 
 RoughProduct::Destination RoughProduct::next_line() const {
-  if (fine_) return {reinterpret_cast<const char*>(fine_.row(narrow_lines_)), kPackBytes / 2};
-  return {reinterpret_cast<const char*>(coarse_.row(narrow_lines_)),
-          b_.coarse[form_.kind] ? kPackBytes / 4 : 0};
+  return {reinterpret_cast<const char*>(narrow_.row(narrow_lines_)), narrow_ ? kPackBytes / 2 : 0};
 }
 
 double RoughProduct::scale_for(double total) const {
-  if (!b_.rough[form_.kind] && !b_.coarse[form_.kind]) return 0;
+  if (!b_.rough[form_.kind]) return 0;
   return total == 0 ? 1 : is_moderate(total) ? kTotal / binade_of(total) : 0;
 }
 
@@ -71,11 +65,7 @@ Pack* RoughProduct::add_wide_line() {
 
 void RoughProduct::add(const Block& block) {
   ++blocks_;
-  if (const CoarseFactor& coarse = b_.coarse[form_.kind]) {
-    coarse.add_product(narrow_sums_, coarse_, narrow_lines_, block);
-  } else {
-    add_product(narrow_sums_, fine_, narrow_lines_, b_.rough[form_.kind], block);
-  }
+  add_product(narrow_sums_, narrow_, narrow_lines_, b_.rough[form_.kind], block);
   add_product(wide_sums_, wide_, wide_lines_, b_.value, block, b_.channels(), form_);
 }
 

@@ -1,5 +1,4 @@
-// A product that only a bound needs, and for which fp32, or bf16 that is rounded up, is therefore
-// precise enough.
+// A product that only a bound needs, and for which fp32 is therefore precise enough.
 #pragma once
 
 #include "reference/softmax/factor.hpp"
@@ -22,16 +21,10 @@ class RoughProduct {
     const double scale = scale_for(total);
     // Unless the factor has zeros, the line's other weights outweigh what is lost in every sum.
     if (scale > 0 && (!b_.has_zeros || scale * least_of(weight) >= kLeastWeight)) {
-      if (b_.coarse[form_.kind]) {
-        Bf16* row = coarse_.row(narrow_lines_);
-        const RoundUp round(scale);
-        for (int64_t j = 0; j < packs; ++j) store(row, j, round(weight(j)));
-      } else {
-        float* row = fine_.row(narrow_lines_);
-        for (int64_t j = 0; j < packs; ++j) {
-          const Pack x = scale * weight(j);
-          store(row, j, abs(x) < kLeastWeight ? 0 : x);
-        }
+      float* row = narrow_.row(narrow_lines_);
+      for (int64_t j = 0; j < packs; ++j) {
+        const Pack x = scale * weight(j);
+        store(row, j, abs(x) < kLeastWeight ? 0 : x);
       }
       return places_.push_back({narrow_lines_++, scale});
     }
@@ -82,10 +75,9 @@ class RoughProduct {
   int64_t narrow_lines_ = 0;
   int64_t wide_lines_ = 0;
   int64_t blocks_ = 0;
-  FloatGrid fine_;      // the narrow lines in fp32,
-  CoarseLines coarse_;  // or in bf16
+  FloatGrid narrow_;  // the lines in fp32
   FloatGrid narrow_sums_;
-  Grid wide_;
+  Grid wide_;  // those in fp64
   Grid wide_sums_;
 };
 

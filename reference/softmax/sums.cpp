@@ -91,8 +91,7 @@ Sums Summation::sum(Partials partials, RoughProduct* also) {
   Grid before = by_range ? Grid::zeros(count, width) : Grid();  // the range that is being summed
   Grid range_energy = by_range ? Grid::zeros(count, width) : Grid();
   for (const Block& block : blocks_of(columns_)) {
-    trace.add(x_, b_.value, block, b_.coarse[Form::squared_size].memory(block),
-              b_.coarse[Form::size].memory(block));
+    trace.add(x_, b_.value, block);
     if (variance_) variance_->add(block);
     if (bias_) bias_->add(block);
     if (also != nullptr) also->add(block);
