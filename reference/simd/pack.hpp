@@ -1,27 +1,19 @@
 // As many doubles as the target's widest register holds, and their functions without libm.
 #pragma once
 
+#include <Eigen/Core>
 #include <algorithm>
 #include <bit>
-#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <numbers>
-#ifdef __AVX__
-#include <immintrin.h>
-#endif
 
 #include "reference/roundoff.hpp"
 
 namespace attncheck::simd {
 
-#if defined(__AVX512F__)
-inline constexpr int kPackBytes = 64;
-#elif defined(__AVX__)
-inline constexpr int kPackBytes = 32;
-#else
-inline constexpr int kPackBytes = 16;
-#endif
+// Eigen aligns its data to the widest register of the instruction set that is compiled for.
+inline constexpr int kPackBytes = EIGEN_MAX_ALIGN_BYTES;
 inline constexpr int kLanes = kPackBytes / sizeof(double);
 
 // Operators work lane by lane, and so does `a < b ? x : y`.
@@ -37,37 +29,21 @@ inline Bits bits_of(Pack x) { return reinterpret_cast<Bits>(x); }
 inline Pack from_bits(Bits x) { return reinterpret_cast<Pack>(x); }
 
 // As in std, max and min give `a` when either is NaN.
-#if defined(__AVX512F__)
-// The forms without a mask make GCC 12 warn of an uninitialised value (its bug 105593).
-inline Pack max(Pack a, Pack b) { return _mm512_maskz_max_pd(0xff, b, a); }
-inline Pack min(Pack a, Pack b) { return _mm512_maskz_min_pd(0xff, b, a); }
-inline Pack sqrt(Pack x) { return _mm512_maskz_sqrt_pd(0xff, x); }
-inline Pack to_pack(Counts x) { return _mm512_maskz_cvtepi32_pd(0xff, __m256i(x)); }
-#elif defined(__AVX__)
-inline Pack max(Pack a, Pack b) { return _mm256_max_pd(b, a); }
-inline Pack min(Pack a, Pack b) { return _mm256_min_pd(b, a); }
-inline Pack sqrt(Pack x) { return _mm256_sqrt_pd(x); }
-inline Pack to_pack(Counts x) { return _mm256_cvtepi32_pd(__m128i(x)); }
-#else
 inline Pack max(Pack a, Pack b) { return a < b ? b : a; }
 inline Pack min(Pack a, Pack b) { return b < a ? b : a; }
-inline Pack sqrt(Pack x) { return Pack{std::sqrt(x[0]), std::sqrt(x[1])}; }
-inline Pack to_pack(Counts x) { return __builtin_convertvector(x, Pack); }
-#endif
 
+// The loop becomes one instruction. Without `simdlen`, GCC splits it for processors on which it
+// prefers narrower registers. Eigen's root is no substitute: on some targets it is approximate.
+inline Pack sqrt(Pack x) {
+  Pack root{};
+#pragma omp simd simdlen(kLanes)
+  for (int lane = 0; lane < kLanes; ++lane) root[lane] = std::sqrt(x[lane]);
+  return root;
+}
+
+inline Pack to_pack(Counts x) { return __builtin_convertvector(x, Pack); }
 // The lower half of each lane.
 inline Counts to_counts(Bits x) { return __builtin_convertvector(x, Counts); }
-
-// For a normal x, at least factor · √x and at most 2^-12 more. The exact root of 8 lanes takes as
-// long as 40 products.
-inline Pack rough_sqrt(Pack x, double factor = 1) {
-#ifdef __AVX512F__
-  return (1 + 0x1.1p-14) * factor * x *
-         _mm512_maskz_rsqrt14_pd(0xff, min(max(x, splat(DBL_MIN)), splat(DBL_MAX)));
-#else
-  return factor * sqrt(x);
-#endif
-}
 
 using attncheck::square;
 inline Pack square(Pack x) { return x * x; }
@@ -121,28 +97,8 @@ inline Exponential split_exp(Pack x) {
 
 // For |x| < 700.
 inline Pack exp(Pack x) {
-#ifdef __AVX512F__
-  // x = n ln 2 + r, with n in sixteenths. Two registers hold 2^(0/16) to 2^(15/16).
-  constexpr double kShift = 0x1.8p48;  // leaves 16 n in the lowest bits
-  constexpr Pack kLow{0x1.0000000000000p+0, 0x1.0b5586cf9890fp+0, 0x1.172b83c7d517bp+0,
-                      0x1.2387a6e756238p+0, 0x1.306fe0a31b715p+0, 0x1.3dea64c123422p+0,
-                      0x1.4bfdad5362a27p+0, 0x1.5ab07dd485429p+0};
-  constexpr Pack kHigh{0x1.6a09e667f3bcdp+0, 0x1.7a11473eb0187p+0, 0x1.8ace5422aa0dbp+0,
-                       0x1.9c49182a3f090p+0, 0x1.ae89f995ad3adp+0, 0x1.c199bdd85529cp+0,
-                       0x1.d5818dcfba487p+0, 0x1.ea4afa2a490dap+0};
-  const Pack shifted = x * std::numbers::log2e + kShift;
-  const Pack n = shifted - kShift;
-  const Pack r = x - n * kLn2High - n * kLn2Low;
-  const Pack root = _mm512_permutex2var_pd(kLow, __m512i(shifted), kHigh);
-  // With |r| ≤ ln 2 / 32, the first term left out is below 2^-59.
-  const Pack r2 = r * r;
-  const Pack even = 0.5 + r2 * (1.0 / 24 + r2 * (1.0 / 720));
-  const Pack odd = 1.0 / 6 + r2 * (1.0 / 120 + r2 * (1.0 / 5040));
-  return _mm512_maskz_scalef_pd(0xff, root + root * (r + r2 * (even + r * odd)), n);
-#else
   const auto [power, rest] = split_exp(x);
   return power + power * rest;
-#endif
 }
 
 inline Pack tanh(Pack x) {

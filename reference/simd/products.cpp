@@ -120,21 +120,13 @@ struct AddTo {
   void operator()(int64_t i, int64_t j, P part) const { sums[i * stride + j] += part; }
 };
 
-// Lanes from kLanes on are those of b.
-template <int... Lane>
-Pack shuffle(Pack a, Pack b) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, Lane...);
-#else
-  return __builtin_shuffle(a, b, Bits{Lane...});
-#endif
-}
-
-// Swaps the two blocks of `Size` lanes that lie off the diagonal of each pair.
+// Swaps the two blocks of `Size` lanes that lie off the diagonal of each pair. In a shuffle, the
+// lanes from kLanes on are those of b.
 template <int Size, int... Lane>
 void exchange(Pack& a, Pack& b, std::integer_sequence<int, Lane...> /*lanes*/) {
-  const Pack low = shuffle<((Lane & Size) != 0 ? kLanes + Lane - Size : Lane)...>(a, b);
-  b = shuffle<((Lane & Size) != 0 ? kLanes + Lane : Lane + Size)...>(a, b);
+  const Pack low =
+      __builtin_shufflevector(a, b, ((Lane & Size) != 0 ? kLanes + Lane - Size : Lane)...);
+  b = __builtin_shufflevector(a, b, ((Lane & Size) != 0 ? kLanes + Lane : Lane + Size)...);
   a = low;
 }
 

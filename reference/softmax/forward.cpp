@@ -45,7 +45,7 @@ bool shares_error(const Tile& tile, int64_t i) {
     if (backward) {
       const Uncertain dp = dp_line[j];
       through_p += p.variance * ties * square(dp.value);
-      through_dp += p.value * rough_sqrt(dp.variance);
+      through_dp += p.value * sqrt(dp.variance);
       delta_bias += p.bias * abs(dp.value) + p.value * dp.bias;
     }
     return Term{keep != nullptr ? drop(p, keep[j]) : p, ties};

@@ -22,9 +22,6 @@ struct Uncertain {
 inline double reach(const Scalar& x) { return x.bias + kReach * std::sqrt(x.variance); }
 inline Pack reach(const Uncertain& x) { return x.bias + kReach * sqrt(x.variance); }
 
-// Up to 2^-12 more.
-inline Pack rough_reach(const Uncertain& x) { return x.bias + rough_sqrt(x.variance, kReach); }
-
 inline Uncertain spread(const Scalar& x) {
   return {splat(x.value), splat(x.variance), splat(x.bias)};
 }

@@ -95,7 +95,7 @@ Rounded Rounder::round_after(Write write) {
   Pack sum{};
   Pack largest{};
   const auto measure = [&](int64_t j) {
-    const Pack size = abs(x.value[j]) + rough_reach(x[j]);
+    const Pack size = abs(x.value[j]) + reach(x[j]);
     bins[j] = to_counts(size > 0 ? bin_of(x.value[j]) : aside);
     sizes[j] = size;
     sum += size;
@@ -106,11 +106,7 @@ Rounded Rounder::round_after(Write write) {
 #pragma GCC unroll 8
     for (int lane = 0; lane < kLanes; ++lane) {
       int32_t& count = counts[bin[lane]];
-      int32_t before = count;
-      asm("" : "+r"(before));  // or GCC takes the maximum in the busy vector units
-      before = std::max(before, base);
-      asm("" : "+r"(before));
-      count = before + 1;
+      count = std::max(count, base) + 1;
     }
   };
   // A short stretch at a time, so that no step waits for the last one's result, or for memory.

@@ -79,7 +79,7 @@ double widen(const Scores& s, const QueryState& query, const Pack* reaches, Pack
     sums += p.value[j] = score.value > -kInfinity ? weight : 0;
     if (!bounds) continue;
     // A score that no error brings back, as under a bias of -3e38, leaves the others linear.
-    const Pack far = rough_reach(exponent_error(score, top));
+    const Pack far = reach(exponent_error(score, top));
     reaches[j] = score.value + 2 * far - top >= kLowestLog ? far : 0;
     farthest = max(farthest, reaches[j]);
   }

@@ -95,7 +95,7 @@ inline Uncertain score_gradient(const Uncertain& p, const Uncertain& dp, const U
   const Pack noise = along_query ? dp.variance : both;
   const Pack drift = dp.bias + delta.bias + 2 * kU * abs(difference);
   // The products of two errors count too, since dP − Δ itself may be 0.
-  const Pack most = abs(difference) + drift + rough_sqrt(both, kReach);
+  const Pack most = abs(difference) + drift + kReach * sqrt(both);
   return {.value = scale * p.value * difference,
           .variance = square(scale) * (p.variance * square(most) + square(p.value) * noise),
           .bias = std::abs(scale) * (p.bias * most + p.value * drift)};
