@@ -2,7 +2,7 @@
 #include <span>
 
 #include "fixtures/quantised.hpp"
-#include "reference/softmax/dots.hpp"
+#include "reference/softmax/dot_products.hpp"
 
 namespace attncheck::softmax {
 namespace {
