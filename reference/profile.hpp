@@ -61,8 +61,6 @@ struct Numerics : Roundings {
   DType key = DType::fp32;  // K's, where a rounding depends on it
   // Without, the caller wants values alone: a reference may leave the rest of an Expected empty.
   bool bounds = true;
-  // Whether a reference uses the processor's matrix unit. `always` imitates one that is missing.
-  enum class Amx { where_it_pays, never, always } amx = Amx::where_it_pays;
 };
 
 Numerics numerics_for(const Case& c, std::string_view profile);
