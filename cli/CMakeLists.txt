@@ -1,9 +1,9 @@
 add_library(attncheck_cli STATIC
-  allotment.cpp arguments.cpp campaign.cpp console.cpp list.cpp progress.cpp repro.cpp verify.cpp
-  out_files.cpp out_folder.cpp read_toml.cpp)
+  common/ctest_gpu.cpp common/arguments.cpp campaign.cpp common/console.cpp list.cpp common/progress.cpp repro.cpp verify.cpp
+  common/out_files.cpp common/out_folder.cpp common/read_toml.cpp)
 target_compile_definitions(attncheck_cli PUBLIC ATTNCHECK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attncheck_cli
-  PUBLIC attncheck_properties attncheck_log nlohmann_json::nlohmann_json)
+  PUBLIC attncheck_runner attncheck_log nlohmann_json::nlohmann_json)
 foreach(folder bench compare faults gate regress report)
   add_subdirectory(${folder})
 endforeach()

@@ -4,10 +4,10 @@
 
 #include <cstring>
 
-#include "cli/arguments.hpp"
+#include "cli/common/arguments.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "properties/python.hpp"
+#include "harness/python.hpp"
 #include "reference/profile.hpp"
 
 namespace attncheck {

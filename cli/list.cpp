@@ -3,12 +3,12 @@
 
 #include <nlohmann/json.hpp>
 
-#include "cli/arguments.hpp"
-#include "cli/console.hpp"
+#include "cli/common/arguments.hpp"
+#include "cli/common/console.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "kernels/bundled.hpp"
-#include "properties/python.hpp"
+#include "harness/python.hpp"
 
 namespace attncheck {
 namespace {

@@ -5,15 +5,15 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
-#include "cli/allotment.hpp"
-#include "cli/command.hpp"
-#include "cli/out_folder.hpp"
+#include "cli/common/ctest_gpu.hpp"
+#include "cli/common/command.hpp"
+#include "cli/common/out_folder.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
-#include "properties/wording.hpp"
-#include "properties/worker/serve.hpp"
+#include "runner/results/formatting.hpp"
+#include "harness/worker/serve.hpp"
 
 namespace attncheck {
 namespace {

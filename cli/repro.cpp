@@ -6,17 +6,17 @@
 #include <numeric>
 #include <utility>
 
-#include "cli/arguments.hpp"
+#include "cli/common/arguments.hpp"
 #include "cli/compare/export.hpp"
 #include "cli/compare/replay.hpp"
-#include "cli/console.hpp"
-#include "cli/out_folder.hpp"
+#include "cli/common/console.hpp"
+#include "cli/common/out_folder.hpp"
 #include "cli/regress/save.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/inputs.hpp"
 #include "fixtures/text.hpp"
-#include "properties/results_file.hpp"
+#include "runner/results/results_file.hpp"
 
 namespace attncheck {
 namespace {

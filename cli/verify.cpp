@@ -6,10 +6,10 @@
 
 #include <deque>
 
-#include "cli/arguments.hpp"
-#include "cli/console.hpp"
-#include "cli/out_folder.hpp"
-#include "cli/progress.hpp"
+#include "cli/common/arguments.hpp"
+#include "cli/common/console.hpp"
+#include "cli/common/out_folder.hpp"
+#include "cli/common/progress.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"

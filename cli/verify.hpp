@@ -1,8 +1,8 @@
 // A run over several kernels, as the user sees it.
 #pragma once
 
-#include "properties/results_file.hpp"
-#include "properties/runner.hpp"
+#include "runner/results/results_file.hpp"
+#include "runner/runner.hpp"
 
 namespace attncheck {
 

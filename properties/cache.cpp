@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "fixtures/inputs.hpp"
-#include "properties/randomness.hpp"
+#include "properties/judge/dropout_mask.hpp"
 
 namespace attncheck {
 namespace {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <mutex>
 
-#include "properties/kernel.hpp"
+#include "harness/kernel.hpp"
 
 namespace attncheck {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "properties/generator.hpp"
+#include "properties/generate/generator.hpp"
 #include "properties/trial.hpp"
 
 namespace attncheck {

@@ -6,7 +6,7 @@
 
 #include "fixtures/inputs.hpp"
 #include "properties/ordinary.hpp"
-#include "properties/randomness.hpp"
+#include "properties/judge/dropout_mask.hpp"
 
 namespace attncheck {
 namespace {

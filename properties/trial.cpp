@@ -14,8 +14,8 @@
 #include "fixtures/text.hpp"
 #include "properties/cache.hpp"
 #include "properties/ordinary.hpp"
-#include "properties/pace.hpp"
-#include "properties/randomness.hpp"
+#include "properties/call_times.hpp"
+#include "properties/judge/dropout_mask.hpp"
 #include "properties/refusal.hpp"
 
 namespace attncheck {

@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "properties/arena.hpp"
-#include "properties/worker.hpp"
+#include "harness/arena.hpp"
+#include "harness/worker.hpp"
 
 namespace attncheck {
 

@@ -2,16 +2,16 @@
 #include <fmt/core.h>
 #include <spdlog/spdlog.h>
 
-#include "cli/arguments.hpp"
+#include "cli/common/arguments.hpp"
 #include "cli/bench/table.hpp"
-#include "cli/console.hpp"
-#include "cli/out_folder.hpp"
-#include "cli/progress.hpp"
+#include "cli/common/console.hpp"
+#include "cli/common/out_folder.hpp"
+#include "cli/common/progress.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
-#include "properties/measure.hpp"
+#include "runner/timing/measure.hpp"
 
 namespace attncheck {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "properties/measure.hpp"
+#include "runner/timing/measure.hpp"
 
 namespace attncheck {
 namespace {

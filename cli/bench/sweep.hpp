@@ -1,8 +1,8 @@
 // The flags that say at which cases to time kernels, and the cases that they give.
 #pragma once
 
-#include "cli/command.hpp"
-#include "properties/kernel.hpp"
+#include "cli/common/command.hpp"
+#include "harness/kernel.hpp"
 
 namespace attncheck {
 

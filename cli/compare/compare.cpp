@@ -4,18 +4,18 @@
 
 #include <algorithm>
 
-#include "cli/arguments.hpp"
+#include "cli/common/arguments.hpp"
 #include "cli/compare/diagnose.hpp"
 #include "cli/compare/export.hpp"
 #include "cli/compare/extras.hpp"
 #include "cli/compare/replay.hpp"
-#include "cli/console.hpp"
-#include "cli/out_folder.hpp"
+#include "cli/common/console.hpp"
+#include "cli/common/out_folder.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "properties/randomness.hpp"
-#include "properties/results_file.hpp"
+#include "properties/judge/dropout_mask.hpp"
+#include "runner/results/results_file.hpp"
 
 namespace attncheck {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "cli/compare/overflow.hpp"
 #include "fixtures/text.hpp"
-#include "properties/hints.hpp"
+#include "runner/diagnose/hints.hpp"
 
 namespace attncheck {
 namespace {

@@ -1,7 +1,7 @@
 // Says why saved tensors are not finite or not right.
 #pragma once
 
-#include "cli/compare/reading.hpp"
+#include "cli/compare/saved_call.hpp"
 
 namespace attncheck {
 

@@ -1,8 +1,8 @@
 // Writes what the reference expects, and dumps that are fit to attach to a bug report.
 #pragma once
 
-#include "cli/compare/reading.hpp"
-#include "properties/kernel.hpp"
+#include "cli/compare/saved_call.hpp"
+#include "harness/kernel.hpp"
 
 namespace attncheck {
 

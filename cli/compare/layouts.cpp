@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <set>
 
-#include "cli/compare/optional.hpp"
+#include "cli/compare/optional_tensors.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/placement.hpp"
 #include "fixtures/text.hpp"

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "properties/hints.hpp"
+#include "runner/diagnose/hints.hpp"
 
 namespace attncheck {
 namespace {

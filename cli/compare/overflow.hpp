@@ -1,7 +1,7 @@
 // Finds the dot product that leaves the range of a 16-bit format in softmax attention.
 #pragma once
 
-#include "cli/compare/reading.hpp"
+#include "cli/compare/saved_call.hpp"
 
 namespace attncheck {
 

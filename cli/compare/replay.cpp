@@ -7,7 +7,7 @@
 #include <chrono>
 
 #include "fixtures/text.hpp"
-#include "properties/shrink.hpp"
+#include "properties/generate/shrink.hpp"
 #include "reference/equivalents.hpp"
 
 namespace attncheck {

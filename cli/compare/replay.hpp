@@ -1,8 +1,8 @@
 // Runs a kernel on saved inputs, and slices them down while it still fails.
 #pragma once
 
-#include "cli/compare/reading.hpp"
-#include "properties/triage.hpp"
+#include "cli/compare/saved_call.hpp"
+#include "runner/diagnose/triage.hpp"
 
 namespace attncheck {
 

@@ -5,7 +5,7 @@
 
 #include <filesystem>
 
-#include "cli/arguments.hpp"
+#include "cli/common/arguments.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "properties/kernel.hpp"
+#include "harness/kernel.hpp"
 
 namespace attncheck {
 

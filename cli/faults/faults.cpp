@@ -1,11 +1,11 @@
 // attncheck faults: how many seeded faults the suite catches.
 #include <fmt/core.h>
 
-#include "cli/arguments.hpp"
-#include "cli/console.hpp"
+#include "cli/common/arguments.hpp"
+#include "cli/common/console.hpp"
 #include "cli/faults/catalogue.hpp"
 #include "cli/faults/other_rules.hpp"
-#include "cli/progress.hpp"
+#include "cli/common/progress.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 

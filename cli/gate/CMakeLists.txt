@@ -1,4 +1,4 @@
 target_sources(attncheck_cli PRIVATE
-  baseline.cpp changes.cpp command.cpp duel.cpp growth.cpp known.cpp previous.cpp review.cpp
+  baseline.cpp changes.cpp command.cpp comparison.cpp growth.cpp known.cpp previous.cpp gate_run.cpp
   plugin_file.cpp shapes.cpp sources.cpp speed.cpp unseen.cpp)
 target_link_libraries(attncheck_cli PRIVATE tomlplusplus::headers)

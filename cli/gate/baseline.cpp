@@ -10,10 +10,10 @@
 #include <span>
 #include <sstream>
 
-#include "cli/read_toml.hpp"
+#include "cli/common/read_toml.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "properties/write_file.hpp"
+#include "runner/results/write_file.hpp"
 
 namespace attncheck {
 namespace {

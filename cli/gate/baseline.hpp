@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cli/gate/known.hpp"
-#include "properties/runner.hpp"
+#include "runner/runner.hpp"
 
 namespace attncheck {
 

@@ -8,10 +8,10 @@
 
 #include "cli/gate/sources.hpp"
 #include "cli/gate/unseen.hpp"
-#include "cli/out_folder.hpp"
+#include "cli/common/out_folder.hpp"
 #include "fixtures/text.hpp"
-#include "properties/results_file.hpp"
-#include "properties/wording.hpp"
+#include "runner/results/results_file.hpp"
+#include "runner/results/formatting.hpp"
 
 namespace attncheck {
 namespace {

@@ -1,13 +1,13 @@
 // attncheck gate: holds kernels against a baseline and their previous build, for CI.
 #include <fmt/core.h>
 
-#include "cli/arguments.hpp"
-#include "cli/console.hpp"
+#include "cli/common/arguments.hpp"
+#include "cli/common/console.hpp"
 #include "cli/gate/changes.hpp"
 #include "cli/gate/plugin_file.hpp"
-#include "cli/gate/review.hpp"
+#include "cli/gate/gate_run.hpp"
 #include "cli/gate/speed.hpp"
-#include "cli/out_folder.hpp"
+#include "cli/common/out_folder.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"

@@ -5,7 +5,7 @@
 
 #include <filesystem>
 
-#include "cli/console.hpp"
+#include "cli/common/console.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 

@@ -1,8 +1,8 @@
 // Failures that the user has put on record, and what a run shows of them.
 #pragma once
 
-#include "properties/kernel.hpp"
-#include "properties/summary.hpp"
+#include "harness/kernel.hpp"
+#include "runner/results/summary.hpp"
 
 namespace attncheck {
 

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <filesystem>
 
-#include "cli/read_bytes.hpp"
+#include "cli/common/read_bytes.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {

@@ -1,7 +1,7 @@
 // Finds the previous build of a kernel, as --previous names it.
 #pragma once
 
-#include "cli/arguments.hpp"
+#include "cli/common/arguments.hpp"
 
 namespace attncheck {
 

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "properties/generator.hpp"
+#include "properties/generate/generator.hpp"
 
 namespace attncheck {
 namespace {

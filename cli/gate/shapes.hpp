@@ -1,7 +1,7 @@
 // The cases at which the gate times a kernel, where none is named.
 #pragma once
 
-#include "properties/kernel.hpp"
+#include "harness/kernel.hpp"
 
 namespace attncheck {
 

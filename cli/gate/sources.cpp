@@ -2,7 +2,7 @@
 #include "cli/gate/sources.hpp"
 
 #include "cli/gate/plugin_file.hpp"
-#include "cli/read_bytes.hpp"
+#include "cli/common/read_bytes.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {

@@ -1,9 +1,9 @@
 // The gate's comparison of a kernel's time and memory with those of its previous build.
 #pragma once
 
-#include "cli/arguments.hpp"
-#include "cli/gate/duel.hpp"
-#include "properties/results_file.hpp"
+#include "cli/common/arguments.hpp"
+#include "cli/gate/comparison.hpp"
+#include "runner/results/results_file.hpp"
 
 namespace attncheck {
 

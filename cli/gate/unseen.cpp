@@ -3,9 +3,9 @@
 
 #include <fmt/core.h>
 
-#include "cli/arguments.hpp"
+#include "cli/common/arguments.hpp"
 #include "cli/gate/plugin_file.hpp"
-#include "cli/read_bytes.hpp"
+#include "cli/common/read_bytes.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/regress/regression.hpp"
-#include "properties/triage.hpp"
+#include "runner/diagnose/triage.hpp"
 
 namespace attncheck {
 

@@ -3,9 +3,9 @@
 
 #include <fmt/core.h>
 
-#include "cli/gate/duel.hpp"
-#include "properties/measure.hpp"
-#include "properties/wording.hpp"
+#include "cli/gate/comparison.hpp"
+#include "runner/timing/measure.hpp"
+#include "runner/results/formatting.hpp"
 
 namespace attncheck {
 namespace {

@@ -3,16 +3,16 @@
 
 #include <chrono>
 
-#include "cli/arguments.hpp"
-#include "cli/console.hpp"
+#include "cli/common/arguments.hpp"
+#include "cli/common/console.hpp"
 #include "cli/gate/previous.hpp"
-#include "cli/out_folder.hpp"
+#include "cli/common/out_folder.hpp"
 #include "cli/regress/check.hpp"
 #include "cli/regress/cost.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/text.hpp"
-#include "properties/results_file.hpp"
-#include "properties/wording.hpp"
+#include "runner/results/results_file.hpp"
+#include "runner/results/formatting.hpp"
 
 namespace attncheck {
 namespace {

@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <sstream>
 
-#include "cli/read_toml.hpp"
+#include "cli/common/read_toml.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"

@@ -6,7 +6,7 @@
 #include "cli/regress/regression.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "properties/write_file.hpp"
+#include "runner/results/write_file.hpp"
 
 namespace attncheck {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-#include "properties/triage.hpp"
+#include "runner/diagnose/triage.hpp"
 
 namespace attncheck {
 

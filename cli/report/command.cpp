@@ -1,5 +1,5 @@
 // attncheck report, and the reports that every run leaves in its folder.
-#include "cli/command.hpp"
+#include "cli/common/command.hpp"
 
 #include <fmt/core.h>
 #include <spdlog/spdlog.h>
@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "cli/console.hpp"
+#include "cli/common/console.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cli/report/recommendation.hpp"
-#include "properties/summary.hpp"
+#include "runner/results/summary.hpp"
 
 namespace attncheck {
 

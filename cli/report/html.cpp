@@ -2,7 +2,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "cli/console.hpp"
+#include "cli/common/console.hpp"
 #include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 

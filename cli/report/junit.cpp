@@ -2,7 +2,7 @@
 // each case that it was to be timed at.
 #include <fmt/core.h>
 
-#include "cli/console.hpp"
+#include "cli/common/console.hpp"
 #include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 

@@ -1,7 +1,7 @@
 // The report as Markdown, short enough for a pull request.
 #include <fmt/core.h>
 
-#include "cli/console.hpp"
+#include "cli/common/console.hpp"
 #include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 

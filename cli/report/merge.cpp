@@ -3,10 +3,10 @@
 
 #include <fmt/core.h>
 
-#include "cli/console.hpp"
+#include "cli/common/console.hpp"
 #include "fixtures/text.hpp"
-#include "properties/causes.hpp"
-#include "properties/wording.hpp"
+#include "runner/diagnose/causes.hpp"
+#include "runner/results/formatting.hpp"
 
 namespace attncheck {
 namespace {

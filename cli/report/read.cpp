@@ -5,8 +5,8 @@
 #include <set>
 #include <unordered_set>
 
-#include "cli/read_json.hpp"
-#include "cli/report/lines.hpp"
+#include "cli/common/read_json.hpp"
+#include "cli/report/result_lines.hpp"
 #include "cli/report/merge.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"

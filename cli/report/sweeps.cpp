@@ -8,7 +8,7 @@
 
 #include "cli/report/merge.hpp"
 #include "fixtures/text.hpp"
-#include "properties/wording.hpp"
+#include "runner/results/formatting.hpp"
 
 namespace attncheck {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <fmt/core.h>
 
-#include "cli/console.hpp"
+#include "cli/common/console.hpp"
 #include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 

@@ -2,7 +2,7 @@ add_library(timed_kernels MODULE timed_kernels.cpp)
 target_link_libraries(timed_kernels PRIVATE test_emulation)
 
 attncheck_test(bench_test bench_test.cpp)
-target_link_libraries(bench_test PRIVATE attncheck_properties)
+target_link_libraries(bench_test PRIVATE attncheck_runner)
 target_compile_definitions(bench_test PRIVATE
   TIMED_KERNELS="$<TARGET_FILE:timed_kernels>" BROKEN_KERNELS="$<TARGET_FILE:broken_kernels>")
 add_dependencies(bench_test timed_kernels broken_kernels)

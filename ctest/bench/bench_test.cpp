@@ -6,10 +6,10 @@
 #include "ctest/support/command.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "properties/measure.hpp"
-#include "properties/measure/cost.hpp"
-#include "properties/measure/parts.hpp"
-#include "properties/runner.hpp"
+#include "runner/timing/measure.hpp"
+#include "runner/timing/cost.hpp"
+#include "properties/judge/parts.hpp"
+#include "runner/runner.hpp"
 
 namespace attncheck::test {
 namespace {

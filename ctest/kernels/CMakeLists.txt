@@ -16,7 +16,7 @@ set_target_properties(stand_in_compiler PROPERTIES OUTPUT_NAME nvidia-ptxjitcomp
 add_library(troubled_kernel MODULE troubled_kernel.cpp)
 target_link_libraries(troubled_kernel PRIVATE dlpack::dlpack stand_in_compiler)
 attncheck_test(worker_test worker_test.cpp)
-target_link_libraries(worker_test PRIVATE attncheck_properties)
+target_link_libraries(worker_test PRIVATE attncheck_runner)
 target_compile_definitions(worker_test PRIVATE TROUBLED_KERNEL="$<TARGET_FILE:troubled_kernel>")
 add_dependencies(worker_test troubled_kernel)
 

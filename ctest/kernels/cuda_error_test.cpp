@@ -1,12 +1,12 @@
 // Whose fault a CUDA error is, with a stand-in for the runtime's error state.
-#include "properties/worker/cuda_error.hpp"
+#include "harness/worker/cuda_error.hpp"
 
 #include <gmock/gmock.h>
 
 #include <utility>
 
 #include "fixtures/errors.hpp"
-#include "properties/worker/device.hpp"
+#include "harness/worker/device.hpp"
 
 namespace {
 

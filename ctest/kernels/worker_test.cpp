@@ -1,5 +1,5 @@
 // The C worker keeps the kernel's faults apart from its own, and from a compiler's time.
-#include "properties/worker.hpp"
+#include "harness/worker.hpp"
 
 #include <gmock/gmock.h>
 

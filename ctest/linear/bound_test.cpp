@@ -6,7 +6,7 @@
 #include "fixtures/inputs.hpp"
 #include "fixtures/patterns.hpp"
 #include "fixtures/text.hpp"
-#include "properties/judge.hpp"
+#include "properties/judge/judge.hpp"
 #include "properties/property.hpp"
 #include "reference/linear/operators.hpp"
 

@@ -9,14 +9,14 @@ endforeach()
 
 attncheck_test(properties_test failure_test.cpp generator_test.cpp judge_test.cpp profile_test.cpp
                randomness_test.cpp runner_test.cpp)
-target_link_libraries(properties_test PRIVATE attncheck_properties)
+target_link_libraries(properties_test PRIVATE attncheck_runner)
 target_compile_definitions(properties_test PRIVATE
   ROUNDING_KERNELS="$<TARGET_FILE:rounding_kernels>" BROKEN_KERNELS="$<TARGET_FILE:broken_kernels>")
 add_dependencies(properties_test rounding_kernels broken_kernels)
 
 # Every bundled kernel × property, once for each device.
 add_executable(bundled_test bundled_test.cpp)
-target_link_libraries(bundled_test PRIVATE attncheck_test_support attncheck_properties)
+target_link_libraries(bundled_test PRIVATE attncheck_test_support attncheck_runner)
 add_dependencies(bundled_test attncheck)
 set(gpu_resources RESOURCE_GROUPS gpus:1)
 foreach(label IN ITEMS host gpu)

@@ -6,7 +6,7 @@
 #include "ctest/support/command.hpp"
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
-#include "properties/worker/device.hpp"
+#include "harness/worker/device.hpp"
 
 namespace attncheck {
 namespace {

@@ -6,7 +6,7 @@
 #include "fixtures/placement.hpp"
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
-#include "properties/shrink.hpp"
+#include "properties/generate/shrink.hpp"
 
 namespace attncheck {
 namespace {

@@ -1,5 +1,5 @@
 // The pass rule, on outputs that are the reference's own with one thing changed.
-#include "properties/judge.hpp"
+#include "properties/judge/judge.hpp"
 
 #include <gmock/gmock.h>
 

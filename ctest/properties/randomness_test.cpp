@@ -1,5 +1,5 @@
 // The tests of a dropout mask: chance passes them, and each usual mistake does not.
-#include "properties/randomness.hpp"
+#include "properties/judge/dropout_mask.hpp"
 
 #include <gmock/gmock.h>
 

@@ -1,5 +1,5 @@
 // What kernels share in a run, and that neither sharing nor shards change a result.
-#include "properties/runner.hpp"
+#include "runner/runner.hpp"
 
 #include <gmock/gmock.h>
 
@@ -10,7 +10,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/cache.hpp"
-#include "properties/results_file.hpp"
+#include "runner/results/results_file.hpp"
 
 namespace attncheck::test {
 namespace {

@@ -159,7 +159,7 @@ def _is_check(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> dict[str, bool]:
-    """What the runner needs to know of a kernel's exception. properties/worker.hpp explains it."""
+    """What the runner needs to know of a kernel's exception. harness/worker.hpp explains it."""
     is_check = _is_check(error)
     innermost = list(_steps(error))[-1]
     said = " ".join(map(str, _causes(error)))

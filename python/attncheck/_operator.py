@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Operator:
-    """The entries of `options` and `tensors` have the keys that properties/python.cpp writes."""
+    """The entries of `options` and `tensors` have the keys that harness/python.cpp writes."""
 
     def __init__(self, described: Mapping[str, Any]) -> None:
         self.name: str = described["name"]

@@ -1,4 +1,4 @@
-"""Times a function as properties/worker/stopwatch.cpp times a C kernel. See docs/bench.md."""
+"""Times a function as harness/worker/stopwatch.cpp times a C kernel. See docs/bench.md."""
 
 from __future__ import annotations
 

@@ -1,0 +1,191 @@
+// Reads the flags that several commands share.
+#include "cli/common/arguments.hpp"
+
+#include <fmt/core.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/parallel.hpp"
+#include "fixtures/text.hpp"
+#include "kernels/bundled.hpp"
+#include "properties/cache.hpp"
+#include "harness/python.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr int64_t kSanitizedCases = 8;
+constexpr int64_t kMostThreads = 1024;
+constexpr double kCacheBytes =
+    1 << 30;  // for given cases, which other kernels and reruns meet again
+
+// A number and one of the units, or nothing.
+std::optional<double> parse_quantity(const std::string& text,
+                                     const std::map<std::string, double>& units) {
+  const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  const auto number = parse_real(text.substr(0, digits));
+  const auto unit = units.find(text.substr(digits));
+  return number && unit != units.end() ? std::optional(*number * unit->second) : std::nullopt;
+}
+
+void parse_shard(const std::string& text, Plan& plan) {
+  const auto parts = split(text, "/");
+  const int64_t which = parts.size() == 2 ? parse_integer(parts[0]).value_or(0) : 0;
+  plan.shards = parts.size() == 2 ? parse_integer(parts[1]).value_or(0) : 0;
+  if (which < 1 || which > plan.shards || plan.shards > 1 << 20) {
+    throw UsageError(fmt::format("--shard {}: give I/N with I from 1 to N", text));
+  }
+  plan.shard = which - 1;
+}
+
+}  // namespace
+
+double parse_seconds(const char* flag, const std::string& text, bool may_be_zero) {
+  const auto seconds =
+      parse_quantity(text, {{"", 1}, {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}});
+  if (!seconds || (*seconds == 0 && !may_be_zero)) {
+    throw UsageError(fmt::format("{} {}: give a time such as 90s, 5m or 2h", flag, text));
+  }
+  return *seconds;
+}
+
+double parse_bytes(const char* flag, const std::string& text) {
+  const auto bytes = parse_quantity(text, {{"B", 1},
+                                           {"KiB", 0x1p10},
+                                           {"MiB", 0x1p20},
+                                           {"GiB", 0x1p30},
+                                           {"kB", 1e3},
+                                           {"MB", 1e6},
+                                           {"GB", 1e9}});
+  if (!bytes || *bytes == 0) {
+    throw UsageError(fmt::format("{} {}: give a size such as 512MiB, 24GiB or 80GB", flag, text));
+  }
+  return *bytes;
+}
+
+std::vector<Flag> KernelArguments::flags() {
+  return {
+      {"--op", &op, "The operator"},
+      {"--device", &device, "auto, cuda or host"},
+      {"--profile", &profile, "Hold the kernel to this numerics profile, not to its own"},
+      {"--schedule", &schedule, "Another order of threads on the host executor"},
+      {"--timeout", &timeout, "After this long, a small case counts as a hang (20s)"},
+      {"--threads", &threads, "How many to use (all cores)", 1},
+      {"--declare", &declarations, "A convention or limit of a Python function: layout=bhtd"},
+      {"--no-probe", &no_probe, "Do not call a Python function to find what it left undeclared"}};
+}
+
+void KernelArguments::check_device() const {
+  const std::vector<std::string> devices{"auto", "cuda", "host"};
+  if (!contains(devices, device)) throw unknown_name("device", device, devices);
+}
+
+std::vector<Kernel> KernelArguments::kernels(bool keep_worker) const {
+  check_device();
+  const Operator* wanted = op.empty() ? nullptr : &find_operator(op);
+  const auto asked = names.empty() ? runnable(bundled_kernel_names()) : names;
+  const Conditions limits = conditions();
+  // A worker takes a second to open a GPU. One that probes a function may fill it, and goes alone.
+  const int together = std::ranges::any_of(asked, is_python) ? 1 : std::min(limits.threads, 8);
+  std::vector<std::vector<Kernel>> found(asked.size());
+  std::vector<std::exception_ptr> errors(asked.size());
+  parallel_for(std::ssize(asked), together, [&](int64_t i) {
+    try {
+      found[i] = find_kernels({.name = asked[i],
+                               .executable = own_executable(),
+                               .device = device,
+                               .profile = profile,
+                               .keep_worker = keep_worker && i == 0,
+                               .op = op,
+                               .declarations = declarations,
+                               .probe = !no_probe,
+                               .timeout = limits.timeout});
+    } catch (...) {
+      if (together == 1) throw;
+      errors[i] = std::current_exception();
+    }
+  });
+  std::vector<Kernel> all;
+  for (size_t i = 0; i < asked.size(); ++i) {
+    if (errors[i]) std::rethrow_exception(errors[i]);
+    for (Kernel& kernel : found[i]) {
+      if (wanted != nullptr && kernel.op != wanted) {
+        if (names.empty()) continue;
+        throw UsageError(
+            fmt::format("{} computes {}, not {}", asked[i], kernel.op->signature.name, op));
+      }
+      if (!contains(names_of(all), kernel.name)) all.push_back(std::move(kernel));
+    }
+  }
+  return all;
+}
+
+std::vector<std::string> KernelArguments::runnable(std::vector<std::string> defaults) const {
+  std::erase_if(defaults, [&](const std::string& name) {
+    if (!is_gpu_only(name)) return false;
+    const auto bundled = bundled_kernels();
+    const attncheck_kernel* kernel = *std::ranges::find(bundled, name, &attncheck_kernel::name);
+    if (!op.empty() && find_operator(op).signature.name != kernel->op) return true;
+    try {
+      find_kernels({.name = name, .executable = own_executable(), .device = device});
+      return false;
+    } catch (const EnvironmentError& error) {
+      spdlog::info("left out: {}", error.what());
+      return true;
+    }
+  });
+  return defaults;
+}
+
+Conditions KernelArguments::conditions() const {
+  Conditions conditions{
+      .schedule = uint64_t(schedule),
+      .threads = threads > 0 ? int(std::min(threads, kMostThreads)) : available_threads(),
+      .cache = std::make_shared<Cache>(std::min(kCacheBytes, memory_available() / 16))};
+  if (!timeout.empty()) conditions.timeout = parse_seconds("--timeout", timeout);
+  return conditions;
+}
+
+std::vector<Flag> PlanArguments::flags() {
+  return {{"--dtype", &dtypes, "Only these dtypes"},
+          {"--property", &properties, "Only these properties"},
+          {"--where", &where, "Only cases that meet conditions, as in 'tq<=2 d=128 tk%256=0'"},
+          {"--seed", &seed, "Which cases to draw (0)"},
+          {"--cases", &cases, "How many for each kernel (500 on the host, 2000 on a GPU)", 1},
+          {"--time", &time, "Draw cases for this long for each kernel, as in 60s"},
+          {"--shard", &shard, "I/N: only every Nth case, starting with the Ith"},
+          {"--sanitize", &sanitize, "Also run some cases under compute-sanitizer"},
+          {"--max-failures", &max_failures, "Leave a kernel after this many failing cases (20)", 1},
+          {"--shrink-time", &shrink_time, "The most time to spend on shrinking one failure (30s)"}};
+}
+
+Plan PlanArguments::plan(const Conditions& conditions) const {
+  Plan plan{.properties = split(join(properties, ","), ","),
+            .where = join(where, " "),
+            .seed = uint64_t(seed),
+            .cases = std::min(cases, INT64_MAX / 4),
+            .sanitized_cases = sanitize ? kSanitizedCases : 0,
+            .max_failures = max_failures,
+            .conditions = conditions};
+  for (const auto& name : plan.properties) find_property(name);
+  if (plan.properties == std::vector<std::string>{"sanitizer"} && cases == 0 && time.empty()) {
+    plan.cases = kSanitizedCases;
+  }
+  if (!dtypes.empty()) plan.where += " dtype=" + join(dtypes, ",");
+  if (!time.empty()) plan.seconds = parse_seconds("--time", time);
+  if (!shrink_time.empty()) plan.shrink_seconds = parse_seconds("--shrink-time", shrink_time, true);
+  if (!shard.empty()) parse_shard(shard, plan);
+  return plan;
+}
+
+std::vector<Flag> operator+(std::vector<Flag> first, const std::vector<Flag>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+std::string own_executable() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
+}  // namespace attncheck

@@ -1,0 +1,58 @@
+// The flags that several commands share.
+#pragma once
+
+#include "cli/common/command.hpp"
+#include "runner/runner.hpp"
+
+namespace attncheck {
+
+// Which kernels to run, and how.
+struct KernelArguments {
+  std::vector<std::string> names;  // empty: the bundled ones
+  std::string op;
+  std::string device = "auto";
+  std::string profile;
+  int64_t schedule = 0;
+  std::string timeout;
+  int64_t threads = 0;
+  std::vector<std::string> declarations;
+  bool no_probe = false;
+
+  // All but the one for `names`.
+  std::vector<Flag> flags();
+  // Throws UsageError.
+  void check_device() const;
+  // Of kernels that nobody named, all but the GPU-only ones that cannot run here, which it logs,
+  // or that compute another operator.
+  [[nodiscard]] std::vector<std::string> runnable(std::vector<std::string> defaults) const;
+  // `verify` can go on with the first kernel's worker, which saves it a start.
+  [[nodiscard]] std::vector<Kernel> kernels(bool keep_worker = false) const;
+  [[nodiscard]] Conditions conditions() const;
+};
+
+// Which cases to draw.
+struct PlanArguments {
+  std::vector<std::string> dtypes;
+  std::vector<std::string> properties;
+  int64_t seed = 0;
+  int64_t cases = 0;
+  std::string time;
+  std::vector<std::string> where;
+  std::string shard;
+  bool sanitize = false;
+  int64_t max_failures = Plan{}.max_failures;
+  std::string shrink_time;
+
+  std::vector<Flag> flags();
+  [[nodiscard]] Plan plan(const Conditions& conditions) const;
+};
+
+std::vector<Flag> operator+(std::vector<Flag> first, const std::vector<Flag>& second);
+
+// As in "90s" and "24GiB". They throw UsageError, which names the flag.
+double parse_seconds(const char* flag, const std::string& text, bool may_be_zero = false);
+double parse_bytes(const char* flag, const std::string& text);
+
+std::string own_executable();
+
+}  // namespace attncheck

@@ -1,0 +1,27 @@
+// Failures and verdicts as they are printed.
+#pragma once
+
+#include "harness/kernel.hpp"
+#include "runner/results/summary.hpp"
+
+namespace attncheck {
+
+// To standard output at once, with control characters made harmless.
+void print(const std::string& text);
+
+// "  label   text", with any further lines of the text indented alike.
+std::string field(const std::string& label, const std::string& text);
+
+// As in "1 case" and "2 cases".
+std::string counted(int64_t count, const std::string& noun);
+std::string verdict_word(Verdict verdict);
+// As in "480 passed, 20 weak".
+std::string format_tally(const Tally& tally);
+
+std::string format_failure(const Kernel& kernel, const Failure& failure);
+// One case that did not fail, with the error of each tensor.
+std::string format_result(const Kernel& kernel, const Result& result);
+std::string format_tensors(const Result& result);
+std::string format_summary(const Kernel& kernel, const Summary& summary);
+
+}  // namespace attncheck

@@ -1,0 +1,89 @@
+// Knows each of attncheck's files by its content, which survives copying and needs no list.
+#include "cli/common/out_files.hpp"
+
+#include <fmt/core.h>
+
+#include <fstream>
+#include <regex>
+
+#include "cli/common/read_json.hpp"
+#include "fixtures/text.hpp"
+#include "runner/results/results_file.hpp"
+
+namespace attncheck {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Enough of a file's start to hold the title of the HTML page.
+constexpr std::streamsize kBytesLookedAt = 1024;
+
+// A file that is missing is in nobody's way. attncheck writes no links.
+template <class Test>
+void require_own(const fs::path& path, Test is_own) {
+  std::error_code not_there;
+  const fs::file_status status = fs::symlink_status(path, not_there);
+  if (!fs::exists(status) || (fs::is_regular_file(status) && is_own())) return;
+  throw UsageError(
+      fmt::format("--out would replace {}, which is not as attncheck wrote it: move that file, or "
+                  "give another folder",
+                  path.string()));
+}
+
+std::string bytes_from(const fs::path& path, std::streamoff offset) {
+  std::string bytes(kBytesLookedAt, '\0');
+  std::ifstream file(path, std::ios::binary);
+  file.seekg(offset).read(bytes.data(), kBytesLookedAt);
+  bytes.resize(file.gcount());
+  return bytes;
+}
+
+bool starts_like(const fs::path& path, const char* pattern) {
+  return std::regex_search(bytes_from(path, 0), std::regex(pattern),
+                           std::regex_constants::match_continuous);
+}
+
+// report.md ends with the command in a code block, unless somebody has added notes.
+bool ends_with_code_block(const fs::path& path) {
+  const auto size = std::streamoff(fs::file_size(path));
+  const auto words = split(bytes_from(path, std::max<std::streamoff>(size - kBytesLookedAt, 0)));
+  return !words.empty() && words.back().ends_with("```");
+}
+
+}  // namespace
+
+std::optional<StoredRun> stored_run(const fs::path& folder) try {
+  if (!fs::is_regular_file(folder / kRunFile)) return std::nullopt;
+  const nlohmann::json run = parse_json(join(read_lines(folder / kRunFile), "\n"));
+  StoredRun stored{
+      .command_line = run.at("command"),
+      .shard = fmt::format("{}/{}", int64_t(run.at("shard")), int64_t(run.at("shards")))};
+  for (const auto& kernel : run.at("kernels")) stored.kernels.push_back(kernel.at("name"));
+  return stored.command_line.starts_with("attncheck ") ? std::optional(stored) : std::nullopt;
+} catch (const std::exception&) {
+  return std::nullopt;
+}
+
+void require_own_reports(const fs::path& folder) {
+  const auto require_start = [&](const char* name, const char* pattern) {
+    require_own(folder / name, [&] { return starts_like(folder / name, pattern); });
+  };
+  require_start(kMarkdownFile, "## attncheck [A-Z ]+: ");
+  require_own(folder / kMarkdownFile, [&] { return ends_with_code_block(folder / kMarkdownFile); });
+  require_start(kJunitFile, R"(<\?xml .*\r?\n<testsuites name="attncheck")");
+  require_start(kPageFile, R"(<!doctype html>[\s\S]*<title>attncheck [A-Z ]+: )");
+  require_start(kCsvFile, "kernel,device,verdict,inputs,");
+}
+
+void require_own_files(const fs::path& folder) {
+  require_own_reports(folder);
+  const bool has_run = stored_run(folder).has_value();
+  require_own(folder / kRunFile, [&] { return has_run; });
+  for (const fs::path& lines : {folder / kResultsFile, folder / kMeasurementsFile}) {
+    require_own(lines, [&] {
+      return fs::is_empty(lines) || (has_run && starts_like(lines, R"(\{"format":\d+,"kernel":)"));
+    });
+  }
+}
+
+}  // namespace attncheck

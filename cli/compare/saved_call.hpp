@@ -1,0 +1,64 @@
+// Turns tensor files into a case with its inputs and outputs.
+#pragma once
+
+#include "cli/common/command.hpp"
+#include "cli/compare/layouts.hpp"
+#include "cli/compare/tensor_files.hpp"
+#include "properties/judge/judge.hpp"
+
+namespace attncheck {
+
+// The version of the files that attncheck writes, under this key of their metadata.
+inline constexpr const char* kDumpFormatKey = "attncheck_format";
+inline constexpr int kDumpFormat = 1;
+inline constexpr const char* kDumpSealKey = "attncheck_seal";
+
+// What `compare` and `reference` are told about their files.
+struct FileArguments {
+  std::vector<std::string> files;
+  std::string case_words;
+  std::vector<std::string> layouts;
+  std::vector<std::string> uses;
+  std::vector<std::string> ignored;
+  bool strict = false;
+
+  std::vector<Flag> flags();
+};
+
+// One call of an operator, with the values that it had.
+struct Dump {
+  Case c;
+  Arrays inputs;
+  Outputs outputs;
+};
+
+// The files, as far as their headers tell.
+struct Reading {
+  // Throws UsageError and EnvironmentError. `op` may be empty.
+  Reading(const FileArguments& arguments, const std::string& op);
+
+  // Reads the data. Throws UsageError.
+  [[nodiscard]] Dump load(const Layout& as) const;
+
+  OpenFiles files;
+  Case given;  // only the keys that the user or the file named
+  Named named;
+  Layout layout;
+  std::string profile = "default";   // that the file names
+  std::vector<std::string> options;  // those that the files gave, each with its source
+  std::vector<std::string> unused;   // the names of all entries that had no part in the case
+  std::vector<std::string> unread;   // those of them that may matter: see extras.hpp
+  bool has_idle_upstream = false;    // the files hold an upstream gradient, but no other gradient
+};
+
+// Whether every value is one that the dtype has.
+bool is_representable(const Array& array, DType dtype);
+
+// The inputs without the upstream gradient.
+Arrays forward_inputs(const Case& c, Arrays inputs);
+
+// With sample=N, zeroes the upstream gradient of the queries that are not checked. Returns whether
+// that changed anything.
+bool zero_unsampled(const Case& c, Arrays& inputs);
+
+}  // namespace attncheck

@@ -1,0 +1,269 @@
+// Lays out, poisons and inspects the shared memory of one call.
+#include "harness/arena.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/storage.hpp"
+#include "properties/judge/dropout_mask.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr int64_t kGuardBytes = 4096;
+constexpr double kHugeValue = 57344;  // in unused slots, beside kHugeFill
+// The file of a smaller call has, past the bytes that a worker uses, a copy of the inputs.
+// Comparing with that is quicker than decoding them.
+constexpr int64_t kLargestCopied = 16 << 20;
+
+int64_t round_up(int64_t bytes) { return (bytes + kGuardBytes - 1) / kGuardBytes * kGuardBytes; }
+
+}  // namespace
+
+Arena::Arena(const Call& call, const Kernel& kernel, int threads)
+    : call_(call), kernel_(kernel), threads_(threads), line_(call.c.line()) {
+  for (const Operand* operand : call.c.operands()) {
+    if (operand->role == Role::statistic && !kernel.has_lse) continue;
+    Slot slot{.operand = operand,
+              .placement = place(call.c, *operand, kernel.layout),
+              .start = bytes_ + kGuardBytes};
+    // The worker of a kernel that makes its own outputs copies them here, whatever their dtype.
+    if (kernel.allocates && !operand->is_input()) slot.placement.dtype = DType::fp32;
+    const int64_t size = info(slot.placement.dtype).bytes;
+    for (const auto& [begin, end] : slot.placement.extents(4 * kGuardBytes)) {
+      slot.extents.push_back({.begin = slot.start + begin * size - kGuardBytes,
+                              .end = slot.start + end * size + kGuardBytes});
+    }
+    const Placement& p = slot.placement;
+    slot.solid =
+        element_count(p.shape) == p.span() - p.offset && std::ranges::count(p.strides, 0) == 0;
+    bytes_ = slot.extents.back().end = round_up(slot.extents.back().end);
+    slots_.push_back(std::move(slot));
+  }
+  // Nothing of another call may show: not in a hole, nor in an array that a Python function kept.
+  const bool private_pages = extents() != std::vector{std::array<int64_t, 2>{0, bytes_}} ||
+                             (kernel.allocates && kernel.device == "host");
+  shared_ = private_pages ? std::make_shared<SharedFile>(bytes_, false)
+                          : used_file(bytes_ * (bytes_ <= kLargestCopied ? 2 : 1));
+  request_ = write_request();
+  for (const Slot& slot : slots_) {
+    for (const auto& [begin, end] : surroundings(slot)) {
+      std::memset(shared_->memory.data() + begin, call.fill, end - begin);
+    }
+    store(slot);
+    if (!slot.operand->is_input() || shared_->bytes < 2 * bytes_) continue;
+    for (const auto& [begin, end] : slot.extents) {
+      std::byte* first = shared_->memory.data() + begin;
+      std::memcpy(first + bytes_, first, end - begin);
+    }
+  }
+}
+
+// The bytes that hold poison. Those of a tensor with gaps include its elements.
+std::vector<Extent> Arena::surroundings(const Slot& slot) {
+  if (!slot.solid) return slot.extents;
+  const Placement& p = slot.placement;
+  const int64_t size = info(p.dtype).bytes;
+  return {{.begin = slot.extents[0].begin, .end = slot.start + p.offset * size},
+          {.begin = slot.start + p.span() * size, .end = slot.extents[0].end}};
+}
+
+void Arena::store(const Slot& slot) const {
+  const RowReader blank = [](const Index&, std::span<double> row) {
+    std::ranges::fill(row, unwritten());
+  };
+  slot.placement.store(slot.operand->is_input() ? rows(slot) : blank, storage(slot), threads_);
+}
+
+RowReader Arena::rows(const Slot& slot) const {
+  if (call_.stored) return call_.stored(*slot.operand);
+  return stored_rows(call_.c, *slot.operand, *call_.inputs,
+                     call_.fill == kNanFill ? NAN : kHugeValue);
+}
+
+// The ranges of bytes in use, with neighbours joined.
+std::vector<std::array<int64_t, 2>> Arena::extents() const {
+  std::vector<std::array<int64_t, 2>> joined;
+  for (const Slot& slot : slots_) {
+    for (const auto& [begin, end] : slot.extents) {
+      if (joined.empty() || joined.back()[1] < begin) joined.push_back({begin, end});
+      joined.back()[1] = end;
+    }
+  }
+  return joined;
+}
+
+std::string Arena::write_request() const {
+  const Case& c = call_.c;
+  nlohmann::json request{{"case", line_},
+                         {"kept", shared_->kept ? shared_->bytes : 0},
+                         {"extents", extents()},
+                         {"bytes", bytes_},
+                         {"fill", call_.fill},
+                         {"schedule", call_.schedule},
+                         {"contend", call_.contend},
+                         {"sanitized", call_.sanitized},
+                         {"same_storage", c.text("storage") == "same"},
+                         {"backward", c.has_backward()}};
+  for (const auto& option : c.signature->options) {
+    request["options"][option.name] = {{"text", c.text(option.name)},
+                                       {"number", kernel_.op->number(c, option)}};
+  }
+  auto sizes = names_of(c.signature->dimensions);
+  sizes.emplace_back("seed");
+  for (const auto& key : sizes) {
+    request["options"][key] = {{"text", c.text(key)}, {"number", c.real(key)}};
+  }
+  for (const Slot& slot : slots_) {
+    const Placement& p = slot.placement;
+    const std::string axes = c.axes(*slot.operand);
+    nlohmann::json tensor{
+        {"name", slot.operand->name},
+        {"input", slot.operand->is_input()},
+        {"of", slot.operand->of},
+        {"dtype", info(p.dtype == DType::uint8 ? c.dtype(*slot.operand) : p.dtype).name},
+        {"start", slot.start},
+        {"offset", p.offset},
+        {"span", p.span()}};
+    const std::string order = shown_order(c, *slot.operand, kernel_.layout);
+    for (const char letter : order) {
+      const size_t axis = axes.find(letter);
+      tensor["shape"].push_back(p.shape[axis]);
+      tensor["strides"].push_back(p.strides[axis]);
+    }
+    tensor["axes"] = order;
+    request["tensors"].push_back(std::move(tensor));
+  }
+  return request.dump();
+}
+
+void Arena::check_input(const Slot& slot, std::vector<Finding>& findings) const {
+  const auto change = slot.placement.first_change(rows(slot), storage(slot), threads_);
+  if (!change) return;
+  const auto element =
+      describe_element(call_.c.axes(*slot.operand), slot.placement.shape, change->element);
+  findings.push_back(
+      {.symptom = Symptom::input_changed,
+       .tensor = slot.operand->name,
+       .message = fmt::format("this input changed, first at {}: from {:.7g} to {:.7g}", element,
+                              change->from, change->to)});
+}
+
+// Once the tensor's own elements are poison again, any other byte is a stray write.
+void Arena::check_surroundings(const Slot& slot, std::vector<Finding>& findings) const {
+  const Placement& p = slot.placement;
+  const int64_t size = info(p.dtype).bytes;
+  if (!slot.solid) p.wipe(call_.fill, storage(slot));
+  for (const auto& [begin, end] : surroundings(slot)) {
+    const std::byte* first = shared_->memory.data() + begin;
+    const std::byte poison{call_.fill};
+    // Bytes that each equal the next are all alike.
+    if (begin == end || (*first == poison && std::memcmp(first, first + 1, end - begin - 1) == 0)) {
+      continue;
+    }
+    const std::byte* stray =
+        std::find_if(first, first + (end - begin), [&](std::byte b) { return b != poison; });
+    const int64_t at = stray - storage(slot) - p.offset * size;
+    const int64_t past = at - (p.span() - p.offset) * size;
+    const std::string place = at < 0 ? fmt::format("{} bytes before its start", -at)
+                              : past >= 0
+                                  ? fmt::format("{} bytes past its end", past)
+                                  : fmt::format("in a gap between its elements, at byte {}", at);
+    findings.push_back({.symptom = Symptom::stray_write,
+                        .tensor = slot.operand->name,
+                        .message = "a write outside the tensor, " + place});
+    return;
+  }
+}
+
+Outputs Arena::collect(std::vector<Finding>& findings) {
+  Outputs outputs{.lse_empty = kernel_.lse_empty};
+  for (const Slot& slot : slots_) {
+    const Operand& operand = *slot.operand;
+    if (!operand.is_input()) {
+      Array& array = outputs.values[operand.name] =
+          from_stored(call_.c, operand, slot.placement.load(storage(slot), threads_));
+      outputs.dtypes[operand.name] = call_.c.dtype(operand);
+      if (operand.role == Role::statistic) {
+        for (double& x : array.values) x = std::isnan(x) ? x : x * kernel_.lse_to_natural;
+      }
+    }
+  }
+  inspect(findings);
+  return outputs;
+}
+
+RowReader Arena::output(const Operand& operand) const {
+  const Slot& slot = *std::ranges::find(slots_, &operand, &Slot::operand);
+  return rows_in(slot.placement, storage(slot));
+}
+
+void Arena::inspect(std::vector<Finding>& findings) {
+  const auto equals_its_copy = [&](const Extent& x) {
+    const std::byte* first = shared_->memory.data() + x.begin;
+    return std::memcmp(first + bytes_, first, x.end - x.begin) == 0;
+  };
+  for (const Slot& slot : slots_) {
+    const bool copied = slot.operand->is_input() && shared_->bytes >= 2 * bytes_;
+    if (copied && std::ranges::all_of(slot.extents, equals_its_copy)) continue;
+    if (slot.operand->is_input()) check_input(slot, findings);
+    check_surroundings(slot, findings);
+  }
+}
+
+void Arena::reset() {
+  for (const Slot& slot : slots_) {
+    if (!slot.solid || !slot.operand->is_input()) store(slot);
+  }
+}
+
+RowReader rows_in(const Placement& p, const std::byte* storage) {
+  return [p, storage](const Index& at, std::span<double> row) {
+    const int64_t start = std::inner_product(at.begin(), at.end(), p.strides.begin(), p.offset);
+    decode(p.dtype, storage + start * info(p.dtype).bytes, std::ssize(row), p.strides[3],
+           row.data());
+  };
+}
+
+double memory_needed(const Case& c) {
+  double bytes = 0;
+  for (const Operand* operand : c.operands()) {
+    const Placement p = place(c, *operand);
+    const bool held = !operand->is_input() || is_held(c, *operand);
+    const double elements = held ? double(element_count(c.shape(*operand))) : 0;
+    // An input is held in fp64 twice, and three times more while the reference works on its head;
+    // an output has a value, a σ, a bias, a guess and what the kernel gave.
+    const double heads = std::max<double>(1, double(p.shape[0] * p.shape[2]) / 32);
+    bytes += elements * 8 * (operand->is_input() ? 2 + 3 / heads : 5);
+    // Each run of elements in a sparse tensor has guard bands of its own.
+    double pieces = 1;
+    for (int axis = 0; axis < 4; ++axis)
+      pieces *= p.strides[axis] > 8 * kGuardBytes ? p.shape[axis] : 1;
+    const double dense = double(p.span() - p.offset) * info(p.dtype).bytes;
+    double piece = 1;
+    for (int axis = 0; axis < 4; ++axis) {
+      piece += p.strides[axis] > 8 * kGuardBytes ? 0 : double(p.strides[axis] * p.shape[axis]);
+    }
+    bytes += std::min(dense, pieces * (4 * piece + 3 * kGuardBytes));
+  }
+  if (const Operand* observed = observed_operand(c)) {
+    const Index shape = c.shape(*observed);
+    bytes += 16 * double(shape[0] * shape[1] * shape[2]) * double(shape[3]);
+  }
+  return bytes;
+}
+
+double memory_available() {
+  const double physical = double(sysconf(_SC_PHYS_PAGES)) * double(sysconf(_SC_PAGESIZE));
+  double limit = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(physical, limit) : physical;
+}
+
+}  // namespace attncheck

@@ -1,0 +1,190 @@
+// Finds a kernel by its name, and reads what its worker declares.
+#include "harness/kernel.hpp"
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+#include <numbers>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/sequences.hpp"
+#include "fixtures/text.hpp"
+#include "kernels/bundled.hpp"
+#include "runner/diagnose/probe.hpp"
+#include "harness/python.hpp"
+#include "harness/worker.hpp"
+
+namespace attncheck {
+namespace {
+
+using nlohmann::json;
+
+void read_conventions(const std::string& conventions, Kernel& kernel) {
+  kernel.has_lse = true;
+  for (const auto& word : split(conventions)) {
+    if (word == "lse=none") {
+      kernel.has_lse = false;
+    } else if (word == "lse_base=2") {
+      kernel.lse_to_natural = std::numbers::ln2;
+    } else if (word == "lse_empty=inf" || word == "lse_empty=-inf") {
+      kernel.lse_empty = word == "lse_empty=inf" ? INFINITY : -INFINITY;
+    } else if (word != "lse_base=e") {
+      throw unknown_name(
+          "convention", word,
+          {"lse=none", "lse_base=2", "lse_base=e", "lse_empty=inf", "lse_empty=-inf"});
+    }
+  }
+}
+
+std::vector<std::string> promised_tensors(const std::string& names, const Signature& signature) {
+  std::vector<std::string> known;
+  for (const auto& operand : signature.operands) {
+    if (!operand.is_input()) known.push_back(operand.name);
+  }
+  if (names == "all") return known;
+  auto promised = split(names, " ,");
+  for (const auto& name : promised) {
+    if (!contains(known, name)) throw unknown_name("output or gradient", name, known);
+  }
+  return promised;
+}
+
+void read_options(const std::string& names, Kernel& kernel) {
+  const Signature& signature = kernel.op->signature;
+  kernel.options = split(names, " ,");
+  std::vector<std::string> known;
+  std::string lacks;
+  for (const Option& option : signature.options) {
+    if (!option.opt_in) continue;
+    known.push_back(option.name);
+    if (!contains(kernel.options, option.name))
+      lacks += " " + option.name + "=" + option.choices[0];
+  }
+  for (const Operand& operand : signature.operands) {
+    for (const auto& dtype : operand.cache ? names_of(kCacheDTypes) : std::vector<std::string>{}) {
+      if (!contains(known, dtype)) known.push_back(dtype);
+      if (!contains(kernel.options, dtype)) lacks += " " + operand.name + ".dtype!=" + dtype;
+    }
+  }
+  for (const auto& name : kernel.options) {
+    if (!contains(known, name)) throw unknown_name("opt-in option", name, known);
+  }
+  kernel.lacks = parse_where(signature, lacks);
+}
+
+void read_declaration(const json& hello, Kernel& kernel) {
+  const auto text = [&](const char* key, const std::string& fallback = "") {
+    const std::string value = hello.value(key, "");
+    return value.empty() ? fallback : value;
+  };
+  kernel.op = &find_operator(text("op"));
+  const Signature& signature = kernel.op->signature;
+  kernel.summary = text("summary");
+  kernel.device = text("device");
+  kernel.device_name = text("device_name");
+  kernel.versions = hello.value("versions", kernel.versions);
+  kernel.profile = text("profile", kernel.profile);
+  parse_profile(kernel.profile);
+  kernel.domain = parse_where(signature, text("domain"));
+  read_options(text("options"), kernel);
+  kernel.layout = canonical_value(signature, "layout", text("layout", kernel.layout));
+  if (kernel.layout == "native") throw UsageError("its layout must order b, t, h and d");
+  read_conventions(text("conventions"), kernel);
+  kernel.deterministic = promised_tensors(text("deterministic"), signature);
+  kernel.batch_invariant = promised_tensors(text("batch_invariant"), signature);
+  kernel.bit_equal = split(text("bit_equal"), " ,");
+  for (const auto& name : kernel.bit_equal) {
+    if (!contains(kernel.op->equivalent_names, name)) {
+      throw unknown_name("change in bit_equal", name, kernel.op->equivalent_names);
+    }
+  }
+  kernel.has_backward = hello.value("backward", false);
+  kernel.guards_domain = hello.value("guards_domain", false);
+  kernel.declares_limits = hello.value("declares_limits", false);
+  kernel.declares_dtypes = hello.value("declares_dtypes", false);
+  kernel.sees_memory = hello.value("sees_memory", true);
+  kernel.allocates = hello.value("allocates", false);
+  kernel.compiles = hello.value("compiles", false);
+  kernel.max_workers = hello.value("max_workers", 1);
+  kernel.notes = hello.value("notes", kernel.notes);
+  kernel.is_function = hello.value("is_function", false);
+  kernel.may_lack_backward = hello.value("may_lack_backward", false);
+  kernel.parameters = hello.value("parameters", kernel.parameters);
+}
+
+}  // namespace
+
+std::vector<Kernel> find_kernels(const KernelRequest& request) {
+  Kernel kernel{
+      .name = request.name,
+      .command = {request.executable, "worker", "--device", request.device, "--", request.name}};
+  if (is_python(request.name)) {
+    kernel.command = python_command(request);
+  } else if (!request.declarations.empty()) {
+    throw UsageError(fmt::format("--declare is for Python functions, and {} is none", kernel.name));
+  }
+  for (const auto& text : request.declarations) {
+    kernel.flags.insert(kernel.flags.end(), {"--declare", text});
+  }
+  const auto pool = std::make_shared<WorkerPool>(kernel.command, 1);
+  const json hello = json::parse(pool->lease()->hello());
+  if (hello.contains("choices")) {
+    std::vector<Kernel> all;
+    for (const auto& choice : hello.at("choices")) {
+      KernelRequest one = request;
+      one.name += ":" + choice.get<std::string>();
+      one.keep_worker &= all.empty();
+      all.push_back(find_kernels(one).at(0));
+    }
+    return all;
+  }
+  try {
+    read_declaration(hello, kernel);
+  } catch (const UsageError& error) {
+    throw UsageError(fmt::format("in the declaration of {}: {}", kernel.name, error.what()));
+  }
+  if (!request.profile.empty()) {
+    parse_profile(request.profile);
+    kernel.profile = request.profile;
+    kernel.flags.insert(kernel.flags.end(), {"--profile", request.profile});
+  }
+  if (kernel.is_function) {
+    if (request.probe) probe(kernel, *pool, request.timeout);
+    // The flags now hold what a single case needs of what was found.
+    kernel.flags.emplace_back("--no-probe");
+  }
+  if (kernel.has_lse && kernel.has_backward &&
+      std::ranges::count(kernel.op->signature.operands, Role::statistic, &Operand::role) > 0) {
+    kernel.notes.emplace_back("the gradient through the LSE");
+  }
+  // Probing may have left state in it that no case line would bring back.
+  if (request.keep_worker && !(kernel.is_function && request.probe)) kernel.spare = pool;
+  return {kernel};
+}
+
+std::vector<std::string> bundled_kernel_names() {
+  std::vector<std::string> names;
+  for (const attncheck_kernel* kernel : bundled_kernels()) {
+    if (!contains(names, kernel->name)) names.emplace_back(kernel->name);
+  }
+  return names;
+}
+
+Case as_taken(const Kernel& kernel, const Case& c) {
+  Case own = kernel.has_backward ? c : c.with("grad", "none");
+  if (!c.keys.contains("causal") || c.text("causal") == "none" || kernel.takes(own)) return own;
+  // With as many queries as keys, the two alignments of a causal mask are one.
+  if (sequence_lengths(c, "tq") != sequence_lengths(c, "tk")) return own;
+  const Case other =
+      own.with("causal", c.text("causal") == "top_left" ? "bottom_right" : "top_left");
+  const auto& choices = find_named(c.signature->options, "option", "causal").choices;
+  return contains(choices, other.text("causal")) && kernel.takes(other) ? other : own;
+}
+
+std::vector<std::string> other_layouts(const Kernel& kernel) {
+  std::vector<std::string> layouts{"bthd", "bhtd", "tbhd"};
+  std::erase(layouts, kernel.layout);
+  return layouts;
+}
+
+}  // namespace attncheck

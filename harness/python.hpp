@@ -1,0 +1,34 @@
+// Kernels that are Python functions: their names, and the command that starts their worker.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "harness/kernel.hpp"
+
+namespace attncheck {
+
+struct Adapter {
+  std::string_view name;
+  std::string_view summary;
+};
+
+// The libraries' kernels that the Python package can call.
+std::span<const Adapter> adapters();
+
+// True for file.py:function, module:function, an adapter, and a function that was pickled.
+bool is_python(const std::string& name);
+
+// $ATTNCHECK_PYTHON, or python3.
+std::string python_interpreter();
+
+// Imports `main` from a module of the executable's package, and makes the call. Words that are
+// appended become sys.argv[2:]. `on_exception` is the statement that handles an exception `e`.
+std::vector<std::string> python_entry(const std::string& executable, const std::string& module,
+                                      const std::string& call,
+                                      const std::string& on_exception = "raise");
+
+// Declarations, as in "layout=bhtd", may be appended. Throws UsageError for a misspelt adapter.
+std::vector<std::string> python_command(const KernelRequest& request);
+
+}  // namespace attncheck

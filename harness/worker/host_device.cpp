@@ -1,0 +1,41 @@
+// The CPU as a worker's device.
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+
+#include "harness/worker/device.hpp"
+
+namespace attncheck {
+namespace {
+
+class HostDevice final : public Device {
+ public:
+  [[nodiscard]] std::string name() const override { return "CPU"; }
+  [[nodiscard]] bool is_host() const override { return true; }
+
+  std::shared_ptr<std::byte> allocate(size_t bytes, bool /*exact*/) override {
+    void* memory = nullptr;
+    if (posix_memalign(&memory, 256, bytes) != 0) throw std::bad_alloc();
+    return {static_cast<std::byte*>(memory), std::free};
+  }
+
+  void fill(std::byte* memory, uint8_t byte, size_t bytes) override {
+    std::memset(memory, byte, bytes);
+  }
+
+  void copy(std::byte* to, const std::byte* from, size_t bytes) override {
+    std::memcpy(to, from, bytes);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_host() { return std::make_unique<HostDevice>(); }
+
+bool gpu_is_installed() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && (visible[0] == '\0' || visible[0] == '-')) return false;
+  return std::filesystem::exists("/dev/nvidiactl");
+}
+
+}  // namespace attncheck

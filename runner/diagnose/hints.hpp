@@ -1,0 +1,30 @@
+// Asks of wrong values whether they are rounding or a known mistake.
+#pragma once
+
+#include "properties/judge/judge.hpp"
+
+namespace attncheck {
+
+// Beyond this much work, trying twenty references would take longer than the run itself.
+inline constexpr double kMostHintWork = 1e9;
+
+// A call that failed.
+struct Evidence {
+  const Arrays& inputs;
+  const Outputs& outputs;
+  const std::vector<Finding>& findings;
+  int threads = 1;
+};
+
+// Whether the outputs pass against that reference, and could have failed it.
+bool fits(const Evidence& evidence, const Case& c, const std::string& profile);
+
+// No rounding multiplies a whole tensor by one factor.
+bool may_be_rounding(const Finding& finding);
+
+// Words the first of the mistakes that fit, or else the first of the looser profiles that do.
+std::vector<std::string> word_hints(const std::vector<std::string>& mistakes,
+                                    const std::string& profile,
+                                    const std::vector<std::string>& looser);
+
+}  // namespace attncheck

@@ -1,0 +1,481 @@
+// Starts from one plain case, varies one feature at a time, and turns the refusals into a domain.
+#include "runner/diagnose/probe.hpp"
+
+#include <fmt/core.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+#include "properties/ordinary.hpp"
+#include "properties/property.hpp"
+#include "properties/refusal.hpp"
+
+namespace attncheck {
+namespace {
+
+using nlohmann::json;
+using Sizes = std::vector<int64_t>;
+using Words = std::vector<std::string>;
+
+// Sequences, heads, tokens and channels. The later ones are for kernels with narrow limits.
+constexpr auto kPlainSizes = std::to_array<Index>({{2, 4, 128, 64},
+                                                   {1, 8, 256, 128},
+                                                   {2, 4, 64, 32},
+                                                   {1, 4, 64, 16},
+                                                   {1, 4, 128, 80},
+                                                   {1, 4, 128, 96},
+                                                   {1, 4, 128, 256},
+                                                   {1, 1, 128, 64}});
+
+bool copies(const Dimension& dimension) {
+  return !dimension.fallback.empty() && !parse_integer(dimension.fallback);
+}
+
+Sizes sizes_to_try(Axis axis, bool compiles) {
+  switch (axis) {
+    case Axis::batch:
+      return {0, 1, 2, 3, 5};
+    case Axis::head:
+      return {1, 2, 3, 4, 6, 16};
+    case Axis::token:
+      return {0, 1, 2, 16, 17, 32, 48, 64, 96, 127, 128, 136, 192, 256, 384, 512, 1024};
+    case Axis::channel:
+      if (compiles) return {8, 16, 32, 33, 40, 64, 80, 128, 256, 512};
+      return {1, 8, 16, 20, 32, 33, 34, 40, 48, 64, 80, 96, 128, 192, 256, 320, 512};
+  }
+  return {};
+}
+
+// A range and a multiple where those explain every refusal, else the list of what was taken.
+Words size_clauses(const std::string& name, const Sizes& taken, Sizes refused) {
+  Words clauses;
+  const int64_t step = std::reduce(taken.begin(), taken.end(), int64_t{0},
+                                   [](int64_t a, int64_t b) { return std::gcd(a, b); });
+  if (step > 1 && std::erase_if(refused, [&](int64_t x) { return x % step != 0; }) > 0) {
+    clauses.push_back(fmt::format("{}%{}=0", name, step));
+  }
+  const auto [least, most] = std::ranges::minmax(taken);
+  if (std::erase_if(refused, [least = least](int64_t x) { return x < least; }) > 0) {
+    clauses.push_back(fmt::format("{}>={}", name, least));
+  }
+  if (std::erase_if(refused, [most = most](int64_t x) { return x > most; }) > 0) {
+    clauses.push_back(fmt::format("{}<={}", name, most));
+  }
+  if (refused.empty() && (least != most || clauses.empty())) return clauses;
+  Words values;
+  for (const int64_t size : taken) values.push_back(std::to_string(size));
+  return {name + "=" + join(values, ",")};
+}
+
+bool brings(const Signature& signature, const Option& option, bool inputs) {
+  return std::ranges::any_of(signature.operands, [&](const Operand& x) {
+    const auto names_it = [&](const auto& need) { return split(need, "=")[0] == option.name; };
+    return (inputs ? x.role <= Role::index : x.role == Role::output) &&
+           std::ranges::any_of(x.needs, names_it);
+  });
+}
+
+Words cache_dtypes(const Kernel& kernel) {
+  Words dtypes = names_of(kCacheDTypes);
+  std::erase_if(dtypes, [&](const auto& name) { return !contains(kernel.options, name); });
+  return dtypes;
+}
+
+Case with_cache(Case c, const std::string& dtype) {
+  for (const Operand& operand : c.signature->operands) {
+    if (operand.cache) c = c.with(operand.name + ".dtype", dtype);
+  }
+  return c;
+}
+
+// What a function may always need: another choice, one optional tensor, or all of them.
+std::vector<Case> variants(const Kernel& kernel, const Case& c) {
+  std::vector<Case> cases{c};
+  Case all = c;
+  for (const Option& option : c.signature->options) {
+    if (option.of_inputs) continue;
+    if (option.opt_in ? !brings(*c.signature, option, true) : option.numeric) continue;
+    // Of pages, the largest is the one that most kernels take.
+    Words choices = option.numeric ? Words{option.choices.back()} : option.choices;
+    std::erase_if(choices, [&](const auto& x) {
+      return x == c.text(option.name) || (option.opt_in && !contains(kernel.options, option.name));
+    });
+    for (const auto& choice : choices) {
+      cases.push_back(c.with(option.name, choice));
+      if (!option.opt_in) continue;
+      if (all.text(option.name) != c.text(option.name)) continue;
+      if (kernel.takes(all.with(option.name, choice))) all = all.with(option.name, choice);
+    }
+  }
+  if (std::ranges::count(cases, all) == 0) cases.push_back(all);
+  for (const auto& dtype : cache_dtypes(kernel)) {
+    cases.insert(cases.end(), {with_cache(c, dtype), with_cache(all, dtype)});
+  }
+  return cases;
+}
+
+// In each, the axes differ in size, so that a function which confuses two of them shows it.
+std::vector<Case> plain_cases(const Kernel& kernel) {
+  const Signature& signature = kernel.op->signature;
+  std::vector<Case> cases;
+  for (const auto& [b, h, t, d] : kPlainSizes) {
+    const std::map<Axis, int64_t> sizes{
+        {Axis::batch, b}, {Axis::head, h}, {Axis::token, t}, {Axis::channel, d}};
+    Case c{.signature = &signature, .keys = {{"grad", "none"}}};
+    for (const auto& dimension : signature.dimensions) {
+      if (!copies(dimension)) c = c.with(dimension.name, sizes.at(dimension.axis));
+    }
+    for (const Clause& clause : kernel.domain) {
+      const bool is_option = std::ranges::count(signature.options, clause.key, &Option::name) > 0;
+      if (is_option && clause.relation == "=" && !clause.holds(c))
+        c = c.with(clause.key, clause.values[0]);
+    }
+    for (const char* dtype : {"bf16", "fp16", "fp32"}) {
+      std::ranges::copy(variants(kernel, c.with("dtype", dtype)), std::back_inserter(cases));
+    }
+  }
+  // A decoding kernel takes one query only.
+  for (const auto& dimension : signature.dimensions) {
+    if (dimension.axis != Axis::token || !copies(dimension)) continue;
+    for (const Case& c : std::vector(cases)) {
+      cases.push_back(c.with(dimension.name, c.text(dimension.name)).with(dimension.fallback, 1));
+    }
+  }
+  std::erase_if(cases,
+                [&](const Case& c) { return !inconsistency(c).empty() || !kernel.takes(c); });
+  if (!cases.empty()) return cases;
+  const Where plain = parse_where(signature, "grad=none inputs=normal");
+  if (const auto c = generate(kernel, find_property("accuracy"), plain, 0, 0)) cases.push_back(*c);
+  return cases;
+}
+
+// Cases that have the features of `c`, and differ from it in the sizes along one axis or in an
+// option.
+std::vector<Case> siblings(const Case& c) {
+  std::vector<Case> cases;
+  const auto add_scaled = [&](Axis axis, double factor) {
+    Case scaled = c;
+    for (const auto& dimension : c.signature->dimensions) {
+      const auto size = int64_t(std::max(1.0, factor * c.real(dimension.name)));
+      if (dimension.axis == axis) scaled = scaled.with(dimension.name, size);
+    }
+    cases.push_back(scaled);
+  };
+  for (const Axis axis : {Axis::batch, Axis::token, Axis::channel}) add_scaled(axis, 0.5);
+  for (const Axis axis : {Axis::head, Axis::token}) add_scaled(axis, 2);
+  add_scaled(Axis::token, 0.125);
+  for (const Option& option : c.signature->options) {
+    if (option.opt_in || option.numeric || option.of_inputs) continue;
+    for (const auto& choice : option.choices) {
+      if (choice != c.text(option.name)) cases.push_back(c.with(option.name, choice));
+    }
+  }
+  return cases;
+}
+
+// Of the forward pass, for whatever reason.
+bool has_raised(const Reply& reply) { return reply.raised && reply.status != "ok"; }
+
+class Probe {
+ public:
+  Probe(Kernel& kernel, WorkerPool& pool, double timeout)
+      : kernel_(kernel), signature_(kernel.op->signature), pool_(pool), timeout_(timeout) {}
+
+  void run() {
+    const Reply reply = find_plain_case();
+    if (reply.status != "ok") return;
+    const std::string lse = json::parse(reply.json).value("lse", "");
+    if (const std::string result = json::parse(reply.json).value("unjudged", ""); !result.empty()) {
+      kernel_.notes.push_back(result);
+    }
+    find_outputs();
+    if (!kernel_.declares_limits) find_limits();
+    if (kernel_.has_backward && kernel_.may_lack_backward) find_backward();
+    if (!lse.empty()) {
+      kernel_.has_lse = true;
+      declare("lse=" + lse);
+      found_.push_back(fmt::format("lse=\"{}\"", lse));
+    }
+    if (clauses_.empty()) return;
+    found_.insert(found_.begin(), fmt::format("domain=\"{}\"", join(clauses_, " ")));
+    kernel_.notes.push_back(
+        fmt::format("cases beyond the limits that probing found; to declare those:\n"
+                    "  @attncheck.declare({})",
+                    join(found_, ", ")));
+    for (const auto& [kind, example] : said_) kernel_.notes.push_back("  it said: " + example);
+  }
+
+ private:
+  Reply call(const Case& c) {
+    Trial trial(kernel_, pool_, c, {.timeout = timeout_});
+    const Call call{.c = trial.c, .inputs = &trial.inputs()};
+    Reply reply = trial.send(*pool_.lease(), call, Arena(call, kernel_, 1));
+    spdlog::debug("probe: {} {} {}", reply.status, c.line(), printable(reply.message));
+    // Each further one would cost a timeout or a new worker, and the run will report it.
+    broken_ +=
+        reply.status == "hang" ? kMostBroken : reply.status == "crash" || reply.status == "fault";
+    if (reply.status == "ok" && !c.has_backward() && is_ordinary(c)) taken_.push_back(c);
+    return reply;
+  }
+
+  [[nodiscard]] bool is_open(const Case& c) const {
+    return inconsistency(c).empty() && kernel_.takes(c);
+  }
+
+  void declare(const std::string& declaration) {
+    kernel_.command.push_back(declaration);
+    kernel_.flags.insert(kernel_.flags.end(), {"--declare", declaration});
+  }
+
+  // The verdict shows one refusal of each kind.
+  void note_refusal(const Case& c, const Reply& reply) {
+    const std::string line = reply.message.substr(0, reply.message.find('\n')).substr(0, 120);
+    said_.emplace(join(split(line, "0123456789"), ""),
+                  line + "  (" + c.line().substr(signature_.name.size() + 1) + ")");
+  }
+
+  // What an accident on a case may turn out to be, other than a fault.
+  enum class Excuse {
+    none,
+    head_dim,  // a size that Triton cannot make a tile of
+    feature,   // the lack of a feature that no signature promises, such as GQA or a dtype
+  };
+
+  // A fault counts as taken, so that the run draws such cases, and its case is the run's first.
+  bool refuses(const Case& c, Excuse excuse = Excuse::none) {
+    if (broken_ >= kMostBroken) return false;
+    const Reply reply = call(c);
+    if (!reply.raised || reply.status == "ok") return false;
+    const bool is_limit = !is_fault(kernel_, c, *reply.raised) ||
+                          (excuse == Excuse::head_dim && reply.raised->tile_limit) ||
+                          (excuse == Excuse::feature && always_raises(c));
+    if (is_limit) {
+      note_refusal(c, reply);
+    } else {
+      kernel_.suspects.push_back(c);
+    }
+    return is_limit;
+  }
+
+  // The plain case comes last, to show that the kernel has not just stopped working.
+  bool always_raises(const Case& c) {
+    const auto raises = [&](const Case& x) { return !is_open(x) || has_raised(call(x)); };
+    return std::ranges::all_of(siblings(c), raises) && !has_raised(call(plain_));
+  }
+
+  void narrow(const std::string& clause) {
+    clauses_.push_back(clause);
+    kernel_.domain.push_back(parse_where(signature_, clause).at(0));
+  }
+
+  Reply find_plain_case() {
+    const auto cases = plain_cases(kernel_);
+    Reply first;
+    for (const Case& c : cases) {
+      plain_ = c;
+      Reply reply = call(c);
+      if (!has_raised(reply)) return reply;
+      if (first.status != "exception") first = std::move(reply);
+    }
+    if (cases.empty() || kernel_.declares_limits) return first;
+    spdlog::warn("{} refused all {} plain cases, such as '{}':\n{}", printable(kernel_.name),
+                 cases.size(), cases[0].line(),
+                 printable(json::parse(first.json).value("traceback", first.message)));
+    for (const auto& layout : other_layouts(kernel_)) {
+      const std::string declared = std::exchange(kernel_.layout, layout);
+      const bool taken = std::ranges::any_of(cases, [&](const Case& c) {
+        // One head in the place of the tokens would be taken by a kernel for short sequences too.
+        return c.integer(signature_.dimensions[1].name) > 1 && !has_raised(call(c));
+      });
+      kernel_.layout = declared;
+      if (!taken) continue;
+      kernel_.notes.push_back(fmt::format(
+          "its own layout: it takes a plain case once you declare layout=\"{}\"", layout));
+      break;
+    }
+    return first;
+  }
+
+  // It has none only if no case that it took gives gradients. One that raises is left to the run.
+  void find_backward() {
+    std::vector<Case> cases = siblings(plain_);
+    cases.insert(cases.begin(), plain_);
+    cases.insert(cases.end(), taken_.begin(), taken_.end());
+    std::string reason;
+    bool refused = false;
+    for (const Case& forward : cases) {
+      const Case c = forward.without("grad");
+      if (!is_open(c)) continue;
+      const Reply reply = call(c);
+      if (!reply.raised) {
+        if (reply.status != "ok") return;
+        kernel_.may_lack_backward = false;
+        return declare("backward=True");
+      }
+      // Some functions cannot even be called on tensors that want a gradient.
+      const bool lacks = reply.raised->absent || (has_raised(reply) && !kernel_.declares_limits);
+      if (!lacks && is_fault(kernel_, c, *reply.raised)) return kernel_.suspects.push_back(c);
+      refused |= !lacks && !has_raised(reply);
+      if (lacks && reason.empty()) reason = reply.raised->message;
+    }
+    if (refused || reason.empty()) return;
+    kernel_.has_backward = false;
+    declare("backward=False");
+    kernel_.notes.push_back("gradients: " + reason);
+    found_.emplace_back("backward=False");
+  }
+
+  // Whether it returns an optional output for which it has no parameter.
+  void find_outputs() {
+    for (const Option& option : signature_.options) {
+      if (!brings(signature_, option, false) || contains(kernel_.parameters, option.name)) continue;
+      const Case c = plain_.with(option.name, option.choices[1]);
+      if (!is_open(c) || call(c).status != "unsupported") continue;
+      const std::string clause = option.name + "=" + option.choices[0];
+      kernel_.domain.push_back(parse_where(signature_, clause).at(0));
+    }
+  }
+
+  void find_limits() {
+    Words dtypes;
+    for (const auto& dtype : kDTypes) dtypes.emplace_back(dtype.name);
+    vary_word("dtype", dtypes, kernel_.declares_dtypes ? Words{} : dtypes);
+    for (const Option& option : signature_.options) {
+      if (option.of_inputs || takes_extremes(option)) continue;
+      // A function may always need a tensor that the operator leaves optional.
+      const bool optional = option.opt_in && brings(signature_, option, true);
+      vary_word(option.name, option.choices, optional ? Words{option.choices[0]} : Words{});
+    }
+    vary_cache();
+    Words independent;
+    for (const auto& dimension : signature_.dimensions) {
+      if (!copies(dimension) || vary_apart(dimension)) independent.push_back(dimension.name);
+    }
+    for (const auto& dimension : signature_.dimensions) {
+      if (contains(independent, dimension.name)) vary_size(dimension, independent);
+    }
+  }
+
+  // Where an opt-in number may be off, least and greatest, those between are not tried.
+  bool takes_extremes(const Option& option) {
+    const Words& all = option.choices;
+    return option.opt_in && option.numeric &&
+           std::ranges::all_of(Words{all[0], all[1], all.back()}, [&](const std::string& value) {
+             const Case c = plain_.with(option.name, value);
+             return value == plain_.text(option.name) || (is_open(c) && !has_raised(call(c)));
+           });
+  }
+
+  void vary_cache() {
+    Words taken;
+    bool refused = false;
+    Words dtypes = cache_dtypes(kernel_);
+    if (dtypes.empty()) return;
+    for (const auto& dtype : dtypes) {
+      const Case c = with_cache(plain_, dtype);
+      if (is_open(c) && refuses(c)) {
+        refused = true;
+      } else {
+        taken.push_back(dtype);
+      }
+    }
+    if (!refuses(with_cache(plain_, plain_.text("dtype")), Excuse::feature)) {
+      if (!refused) return;
+      std::ranges::copy(names_of(kDTypes), std::back_inserter(taken));
+    }
+    for (const Operand& operand : signature_.operands) {
+      if (operand.cache && !taken.empty()) narrow(operand.name + ".dtype=" + join(taken, ","));
+    }
+  }
+
+  // `features` are the values that the signature does not promise.
+  void vary_word(const std::string& key, const Words& values, const Words& features) {
+    Words taken{plain_.text(key)};
+    Words refused;
+    for (const auto& value : values) {
+      const Case c = plain_.with(key, value);
+      if (value == taken[0] || !is_open(c)) continue;
+      const Excuse excuse = contains(features, value) ? Excuse::feature : Excuse::none;
+      (refuses(c, excuse) ? refused : taken).push_back(value);
+    }
+    if (refused.empty()) return;
+    const auto not_positive = [](const std::string& x) { return parse_real(x).value_or(1) <= 0; };
+    const bool by_sign =
+        std::ranges::all_of(refused, not_positive) && std::ranges::none_of(taken, not_positive);
+    narrow(by_sign ? key + ">0" : key + "=" + join(taken, ","));
+  }
+
+  // Whether a dimension that copies another by default has sizes of its own to try.
+  bool vary_apart(const Dimension& dimension) {
+    const auto& [name, axis, other] = dimension;
+    const int64_t plain = plain_.integer(name);
+    // Half of the plain size may be refused for itself, as by a kernel with large tiles.
+    const Case half_when_larger = plain_.with(other, plain * 2).with(name, plain);
+    // A kernel that takes one of two unequal sizes has the feature, and must not stumble on the
+    // other.
+    const auto runs = [&](const Case& c) { return is_open(c) && !has_raised(call(c)); };
+    const bool has_feature = axis != Axis::head && (runs(plain_.with(name, plain / 2)) ||
+                                                    runs(plain_.with(name, plain * 2)));
+    const Excuse excuse = has_feature ? Excuse::none : Excuse::feature;
+    const auto takes = [&](int64_t size) {
+      const Case c = plain_.with(dimension.name, size);
+      return size > 0 && is_open(c) && !refuses(c, excuse);
+    };
+    const bool below = takes(plain / 2);
+    if (axis == Axis::head) {
+      // There are fewer KV heads than query heads, or more value heads than key heads.
+      if (below || takes(plain_.integer(name) * 2)) return false;
+      const bool one = takes(1);
+      const bool tried = is_open(plain_.with(name, plain_.integer(name) / 2)) ||
+                         is_open(plain_.with(name, plain_.integer(name) * 2));
+      if (tried || (!one && is_open(plain_.with(name, 1))))
+        narrow(name + (one ? "=1," : "=") + other);
+      return false;
+    }
+    const bool above = takes(plain_.integer(name) * 2);
+    const bool below_when_larger =
+        below || (is_open(half_when_larger) && !refuses(half_when_larger, excuse));
+    if (!above || !below_when_larger) {
+      narrow(name + (above ? ">=" : below_when_larger ? "<=" : "=") + other);
+    }
+    return above || below_when_larger;
+  }
+
+  void vary_size(const Dimension& dimension, const Words& independent) {
+    Case pinned = plain_;
+    for (const auto& name : independent) pinned = pinned.with(name, plain_.integer(name));
+    const Excuse excuse = dimension.axis == Axis::channel ? Excuse::head_dim : Excuse::none;
+    Sizes taken;
+    Sizes refused;
+    for (const int64_t size : sizes_to_try(dimension.axis, kernel_.compiles)) {
+      Case c = pinned.with(dimension.name, size);
+      if (!is_open(c)) c = plain_.with(dimension.name, size);
+      if (is_open(c)) (refuses(c, excuse) ? refused : taken).push_back(size);
+    }
+    if (taken.empty()) return;
+    for (const auto& clause : size_clauses(dimension.name, taken, refused)) narrow(clause);
+  }
+
+  static constexpr int kMostBroken = 2;
+
+  std::map<std::string, std::string> said_;  // one refusal of each kind
+  Kernel& kernel_;
+  const Signature& signature_;
+  WorkerPool& pool_;
+  double timeout_;
+  Case plain_;
+  std::vector<Case> taken_;  // ordinary ones, without gradients
+  int broken_ = 0;
+  Words clauses_;
+  Words found_;  // keywords of the declaration to paste
+};
+
+}  // namespace
+
+void probe(Kernel& kernel, WorkerPool& pool, double timeout) { Probe(kernel, pool, timeout).run(); }
+
+}  // namespace attncheck

@@ -1,0 +1,245 @@
+// Confirms and shrinks a failure.
+#include "runner/diagnose/triage.hpp"
+
+#include <algorithm>
+#include <chrono>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+#include "properties/generate/shrink.hpp"
+
+namespace attncheck {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kConfirmations = 5;
+constexpr int kPatientConfirmations = 20;  // when the first ones all pass
+constexpr int kFlakyTries = 4;             // for each candidate while shrinking
+
+Result run_case(const Setting& setting, WorkerPool& pool, const Property& property, const Case& c,
+                const std::vector<Case>& after) {
+  for (const Case& earlier : after) {
+    Trial trial(setting.kernel, pool, earlier, setting.conditions);
+    Result result = check({.name = "accuracy", .check = [](Trial& t) { t.run(t.call()); }}, trial);
+    // Its worker is gone, so the case would no longer follow it.
+    if (!result.findings.empty() && result.findings[0].symptom <= Symptom::hang) return result;
+  }
+  Trial trial(setting.kernel, pool, c, setting.conditions);
+  return check(property, trial);
+}
+
+// An earlier call of the same shape as `from` must follow it to `to`, or it would leave nothing
+// stale.
+Case following(Case earlier, const Case& from, const Case& to) {
+  const Case before = earlier;
+  for (const auto& key : case_keys(*from.signature)) {
+    const bool is_size = contains(names_of(from.signature->dimensions), key);
+    if (!is_size && !from.keys.contains(key) && !to.keys.contains(key)) continue;
+    if (before.text(key) != from.text(key)) continue;
+    earlier = to.keys.contains(key) ? earlier.with(key, to.text(key)) : earlier.without(key);
+  }
+  return simplified(pruned(earlier));
+}
+
+bool have_one_shape(const Case& a, const Case& b) {
+  return std::ranges::all_of(a.signature->dimensions,
+                             [&](const Dimension& x) { return a.text(x.name) == b.text(x.name); });
+}
+
+class Triage {
+ public:
+  Triage(const Setting& setting, const Result& failed)
+      : setting_(setting),
+        // A property's later call is a case of its own, once the calls before it are known.
+        property_(find_property(failed.after.empty() ? failed.property : "accuracy")),
+        symptom_(failed.findings.front().symptom),
+        gross_(is_gross(failed)),
+        pool_(setting.kernel.command, 1),
+        failure_{.result = failed, .original = failed.c} {
+    failure_.result.property = property_.name;
+    suspected_ = std::exchange(failure_.result.after, {});
+  }
+
+  Failure run(const History* history) && {
+    confirm(history);
+    start_ = Clock::now();
+    if (failure_.failed_runs > 1 && setting_.shrink_seconds > 0) {
+      shrink_case();
+      find_passing_neighbours();
+    }
+    return std::move(failure_);
+  }
+
+ private:
+  [[nodiscard]] bool fails_alike(const Result& result) const {
+    return !result.findings.empty() && result.findings.front().symptom == symptom_ &&
+           (!gross_ || is_gross(result));
+  }
+
+  [[nodiscard]] bool has_time() const {
+    return std::chrono::duration<double>(Clock::now() - start_).count() < setting_.shrink_seconds;
+  }
+
+  // A hang costs its whole timeout each time, so candidates get a tenth of it.
+  Result attempt(const Case& c, const std::vector<Case>& after, bool fresh) {
+    Setting hurried = setting_;
+    if (symptom_ == Symptom::hang) hurried.conditions.timeout /= 10;
+    return fresh ? replay(hurried, property_, c, after)
+                 : run_case(hurried, pool_, property_, c, after);
+  }
+
+  // The earlier calls for a case that takes the place of the failure's own.
+  [[nodiscard]] std::optional<std::vector<Case>> calls_before(const Case& c) const {
+    std::vector<Case> after = failure_.after;
+    for (Case& earlier : after) {
+      if (!have_one_shape(earlier, failure_.result.c)) continue;
+      earlier = following(earlier, failure_.result.c, c);
+      if (!inconsistency(earlier).empty()) return std::nullopt;
+    }
+    return after;
+  }
+
+  // The run that found the failure counts as the first.
+  void confirm(const History* history) {
+    const auto rerun = [&] {
+      ++failure_.runs;
+      failure_.failed_runs +=
+          run_case(setting_, pool_, property_, failure_.original, {}).outcome == Outcome::fail;
+    };
+    rerun();
+    if (failure_.failed_runs == 1 && find_sequence(history)) {
+      failure_.failed_runs = 2;
+      return;
+    }
+    const bool slow = symptom_ == Symptom::hang || symptom_ == Symptom::sanitizer;
+    if (slow && failure_.failed_runs == 2) return;
+    while (failure_.runs < (failure_.failed_runs == 1 ? kPatientConfirmations : kConfirmations) &&
+           has_time()) {
+      rerun();
+    }
+  }
+
+  // Looks for the earlier calls that the failure needs: ever more of the latest, then fewer of
+  // them.
+  bool find_sequence(const History* history) {
+    std::vector<Case> calls;
+    const auto fails_after = [&](const std::vector<Case>& after) {
+      return fails_alike(replay(setting_, property_, failure_.original, after));
+    };
+    if (!suspected_.empty() && fails_after(suspected_)) {
+      failure_.after = suspected_;
+      return true;
+    }
+    bool found = false;
+    for (size_t count = 1; history != nullptr && !found && has_time(); count *= 8) {
+      std::reverse(calls.begin(), calls.end());
+      for (; history != nullptr && calls.size() < count; history = history->earlier.get()) {
+        calls.push_back(parse_case(history->line));
+      }
+      std::reverse(calls.begin(), calls.end());
+      found = fails_after(calls);
+    }
+    if (!found) return false;
+    for (int64_t block = std::ssize(calls); block > 0; block /= 2) {
+      for (int64_t start = 0; start < std::ssize(calls);) {
+        auto fewer = calls;
+        fewer.erase(fewer.begin() + start,
+                    fewer.begin() + std::min(start + block, std::ssize(fewer)));
+        if (has_time() && fails_after(fewer)) {
+          calls = std::move(fewer);
+        } else {
+          start += block;
+        }
+      }
+    }
+    // Failing with none of them means that it was chance after all.
+    failure_.after = calls;
+    return !calls.empty();
+  }
+
+  // Returns false, with nothing changed, if the smallest case does not fail in a fresh worker.
+  bool shrink_in(bool fresh_workers) {
+    const Failure original = failure_;
+    const bool in_domain = holds(setting_.kernel.domain, original.result.c);
+    const bool flaky = failure_.failed_runs < failure_.runs;
+    const Case smallest = shrink(original.result.c, [&](const Case& c) {
+      if (!holds(setting_.where, c) || (in_domain && !setting_.kernel.takes(c))) return false;
+      const auto after = has_time() ? calls_before(c) : std::nullopt;
+      for (int tries = flaky ? kFlakyTries : 1; after && tries > 0 && has_time(); --tries) {
+        Result result = attempt(c, *after, fresh_workers);
+        if (!fails_alike(result) || !result.after.empty()) continue;
+        failure_.result = std::move(result);
+        failure_.after = *after;
+        return true;
+      }
+      return false;
+    });
+    // Candidates may have shared a worker, and those of a hang had less time.
+    if (!flaky && smallest != original.result.c) {
+      failure_.result = replay(setting_, property_, smallest, failure_.after);
+      if (!fails_alike(failure_.result)) failure_ = original;
+    }
+    failure_.result.index = original.result.index;
+    return failure_.result.c == smallest;
+  }
+
+  void shrink_case() {
+    // In one worker it is quick, but what a candidate leaves behind can make the next one fail.
+    if (!shrink_in(false) && !failure_.after.empty()) shrink_in(true);
+    for (Case& earlier : failure_.after) {
+      if (have_one_shape(earlier, failure_.result.c)) continue;
+      earlier = shrink(Case(earlier), [&](const Case& c) {
+        const Case kept = std::exchange(earlier, c);
+        const bool fails =
+            has_time() && fails_alike(attempt(failure_.result.c, failure_.after, true));
+        earlier = kept;
+        return fails;
+      });
+    }
+  }
+
+  void find_passing_neighbours() {
+    if (failure_.failed_runs < failure_.runs || !failure_.after.empty()) return;
+    const Case& c = failure_.result.c;
+    const auto offer = [&](const std::string& key, const Case& other) {
+      if (!has_time() || !inconsistency(other).empty()) return;
+      const Result result = attempt(other, {}, false);
+      if (result.outcome == Outcome::pass && !result.weak) {
+        failure_.passing.push_back(key + "=" + other.text(key));
+      }
+    };
+    for (const auto& dimension : c.signature->dimensions) {
+      const int64_t size = c.integer(dimension.name);
+      if (dimension.axis != Axis::channel && size > 1 && c.keys.contains(dimension.name)) {
+        offer(dimension.name, c.with(dimension.name, size - 1));
+      }
+    }
+    for (const auto& key : optional_keys(c)) offer(key, pruned(c.without(key)));
+  }
+
+  const Setting& setting_;
+  const Property& property_;
+  Symptom symptom_;
+  bool gross_;
+  WorkerPool pool_;
+  Failure failure_;
+  std::vector<Case> suspected_;  // the calls that its property made just before it
+  Clock::time_point start_ = Clock::now();
+};
+
+}  // namespace
+
+Result replay(const Setting& setting, const Property& property, const Case& c,
+              const std::vector<Case>& after) {
+  WorkerPool pool(setting.kernel.command, 1);
+  return run_case(setting, pool, property, c, after);
+}
+
+Failure triage(const Setting& setting, const Result& failed, const History* history) {
+  Failure failure = explain(setting, Triage(setting, failed).run(history));
+  failure.result.property = failed.property;
+  return failure;
+}
+
+}  // namespace attncheck

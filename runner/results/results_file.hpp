@@ -1,0 +1,82 @@
+// Writes a run's folder. docs/results.md gives the formats.
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <fstream>
+
+#include "fixtures/errors.hpp"
+#include "harness/kernel.hpp"
+#include "runner/results/summary.hpp"
+#include "runner/results/write_file.hpp"
+
+namespace attncheck {
+
+inline constexpr int kResultsFormat = 1;
+
+inline constexpr const char* kRunFile = "run.json";
+inline constexpr const char* kResultsFile = "results.jsonl";
+inline constexpr const char* kMeasurementsFile = "measurements.jsonl";
+
+// What is made from a folder's results when its run ends.
+inline constexpr const char* kJunitFile = "junit.xml";
+inline constexpr const char* kPageFile = "report.html";
+inline constexpr const char* kMarkdownFile = "report.md";
+inline constexpr const char* kCsvFile = "tolerances.csv";
+inline constexpr std::array kReportFiles{kJunitFile, kMarkdownFile, kPageFile, kCsvFile};
+
+struct RunInfo {
+  std::string command;
+  std::string version;  // of attncheck
+  uint64_t seed = 0;
+  int64_t shard = 0;
+  int64_t shards = 1;
+  std::string selection;  // which cases were asked for: the same in all shards of one run
+  std::vector<Remark> remarks;
+};
+
+// The .jsonl files get each line as it comes, so that a killed run loses nothing; run.json is
+// replaced whenever a kernel ends. With an empty path, nothing is written.
+class ResultsFolder {
+ public:
+  // The folder must exist and hold no results, as cli/common/out_folder.hpp leaves it.
+  ResultsFolder(std::filesystem::path folder, RunInfo info, std::vector<Kernel> kernels);
+
+  // Makes the files, if nothing has yet.
+  void open();
+  void add(const Result& result);
+  void add(const Failure& failure);
+  void add(const Measurement& measurement);
+  // Of what `kernel` was compared with. It is shown beside it, and has no part in its verdict.
+  void add_peer(const Kernel& kernel, const Measurement& measurement);
+  void finish(const Kernel& kernel, const Summary& summary);
+  // Records why the run ends early. The kernels that have not finished stay `unfinished`.
+  void abandon(const std::string& cause);
+  [[nodiscard]] bool is_open() const { return results_.is_open(); }
+  // Whether it was given one, even with an empty path.
+  [[nodiscard]] bool has_failure() const { return has_failure_; }
+  [[nodiscard]] const std::filesystem::path& path() const { return folder_; }
+
+ private:
+  void append(std::ofstream& file, const char* name, const std::string& line);
+  void write_run();
+
+  std::filesystem::path folder_;
+  RunInfo info_;
+  std::vector<Kernel> kernels_;
+  std::map<std::string, Summary> finished_;
+  std::map<std::string, Tally> written_;
+  std::map<std::string, int64_t> measured_;
+  std::ofstream results_;
+  std::ofstream measurements_;
+  bool has_failure_ = false;
+};
+
+// As the files have them.
+const char* recorded_name(Verdict verdict);
+std::string failure_line(const Failure& failure);
+std::string measurement_line(const Measurement& measurement);
+
+UsageError folder_in_use(const std::filesystem::path& folder);
+
+}  // namespace attncheck

@@ -1,0 +1,117 @@
+// Deals a plan's cases out among the properties.
+#include "runner/schedule/case_order.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck {
+namespace {
+
+constexpr int64_t kHostCases = 500;
+constexpr int64_t kGpuCases = 2000;
+
+bool is_asked(const Property& property, const Plan& plan) {
+  return plan.properties.empty() ? property.weight > 0
+                                 : std::ranges::count(plan.properties, property.name) > 0;
+}
+
+int turns_of(const Property& property) { return std::max(property.weight, 1); }
+
+}  // namespace
+
+Deal::Deal(const Kernel& kernel, const Plan& plan)
+    : where(parse_where(kernel.op->signature, plan.where)),
+      kernel_(kernel),
+      plan_(plan),
+      drawn_(plan.cases > 0            ? plan.cases
+             : plan.seconds > 0        ? INT64_MAX / 2
+             : kernel.device == "host" ? kHostCases
+                                       : kGpuCases) {
+  const auto meets_where = [&](const Property& property) {
+    return generate({.op = kernel.op, .has_backward = true}, property, where, 0, 0).has_value();
+  };
+  if (std::ranges::none_of(properties(), meets_where)) {
+    throw UsageError(
+        fmt::format("no case of {} meets '{}'", kernel.op->signature.name, plan.where));
+  }
+  for (const auto& name : plan.properties) find_property(name);
+  for (const Property& property : properties()) {
+    if (!is_asked(property, plan)) continue;
+    if (const auto first = generate(kernel, property, where, plan.seed, 0)) {
+      require_memory(*first);
+      for (int repeat = 0; repeat < turns_of(property); ++repeat) {
+        round_.push_back({Turn::Stage::drawn, 0, repeat, &property});
+      }
+    } else {
+      inapplicable.emplace_back(property.name);
+    }
+  }
+  std::ranges::sort(round_);  // so that each property comes early
+  if (round_.empty() || plan.only_given) drawn_ = 0;
+  if (plan.only_given || !is_asked(find_property("accuracy"), plan)) return;
+  std::ranges::copy_if(kernel.suspects, std::back_inserter(suspects_),
+                       [&](const Case& c) { return holds(where, c) && kernel.takes(c); });
+}
+
+Turn Deal::turn(int64_t index) const {
+  const int64_t given = std::ssize(plan_.given);
+  if (index < given) return {Turn::Stage::given, index};
+  const int64_t suspected = std::ssize(suspects_);
+  if (index < given + suspected) {
+    return {Turn::Stage::suspected, index - given, 0, &find_property("accuracy")};
+  }
+  if (index < first_drawn()) {
+    return {Turn::Stage::sanitized, index - given - suspected, 0, &find_property("sanitizer")};
+  }
+  const auto [round, place] = std::div(index - first_drawn(), std::ssize(round_));
+  Turn turn = round_[place];
+  turn.round = round;
+  return turn;
+}
+
+std::optional<GivenCase> Deal::at(int64_t index) const {
+  const auto [stage, round, repeat, property] = turn(index);
+  if (stage == Turn::Stage::given) return plan_.given[index];
+  if (stage == Turn::Stage::suspected) return GivenCase{property, suspects_[round]};
+  auto c = generate(kernel_, *property, where, plan_.seed, round * turns_of(*property) + repeat);
+  if (!c) return std::nullopt;
+  return GivenCase{property, std::move(*c)};
+}
+
+bool can_draw(const Kernel& kernel, const Plan& plan) {
+  const Where where = parse_where(kernel.op->signature, plan.where);
+  return std::ranges::any_of(properties(), [&](const Property& property) {
+    return is_asked(property, plan) && generate(kernel, property, where, plan.seed, 0);
+  });
+}
+
+std::vector<GivenCase> draw_cases(const Kernel& kernel, const Plan& plan, int64_t count) {
+  const Plan drawing{
+      .properties = plan.properties, .where = plan.where, .seed = plan.seed, .cases = count};
+  const Deal deal(kernel, drawing);
+  std::vector<GivenCase> drawn;
+  for (int64_t index = 0; index < std::min(count, deal.end()); ++index) {
+    if (auto one = deal.at(index)) drawn.push_back(std::move(*one));
+  }
+  return drawn;
+}
+
+std::string describe_selection(const Plan& plan) {
+  return fmt::format("properties={} cases={} seconds={} sanitized={} where={}",
+                     join(plan.properties, ","), plan.cases, plan.seconds, plan.sanitized_cases,
+                     join(split(plan.where), " "));
+}
+
+void require_memory(const Case& c) {
+  if (memory_needed(c) <= memory_available()) return;
+  throw UsageError(
+      fmt::format("the case is too large for memory: checking '{}' takes about {:.1f} GiB, and "
+                  "this machine has {:.1f}",
+                  c.line(), memory_needed(c) / 0x1p30, memory_available() / 0x1p30));
+}
+
+}  // namespace attncheck
