@@ -1,6 +1,7 @@
 add_library(attncheck_cli STATIC
-  common/ctest_gpu.cpp common/arguments.cpp campaign.cpp common/console.cpp list.cpp common/progress.cpp repro.cpp verify.cpp
-  common/out_files.cpp common/out_folder.cpp common/read_toml.cpp)
+  campaign.cpp list.cpp repro.cpp verify.cpp
+  common/arguments.cpp common/console.cpp common/ctest_gpu.cpp common/out_files.cpp
+  common/out_folder.cpp common/progress.cpp common/read_toml.cpp)
 target_compile_definitions(attncheck_cli PUBLIC ATTNCHECK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attncheck_cli
   PUBLIC attncheck_runner attncheck_log nlohmann_json::nlohmann_json)

@@ -68,7 +68,7 @@ int run(Arguments& a) {
   // Slips that show without the kernel need no cluster to be noticed.
   if (!a.kernel.profile.empty()) static_cast<void>(parse_profile(a.kernel.profile));
   a.kernel.check_device();
-  static_cast<void>(a.plan.plan(a.kernel.conditions()));
+  static_cast<void>(a.plan.plan(a.kernel.execution()));
 
   const auto if_given = [](int64_t number, int64_t least) {
     return number < least ? "" : std::to_string(number);

@@ -7,8 +7,8 @@
 #include "cli/common/console.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "kernels/bundled.hpp"
 #include "harness/python.hpp"
+#include "kernels/bundled.hpp"
 
 namespace attncheck {
 namespace {
@@ -65,7 +65,7 @@ json catalogue() {
   for (const Operator* op : operators()) all["operators"].push_back(describe(op->signature));
   for (const auto& name : bundled_kernel_names()) all["kernels"].push_back(describe_bundled(name));
   add("adapters", adapters());
-  add("properties", properties());
+  add("properties", all_properties());
   for (const auto& [name, roundings, summary] : named_profiles()) {
     all["profiles"].push_back({{"name", name}, {"summary", summary}, {"roundings", roundings}});
   }

@@ -5,15 +5,15 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
-#include "cli/common/ctest_gpu.hpp"
 #include "cli/common/command.hpp"
+#include "cli/common/ctest_gpu.hpp"
 #include "cli/common/out_folder.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
-#include "runner/results/formatting.hpp"
 #include "harness/worker/serve.hpp"
+#include "runner/results/formatting.hpp"
 
 namespace attncheck {
 namespace {

@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "cli/common/arguments.hpp"
-#include "cli/compare/export.hpp"
-#include "cli/compare/replay.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
+#include "cli/compare/export.hpp"
+#include "cli/compare/replay.hpp"
 #include "cli/regress/save.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
@@ -111,7 +111,7 @@ Summary run_kernel(const Setting& setting, const Property& property, const std::
 // Calls the kernel once more, to save what it gives.
 void dump(const std::string& path, const Setting& setting, const Case& c,
           const std::vector<Case>& after, const std::vector<Finding>& findings) {
-  const int threads = setting.conditions.threads;
+  const int threads = setting.execution.threads;
   WorkerPool pool(setting.kernel.command, 1);
   Replayed last;
   for (const auto& list : {after, {c}}) {
@@ -139,7 +139,7 @@ int run(Arguments& arguments, const std::string& command_line) {
     }
   }
   const Property& property = find_property(arguments.property);
-  const Conditions conditions = arguments.kernel.conditions();
+  const Execution execution = arguments.kernel.execution();
   const auto kernels = load_kernels(arguments.kernel);
   if (!arguments.dump.empty()) {
     require_dump_path(arguments.dump);
@@ -156,7 +156,7 @@ int run(Arguments& arguments, const std::string& command_line) {
   std::vector<Verdict> verdicts;
   for (const Kernel& kernel : kernels) {
     const Setting setting{.kernel = kernel,
-                          .conditions = conditions,
+                          .execution = execution,
                           .shrink_seconds = arguments.shrink ? Plan{}.shrink_seconds : 0};
     Summary summary;
     report_on_error(folder, [&] { summary = run_kernel(setting, property, cases, after, folder); });

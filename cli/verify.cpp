@@ -67,7 +67,7 @@ std::vector<Verification> pick_bundled(const std::vector<Kernel>& kernels, const
 }
 
 int run(const Arguments& arguments, const std::string& command_line) {
-  const Plan plan = arguments.plan.plan(arguments.kernel.conditions());
+  const Plan plan = arguments.plan.plan(arguments.kernel.execution());
   const std::vector<Kernel> found = load_kernels(arguments.kernel, true);
   std::vector<Verification> all;
   if (arguments.kernel.names.empty()) {

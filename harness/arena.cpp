@@ -12,9 +12,8 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/storage.hpp"
-#include "properties/judge/dropout_mask.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 constexpr int64_t kGuardBytes = 4096;
@@ -266,4 +265,4 @@ double memory_available() {
   return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(physical, limit) : physical;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

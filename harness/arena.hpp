@@ -5,11 +5,11 @@
 #include <memory>
 
 #include "fixtures/placement.hpp"
-#include "properties/judge/judge.hpp"
 #include "harness/kernel.hpp"
+#include "harness/outputs.hpp"
 #include "harness/shared_file.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 inline constexpr uint8_t kNanFill = 0xff;   // a NaN in every dtype
 inline constexpr uint8_t kHugeFill = 0x7b;  // 61280 in fp16, 1.3e36 in bf16 and fp32
@@ -80,4 +80,4 @@ RowReader rows_in(const Placement& p, const std::byte* storage);
 double memory_needed(const Case& c);
 double memory_available();
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -13,7 +13,7 @@
 
 #include "fixtures/errors.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 struct Packet {
@@ -89,4 +89,4 @@ Message Channel::receive(double seconds) {
 
 void Channel::close_output() { shutdown(socket(), SHUT_WR); }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -7,7 +7,7 @@
 #include <string>
 #include <utility>
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 // Owns a file descriptor.
 class Fd {
@@ -65,4 +65,4 @@ class Channel {
   std::string pending_;
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -9,12 +9,11 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
-#include "kernels/bundled.hpp"
-#include "runner/diagnose/probe.hpp"
 #include "harness/python.hpp"
 #include "harness/worker.hpp"
+#include "kernels/bundled.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 using nlohmann::json;
@@ -114,7 +113,7 @@ void read_declaration(const json& hello, Kernel& kernel) {
 
 }  // namespace
 
-std::vector<Kernel> find_kernels(const KernelRequest& request) {
+std::vector<Kernel> declared_kernels(const KernelRequest& request) {
   Kernel kernel{
       .name = request.name,
       .command = {request.executable, "worker", "--device", request.device, "--", request.name}};
@@ -134,7 +133,7 @@ std::vector<Kernel> find_kernels(const KernelRequest& request) {
       KernelRequest one = request;
       one.name += ":" + choice.get<std::string>();
       one.keep_worker &= all.empty();
-      all.push_back(find_kernels(one).at(0));
+      all.push_back(declared_kernels(one).at(0));
     }
     return all;
   }
@@ -148,17 +147,7 @@ std::vector<Kernel> find_kernels(const KernelRequest& request) {
     kernel.profile = request.profile;
     kernel.flags.insert(kernel.flags.end(), {"--profile", request.profile});
   }
-  if (kernel.is_function) {
-    if (request.probe) probe(kernel, *pool, request.timeout);
-    // The flags now hold what a single case needs of what was found.
-    kernel.flags.emplace_back("--no-probe");
-  }
-  if (kernel.has_lse && kernel.has_backward &&
-      std::ranges::count(kernel.op->signature.operands, Role::statistic, &Operand::role) > 0) {
-    kernel.notes.emplace_back("the gradient through the LSE");
-  }
-  // Probing may have left state in it that no case line would bring back.
-  if (request.keep_worker && !(kernel.is_function && request.probe)) kernel.spare = pool;
+  if (request.keep_worker || kernel.is_function) kernel.spare = pool;
   return {kernel};
 }
 
@@ -181,10 +170,17 @@ Case as_taken(const Kernel& kernel, const Case& c) {
   return contains(choices, other.text("causal")) && kernel.takes(other) ? other : own;
 }
 
+const Operand* observed_operand(const Case& c) {
+  const auto found = std::ranges::find_if(c.signature->operands, [&](const Operand& x) {
+    return x.role == Role::observed && c.has(x);
+  });
+  return found == c.signature->operands.end() ? nullptr : &*found;
+}
+
 std::vector<std::string> other_layouts(const Kernel& kernel) {
   std::vector<std::string> layouts{"bthd", "bhtd", "tbhd"};
   std::erase(layouts, kernel.layout);
   return layouts;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -10,7 +10,7 @@
 #include "fixtures/where.hpp"
 #include "reference/operator.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 class WorkerPool;
 
@@ -71,16 +71,19 @@ struct KernelRequest {
   double timeout = 20;  // seconds for each call while probing
 };
 
-// Asks a worker for the declarations: a plugin may hold several kernels. Throws UsageError and
-// EnvironmentError.
-std::vector<Kernel> find_kernels(const KernelRequest& request);
+// Asks a worker for the declarations: a plugin may hold several kernels. A Python function always
+// keeps that worker as its spare. Throws UsageError and EnvironmentError.
+std::vector<Kernel> declared_kernels(const KernelRequest& request);
 
 std::vector<std::string> bundled_kernel_names();
 
 // The case, or the same problem in other words that the kernel takes.
 Case as_taken(const Kernel& kernel, const Case& c);
 
+// What a case's kernel chooses by itself, or null. The option that it needs is its rate.
+const Operand* observed_operand(const Case& c);
+
 // The usual orders of axes, but the kernel's own.
 std::vector<std::string> other_layouts(const Kernel& kernel);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -19,7 +19,7 @@
 
 #include "fixtures/errors.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 Process::Process(const std::vector<std::string>& command)
     : output_(memfd_create("attncheck-output", MFD_CLOEXEC), "memfd_create") {
@@ -92,4 +92,4 @@ std::string describe_status(int status) {
   return fmt::format("was killed by signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

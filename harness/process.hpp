@@ -10,7 +10,7 @@
 
 #include "harness/channel.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 class Process {
  public:
@@ -38,4 +38,4 @@ class Process {
 // As in "was killed by signal 11 (Segmentation fault)".
 std::string describe_status(int status);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -10,7 +10,7 @@
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 using nlohmann::json;
@@ -145,4 +145,4 @@ std::vector<std::string> python_command(const KernelRequest& request) {
   return command;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -6,7 +6,7 @@
 
 #include "harness/kernel.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 struct Adapter {
   std::string_view name;
@@ -31,4 +31,4 @@ std::vector<std::string> python_entry(const std::string& executable, const std::
 // Declarations, as in "layout=bhtd", may be appended. Throws UsageError for a misspelt adapter.
 std::vector<std::string> python_command(const KernelRequest& request);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

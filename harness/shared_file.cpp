@@ -9,7 +9,7 @@
 #include <map>
 #include <mutex>
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 constexpr int64_t kSmallest = 1 << 20;
@@ -62,4 +62,4 @@ std::shared_ptr<const SharedFile> used_file(int64_t bytes) {
   return file ? file : std::make_shared<SharedFile>(bytes, false);
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -5,7 +5,7 @@
 
 #include "harness/channel.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 struct SharedFile {
   // Throws std::bad_alloc.
@@ -21,4 +21,4 @@ struct SharedFile {
 // costs more than all else that a small call does with it.
 std::shared_ptr<const SharedFile> used_file(int64_t bytes);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

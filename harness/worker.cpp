@@ -12,7 +12,7 @@
 
 #include "fixtures/errors.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 using nlohmann::json;
@@ -150,4 +150,4 @@ void WorkerPool::give_back(std::unique_ptr<Worker> worker) {
   returned_.notify_one();
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

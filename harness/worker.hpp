@@ -11,7 +11,7 @@
 #include "fixtures/case.hpp"
 #include "harness/process.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 // A refusal or an exception, as the worker describes it. properties/refusal.hpp judges it.
 struct Raised {
@@ -91,4 +91,4 @@ class WorkerPool {
   bool closed_ = false;
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

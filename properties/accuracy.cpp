@@ -4,7 +4,7 @@
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 // An accumulator that is too narrow stands out from legitimate rounding only after some hundred
@@ -103,4 +103,4 @@ extern const Property kAccuracy{.name = "accuracy",
                                 .draw = draw_case,
                                 .check = check_accuracy};
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

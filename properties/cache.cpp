@@ -4,9 +4,8 @@
 #include <cmath>
 
 #include "fixtures/inputs.hpp"
-#include "properties/judge/dropout_mask.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 constexpr double kLeastBytes = 1 << 18;  // that a kept entry counts for, which limits their number
@@ -79,4 +78,4 @@ std::shared_ptr<const Expectations> Cache::expected(const Kernel& kernel, const 
   return find<Expectations>(key, [&] { return kernel.op->evaluate(c, inputs, numerics, threads); });
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

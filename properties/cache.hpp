@@ -7,7 +7,7 @@
 
 #include "harness/kernel.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 // A value is computed once for as long as anyone holds it. The cache itself holds the newest ones,
 // up to `room` bytes. Any number of threads may use it.
@@ -32,4 +32,4 @@ class Cache {
   double kept_bytes_ = 0;
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 // A case loses its second sequence or head before a length falls below this.
@@ -49,11 +49,11 @@ std::optional<Case> half_of(const Kernel& kernel, const Case& c, const Where& wh
   return std::nullopt;
 }
 
-// A call whose time the pace records, and whose result nobody looks at.
-bool runs(const Kernel& kernel, WorkerPool& pool, const Case& c, const Conditions& conditions) try {
-  Trial trial(kernel, pool, c, conditions);
+// A call whose time is recorded, and whose result nobody looks at.
+bool runs(const Kernel& kernel, WorkerPool& pool, const Case& c, const Execution& execution) try {
+  Trial trial(kernel, pool, c, execution);
   const Call call = trial.call();
-  return trial.send(*pool.lease(), call, Arena(call, kernel, conditions.threads)).status == "ok";
+  return trial.send(*pool.lease(), call, Arena(call, kernel, execution.threads)).status == "ok";
 } catch (const Trial::Ended&) {
   return false;
 } catch (const std::bad_alloc&) {
@@ -62,7 +62,7 @@ bool runs(const Kernel& kernel, WorkerPool& pool, const Case& c, const Condition
 
 }  // namespace
 
-Pace::Size Pace::size_of(const Case& c) {
+CallTimes::Size CallTimes::size_of(const Case& c) {
   // Rounded to a few digits, so that a long run keeps a short list.
   const auto rounded = [](double x) { return std::exp2(std::round(2 * std::log2(x + 1)) / 2); };
   return {.work = rounded(operator_of(c).work(c.without("sample"))),
@@ -71,14 +71,14 @@ Pace::Size Pace::size_of(const Case& c) {
           .backward = c.has_backward()};
 }
 
-void Pace::record(const Case& c, double seconds) {
+void CallTimes::record(const Case& c, double seconds) {
   const Size size = size_of(c);
   const std::lock_guard lock(mutex_);
   double& quickest = quickest_.try_emplace(size, seconds).first->second;
   quickest = std::min(quickest, seconds);
 }
 
-double Pace::estimate(const Case& c) const {
+double CallTimes::estimate(const Case& c) const {
   const Size size = size_of(c);
   double least = INFINITY;
   const std::lock_guard lock(mutex_);
@@ -92,18 +92,18 @@ double Pace::estimate(const Case& c) const {
 }
 
 Case largest_in_time(const Kernel& kernel, WorkerPool& pool, const Case& c,
-                     const Conditions& conditions, double seconds) {
-  const auto fits = [&](const Case& x) { return conditions.pace->estimate(x) <= seconds; };
+                     const Execution& execution, double seconds) {
+  const auto fits = [&](const Case& x) { return execution.times->estimate(x) <= seconds; };
   std::vector<Case> halves{c};  // ever smaller
   while (!fits(halves.back())) {
-    auto half = half_of(kernel, halves.back(), conditions.where);
+    auto half = half_of(kernel, halves.back(), execution.where);
     if (!half) break;
     halves.push_back(std::move(*half));
   }
   for (size_t at = halves.size() - 1; at > 0;) {
     // A first call may also load or tune something, so a second one decides against going on.
     for (int calls = 0; calls < 2 && !fits(halves[at - 1]); ++calls) {
-      if (!runs(kernel, pool, halves[at], conditions)) return c;
+      if (!runs(kernel, pool, halves[at], execution)) return c;
     }
     if (!fits(halves[at - 1])) return halves[at];
     at = std::ranges::find_if(halves, fits) - halves.begin();
@@ -111,4 +111,4 @@ Case largest_in_time(const Kernel& kernel, WorkerPool& pool, const Case& c,
   return c;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -7,10 +7,10 @@
 
 #include "properties/trial.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 // The quickest call of each size. Threads may share it.
-class Pace {
+class CallTimes {
  public:
   void record(const Case& c, double seconds);
   // The seconds that it takes if time grows with the square of the length, as it does for a Python
@@ -34,8 +34,8 @@ class Pace {
 
 // The largest of the case and its halves that the kernel is expected to finish in that many
 // seconds. It calls the kernel on ever larger halves to find out, and gives the whole case if one
-// of those does not run. `conditions.pace` must be set, and the halves meet `conditions.where`.
+// of those does not run. `execution.times` must be set, and the halves meet `execution.where`.
 Case largest_in_time(const Kernel& kernel, WorkerPool& pool, const Case& c,
-                     const Conditions& conditions, double seconds);
+                     const Execution& execution, double seconds);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

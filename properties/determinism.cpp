@@ -4,10 +4,10 @@
 #include "fixtures/inputs.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
-#include "properties/property.hpp"
 #include "properties/judge/repeats.hpp"
+#include "properties/property.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 // Rounding to 16 bits hides nearly every change in the last bit of an fp32 sum, unless the sum
@@ -40,7 +40,7 @@ Case reseeded(const Case& c) {
 std::vector<Outputs> run_after_other_data(Trial& trial, std::vector<Call> calls) {
   Call other = calls[0];
   other.c = reseeded(trial.c);
-  const Arrays inputs = make_inputs(other.c, trial.conditions.threads);
+  const Arrays inputs = make_inputs(other.c, trial.execution.threads);
   other.inputs = &inputs;
   calls.insert(calls.begin(), other);
   auto runs = trial.run(calls);
@@ -99,4 +99,4 @@ extern const Property kDeterminism{
     .draw = draw_case,
     .check = check_reruns};
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-#include "properties/property.hpp"
 #include "properties/judge/dropout_mask.hpp"
+#include "properties/property.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 Case draw_case(Draw& draw) {
@@ -57,4 +57,4 @@ extern const Property kDropout{
     .draw = draw_case,
     .check = check_seeds};
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

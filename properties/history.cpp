@@ -8,7 +8,7 @@
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 // A walk has some twenty calls, so each gets this part of the usual work.
@@ -86,7 +86,7 @@ std::optional<Case> changed(const Trial& trial, const Case& c, const Change& cha
     // The walk goes on from each call, so it keeps clear of the scales at which kernels often fail.
     const bool has_scale = change.key != "scale" || parse_real(value).value_or(1) > 0;
     if (next != c && has_scale && inconsistency(next).empty() && trial.kernel.takes(next) &&
-        holds(trial.conditions.where, next)) {
+        holds(trial.execution.where, next)) {
       return next;
     }
   }
@@ -107,7 +107,7 @@ std::deque<Step> walk(Trial& trial, Outputs& first) {
   const auto take_step = [&](const Change& change) {
     const auto next = changed(trial, last, change);
     if (!next || !worker->usable()) return false;
-    Step& step = steps.emplace_back(Trial(trial.kernel, trial.pool, *next, trial.conditions));
+    Step& step = steps.emplace_back(Trial(trial.kernel, trial.pool, *next, trial.execution));
     step.trial.result.after = {last};
     try {
       step.outputs = std::move(step.trial.run_in(*worker, {step.trial.call()})[0]);
@@ -157,4 +157,4 @@ extern const Property kHistory{
     .draw = draw_case,
     .check = check_history};
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

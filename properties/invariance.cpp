@@ -6,11 +6,10 @@
 #include "fixtures/inputs.hpp"
 #include "fixtures/quantised.hpp"
 #include "fixtures/text.hpp"
-#include "properties/property.hpp"
-#include "properties/judge/dropout_mask.hpp"
 #include "properties/judge/repeats.hpp"
+#include "properties/property.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 struct Declined {};
@@ -152,4 +151,4 @@ extern const Property kInvariance{
     .draw = draw_case,
     .check = check_invariance};
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

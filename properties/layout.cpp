@@ -1,11 +1,11 @@
 // layout: results do not depend on where the elements lie, nor on where they lay in the last call.
 #include <algorithm>
 
+#include "properties/judge/repeats.hpp"
 #include "properties/ordinary.hpp"
 #include "properties/property.hpp"
-#include "properties/judge/repeats.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 constexpr int64_t kWays = 5;
@@ -90,4 +90,4 @@ extern const Property kLayout{
     .check = check_both_ways,
     .applies = moves_something};
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

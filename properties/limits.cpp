@@ -8,7 +8,7 @@
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 void pin(Draw& draw, const std::string& dimension, int64_t size) {
@@ -168,4 +168,4 @@ extern const Property kLimits{
     .draw = draw_case,
     .check = check_accuracy};
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -1,9 +1,9 @@
 // memory: nothing is read from, or written to, what lies around and between the tensors' elements.
 // Every call has guard bands; this property adds gaps, and a second poison.
-#include "properties/property.hpp"
 #include "properties/judge/repeats.hpp"
+#include "properties/property.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 // Gaps of whole 16-byte vectors keep a kernel on its fast path.
@@ -36,4 +36,4 @@ extern const Property kMemory{
     .check = check_poisons,
     .applies = [](const Kernel& kernel, const Case&) { return kernel.sees_memory; }};
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

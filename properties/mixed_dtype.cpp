@@ -3,7 +3,7 @@
 
 #include "properties/property.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 Case draw_case(Draw& draw) {
@@ -50,4 +50,4 @@ extern const Property kMixedDtype{
     .check = check_accuracy,
     .applies = is_mixed};
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -9,7 +9,7 @@
 #include "fixtures/text.hpp"
 #include "fixtures/where.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 bool has_moderate_values(const Case& c) {
@@ -63,4 +63,4 @@ Case with_dense_tensors(Case c) {
   return c;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

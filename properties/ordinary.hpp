@@ -3,7 +3,7 @@
 
 #include "fixtures/case.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 // Its tensors are dense, not empty, and of their default dtypes. A declared domain is a promise for
 // such cases only, since it says nothing of views, empty batches or what autocast brings.
@@ -19,4 +19,4 @@ Case with_moderate_values(Case c);
 // The same call, with every tensor dense and in the kernel's own layout.
 Case with_dense_tensors(Case c);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

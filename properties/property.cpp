@@ -3,19 +3,19 @@
 
 #include "fixtures/errors.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 extern const Property kAccuracy, kDeterminism, kMemory, kMixedDtype, kLimits, kLayout, kInvariance,
     kRange, kDropout, kHistory, kSanitizer;
 
-std::span<const Property> properties() {
+std::span<const Property> all_properties() {
   static const std::array all{kAccuracy,   kDeterminism, kMemory,  kMixedDtype, kLimits,   kLayout,
                               kInvariance, kRange,       kDropout, kHistory,    kSanitizer};
   return all;
 }
 
 const Property& find_property(std::string_view name) {
-  return find_named(properties(), "property", name);
+  return find_named(all_properties(), "property", name);
 }
 
 Result check(const Property& property, Trial& trial) {
@@ -33,4 +33,4 @@ Result check(const Property& property, Trial& trial) {
   return trial.result;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

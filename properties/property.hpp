@@ -1,4 +1,4 @@
-// A property: which cases to draw, and what must hold for each. checks/ has one file for each.
+// A property: which cases to draw, and what must hold for each. Each has a file of its name.
 #pragma once
 
 #include <span>
@@ -7,7 +7,7 @@
 #include "properties/generate/generator.hpp"
 #include "properties/trial.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 struct Property {
   std::string_view name;
@@ -19,7 +19,7 @@ struct Property {
   bool (*applies)(const Kernel&, const Case&) = [](const Kernel&, const Case&) { return true; };
 };
 
-std::span<const Property> properties();
+std::span<const Property> all_properties();
 const Property& find_property(std::string_view name);
 
 // Runs the check, and returns the trial's result.
@@ -28,4 +28,4 @@ Result check(const Property& property, Trial& trial);
 // The check of `accuracy`, which some other properties apply to cases of their own.
 void check_accuracy(Trial& trial);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -2,7 +2,7 @@
 #include "fixtures/errors.hpp"
 #include "properties/property.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 Case draw_case(Draw& draw) {
@@ -36,4 +36,4 @@ extern const Property kRange{
     .check = check_accuracy,
     .applies = is_extreme};
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -6,9 +6,8 @@
 
 #include "fixtures/inputs.hpp"
 #include "properties/ordinary.hpp"
-#include "properties/judge/dropout_mask.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 // Masks and infinities stay: they say which keys a query sees, and a kernel may refuse that.
@@ -32,7 +31,7 @@ bool may_overflow(const Trial& trial, const Call& call) {
   Arrays inputs = *call.inputs;
   if (observed != nullptr) inputs.erase(observed->name);
   const Expectations all = trial.kernel.op->evaluate(
-      c, inputs, numerics_for(c, trial.kernel.profile), trial.conditions.threads);
+      c, inputs, numerics_for(c, trial.kernel.profile), trial.execution.threads);
   return std::ranges::any_of(all, [&](const auto& entry) {
     const double largest = info(c.dtype(c.operand(entry.first))).format.max;
     const auto is_near_the_end = [&](double x) {
@@ -53,7 +52,7 @@ bool is_fault(const Kernel& kernel, const Case& c, const Raised& raised) {
 
 std::string hidden_cause(Trial& trial, Worker& worker, const Call& call, const Raised& raised) {
   if (!raised.check) return "";
-  const int threads = trial.conditions.threads;
+  const int threads = trial.execution.threads;
   if (const auto taken = worker.smallest_taken) {
     const Arrays inputs = make_inputs(*taken, threads);
     const Call again{.c = *taken, .inputs = &inputs};
@@ -73,4 +72,4 @@ std::string hidden_cause(Trial& trial, Worker& worker, const Call& call, const R
   return may_overflow(trial, call) ? "" : cause;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

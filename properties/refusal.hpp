@@ -4,7 +4,7 @@
 
 #include "properties/trial.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 // From the case and the exception alone.
 bool is_fault(const Kernel& kernel, const Case& c, const Raised& raised);
@@ -13,4 +13,4 @@ bool is_fault(const Kernel& kernel, const Case& c, const Raised& raised);
 // again to find out, and returns what else it depends on, or nothing.
 std::string hidden_cause(Trial& trial, Worker& worker, const Call& call, const Raised& raised);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

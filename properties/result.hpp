@@ -7,40 +7,15 @@
 #include <vector>
 
 #include "fixtures/case.hpp"
+#include "harness/outputs.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 enum class Outcome { pass, fail, unsupported, known, out_of_memory };
 
-enum class Symptom {
-  crash,  // of the process, or a fault on the device
-  hang,
-  error,  // reported by the kernel, for a case that it claims to support
-  sanitizer,
-  stray_write,
-  input_changed,
-  unwritten,
-  not_finite,
-  out_of_bound,
-  nondeterministic,
-  dependence,  // on the future, or on the rest of the batch
-  systematic,  // every element is within its bound, but together they are not
-};
-
 std::string to_string(Outcome outcome);
-std::string to_string(Symptom symptom);
-// Throw UsageError.
+// Throws UsageError.
 Outcome parse_outcome(const std::string& name);
-Symptom parse_symptom(const std::string& name);
-
-struct Finding {
-  Symptom symptom;
-  std::string tensor;  // empty where no tensor is to blame
-  std::string message;
-  std::string where;  // where in the tensor the error lies, if that says anything
-  // The largest share of the bound in each cell of a grid, tokens down and channels across.
-  std::vector<std::vector<float>> heat;
-};
 
 // One tensor against the reference, over the elements that were finite and checked.
 struct TensorError {
@@ -97,4 +72,4 @@ struct Failure {
   std::string reproduce;  // a shell command
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -7,7 +7,7 @@
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 constexpr double kSlowdown = 30;
@@ -43,7 +43,7 @@ void run_tool(Trial& trial, const std::string& tool) {
   command.insert(command.end(), trial.kernel.command.begin(), trial.kernel.command.end());
   Call call = trial.call();
   call.sanitized = true;
-  const Arena arena(call, trial.kernel, trial.conditions.threads);
+  const Arena arena(call, trial.kernel, trial.execution.threads);
   Worker worker(command);
   const Reply reply = trial.send(worker, call, arena, kSlowdown);
   worker.process().stop(kExitSeconds);
@@ -86,4 +86,4 @@ extern const Property kSanitizer{
     .draw = draw_case,
     .check = check_tools};
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -13,12 +13,12 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/cache.hpp"
-#include "properties/ordinary.hpp"
 #include "properties/call_times.hpp"
 #include "properties/judge/dropout_mask.hpp"
+#include "properties/ordinary.hpp"
 #include "properties/refusal.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 // Far slower than any working kernel, in the units of Operator::work for each second.
@@ -39,17 +39,17 @@ void merge(std::vector<TensorError>& kept, const TensorError& error) {
 
 }  // namespace
 
-Trial::Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Conditions& conditions,
+Trial::Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Execution& execution,
              const Arrays* given)
     : kernel(kernel),
       pool(pool),
       c(c.signature == &kernel.op->signature ? as_taken(kernel, c) : c),
-      conditions(conditions),
+      execution(execution),
       result{.kernel = kernel.name,
              .device = kernel.device,
              .c = kernel.has_backward ? c : c.with("grad", "none")},
       given_(given),
-      cache_(conditions.cache && given == nullptr ? conditions.cache : std::make_shared<Cache>()) {
+      cache_(execution.cache && given == nullptr ? execution.cache : std::make_shared<Cache>()) {
   // One operator's reference can often read another's case, and would pass the wrong kernel.
   if (c.signature != &kernel.op->signature) {
     throw UsageError(fmt::format("{} computes {}, not {}", kernel.name, kernel.op->signature.name,
@@ -60,7 +60,7 @@ Trial::Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Condit
 const Arrays& Trial::inputs() {
   if (observed_) return *observed_;
   if (given_ != nullptr) return *given_;
-  if (!drawn_) drawn_ = cache_->inputs(c, conditions.threads);
+  if (!drawn_) drawn_ = cache_->inputs(c, execution.threads);
   return *drawn_;
 }
 
@@ -76,7 +76,7 @@ const Expectations& Trial::expected() {
     all[observed->name] = std::move(mask);
     observed_ = std::move(all);
   }
-  expected_ = cache_->expected(kernel, c, inputs(), conditions.threads);
+  expected_ = cache_->expected(kernel, c, inputs(), execution.threads);
   return *expected_;
 }
 
@@ -107,7 +107,7 @@ Call Trial::call() {
       if (!clause.holds(c)) end(Outcome::unsupported, "outside its declared " + clause.text());
     }
   }
-  return {.c = c, .inputs = &inputs(), .schedule = conditions.schedule + c.integer("seed")};
+  return {.c = c, .inputs = &inputs(), .schedule = execution.schedule + c.integer("seed")};
 }
 
 void Trial::end(Outcome outcome, std::string reason) {
@@ -136,7 +136,7 @@ void Trial::object(Finding finding) {
 
 double Trial::time_limit(const Case& called) const {
   const double slowest = kernel.device == "host" ? kSlowestHost : kSlowestGpu;
-  return conditions.timeout + kernel.op->work(called.without("sample")) / slowest;
+  return execution.timeout + kernel.op->work(called.without("sample")) / slowest;
 }
 
 Reply Trial::send(Worker& worker, const Call& call, const Arena& arena, double patience) {
@@ -151,8 +151,8 @@ Reply Trial::send(Worker& worker, const Call& call, const Arena& arena, double p
     throw EnvironmentError(fmt::format("a fault of attncheck, not of {}, at '{}':\n{}", kernel.name,
                                        call.c.line(), reply.message));
   }
-  if (conditions.pace && reply.status == "ok" && !reply.raised) {
-    conditions.pace->record(call.c, reply.seconds);
+  if (execution.times && reply.status == "ok" && !reply.raised) {
+    execution.times->record(call.c, reply.seconds);
   }
   return reply;
 }
@@ -186,7 +186,7 @@ Reply Trial::ask(Worker& worker, const Call& call, const Arena& arena) {
   Reply reply = send(worker, call, arena);
   if (reply.status == "hang") {
     WorkerPool fresh(kernel.command, 1);
-    const Conditions timed{.timeout = conditions.timeout, .pace = std::make_shared<Pace>()};
+    const Execution timed{.timeout = execution.timeout, .times = std::make_shared<CallTimes>()};
     if (largest_in_time(kernel, fresh, call.c, timed, time_limit(call.c)) != call.c) {
       end(Outcome::unsupported,
           "too slow, as its smaller cases show; a longer --timeout gives it time: " +
@@ -244,7 +244,7 @@ std::vector<Outputs> Trial::run_in(Worker& worker, const std::vector<Call>& call
 std::vector<Outputs> Trial::run(const std::vector<Call>& calls,
                                 const std::function<std::shared_ptr<Worker>()>& lease) {
   std::deque<Arena> arenas;
-  for (const Call& call : calls) arenas.emplace_back(call, kernel, conditions.threads);
+  for (const Call& call : calls) arenas.emplace_back(call, kernel, execution.threads);
   std::vector<Reply> replies;
   {
     const auto worker = lease();
@@ -262,7 +262,7 @@ std::vector<Outputs> Trial::run(const std::vector<Call>& calls,
 
 Judgement Trial::compare(const Outputs& outputs) {
   return attncheck::judge(c, outputs, expected(), numerics_for(c, kernel.profile),
-                          conditions.threads);
+                          execution.threads);
 }
 
 bool Trial::judge(const Outputs& outputs) {
@@ -287,4 +287,4 @@ Difference difference(const Array& a, const Array& b) {
   return found;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

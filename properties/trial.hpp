@@ -5,19 +5,21 @@
 
 #include "harness/arena.hpp"
 #include "harness/worker.hpp"
+#include "properties/judge/judge.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 class Cache;
-class Pace;
+class CallTimes;
 
-struct Conditions {
+// How a trial runs its calls.
+struct Execution {
   uint64_t schedule = 0;  // added to the case's seed to seed the host executor
   double timeout = 20;    // seconds for a small case; a large one gets more
   int threads = 1;
-  std::shared_ptr<Cache> cache;  // null: nothing is shared with other trials
-  std::shared_ptr<Pace> pace;    // null: the time of the calls is not kept
-  Where where;                   // what a case must meet that is derived from the trial's own
+  std::shared_ptr<Cache> cache;      // null: nothing is shared with other trials
+  std::shared_ptr<CallTimes> times;  // null: the time of the calls is not kept
+  Where where;                       // what a case must meet that is derived from the trial's own
 };
 
 class Trial {
@@ -26,13 +28,13 @@ class Trial {
   struct Ended {};
 
   // `given` inputs replace those that the case would generate, and must outlive the trial.
-  Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Conditions& conditions,
+  Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Execution& execution,
         const Arrays* given = nullptr);
 
   const Kernel& kernel;
   WorkerPool& pool;
   const Case c;  // as the kernel takes it
-  const Conditions conditions;
+  const Execution execution;
   Result result;
   std::shared_ptr<History> history;  // of the worker, before its latest calls for this trial
 
@@ -87,4 +89,4 @@ struct Difference {
 };
 Difference difference(const Array& a, const Array& b);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

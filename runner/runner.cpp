@@ -6,7 +6,7 @@
 
 #include "runner/schedule/side_by_side.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 constexpr size_t kMostTogether = 4;  // kernels, each of which keeps at least one worker
@@ -29,7 +29,7 @@ std::vector<Summary> verify(const std::vector<Task>& tasks) {
   }
   std::map<const Run*, Summary> ended;
   for (const auto& party : parties) {
-    run_in_lockstep(party);
+    run_side_by_side(party);
     for (Run* run : party) {
       try {
         if (!run->error) ended[run] = run->conclude();
@@ -52,4 +52,4 @@ Summary verify(const Kernel& kernel, const Plan& plan, const Observer& observer)
   return verify({{kernel, plan, observer}})[0];
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

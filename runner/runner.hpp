@@ -4,10 +4,10 @@
 
 #include <functional>
 
-#include "runner/results/summary.hpp"
 #include "runner/diagnose/triage.hpp"
+#include "runner/results/summary.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 struct GivenCase {
   const Property* property;
@@ -27,7 +27,7 @@ struct Plan {
   int64_t shards = 1;
   int64_t max_failures = 20;
   double shrink_seconds = 30;  // for each failure
-  Conditions conditions;       // its threads work on as many cases at once
+  Execution execution;         // its threads work on as many cases at once
   // Run before the drawn cases, whatever the limits on those. Their indices start at 0.
   std::vector<GivenCase> given;
   bool only_given = false;
@@ -68,4 +68,4 @@ std::vector<GivenCase> draw_cases(const Kernel& kernel, const Plan& plan, int64_
 // Throws UsageError.
 void require_memory(const Case& c);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

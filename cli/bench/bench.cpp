@@ -2,8 +2,8 @@
 #include <fmt/core.h>
 #include <spdlog/spdlog.h>
 
-#include "cli/common/arguments.hpp"
 #include "cli/bench/table.hpp"
+#include "cli/common/arguments.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
 #include "cli/common/progress.hpp"
@@ -135,7 +135,7 @@ class Bench {
       WorkerPool& pool = pools.emplace_back(kernel->command, 1);
       if (kernel->spare) pool.adopt(*kernel->spare);
     }
-    parallel_for(std::ssize(pools), options_.conditions.threads,
+    parallel_for(std::ssize(pools), options_.execution.threads,
                  [&](int64_t i) { pools[i].lease(); });
     std::vector<Cells> cells(pools.size());
     for (const Series& series : group.series) {
@@ -196,13 +196,13 @@ class Bench {
 };
 
 int run(const Arguments& arguments, const std::string& command_line) {
-  MeasureOptions options{.conditions = arguments.kernel.conditions(),
+  MeasureOptions options{.execution = arguments.kernel.execution(),
                          .check_all = arguments.check_all};
   if (!arguments.time.empty()) options.seconds = parse_seconds("--time", arguments.time, true);
   if (!arguments.memory_limit.empty()) {
     options.memory_limit = parse_bytes("--memory-limit", arguments.memory_limit);
   }
-  const std::vector<Kernel> found = find_side_by_side(arguments.kernel, options.conditions.threads);
+  const std::vector<Kernel> found = find_side_by_side(arguments.kernel, options.execution.threads);
   const std::vector<Group> groups = planned(arguments, found);
   std::vector<Kernel> kernels;
   for (const Group& group : groups) {

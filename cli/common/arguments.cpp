@@ -10,9 +10,10 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
+#include "harness/python.hpp"
 #include "kernels/bundled.hpp"
 #include "properties/cache.hpp"
-#include "harness/python.hpp"
+#include "runner/find_kernels.hpp"
 
 namespace attncheck {
 namespace {
@@ -87,7 +88,7 @@ std::vector<Kernel> KernelArguments::kernels(bool keep_worker) const {
   check_device();
   const Operator* wanted = op.empty() ? nullptr : &find_operator(op);
   const auto asked = names.empty() ? runnable(bundled_kernel_names()) : names;
-  const Conditions limits = conditions();
+  const Execution limits = execution();
   // A worker takes a second to open a GPU. One that probes a function may fill it, and goes alone.
   const int together = std::ranges::any_of(asked, is_python) ? 1 : std::min(limits.threads, 8);
   std::vector<std::vector<Kernel>> found(asked.size());
@@ -140,13 +141,13 @@ std::vector<std::string> KernelArguments::runnable(std::vector<std::string> defa
   return defaults;
 }
 
-Conditions KernelArguments::conditions() const {
-  Conditions conditions{
+Execution KernelArguments::execution() const {
+  Execution execution{
       .schedule = uint64_t(schedule),
       .threads = threads > 0 ? int(std::min(threads, kMostThreads)) : available_threads(),
       .cache = std::make_shared<Cache>(std::min(kCacheBytes, memory_available() / 16))};
-  if (!timeout.empty()) conditions.timeout = parse_seconds("--timeout", timeout);
-  return conditions;
+  if (!timeout.empty()) execution.timeout = parse_seconds("--timeout", timeout);
+  return execution;
 }
 
 std::vector<Flag> PlanArguments::flags() {
@@ -162,14 +163,14 @@ std::vector<Flag> PlanArguments::flags() {
           {"--shrink-time", &shrink_time, "The most time to spend on shrinking one failure (30s)"}};
 }
 
-Plan PlanArguments::plan(const Conditions& conditions) const {
+Plan PlanArguments::plan(const Execution& execution) const {
   Plan plan{.properties = split(join(properties, ","), ","),
             .where = join(where, " "),
             .seed = uint64_t(seed),
             .cases = std::min(cases, INT64_MAX / 4),
             .sanitized_cases = sanitize ? kSanitizedCases : 0,
             .max_failures = max_failures,
-            .conditions = conditions};
+            .execution = execution};
   for (const auto& name : plan.properties) find_property(name);
   if (plan.properties == std::vector<std::string>{"sanitizer"} && cases == 0 && time.empty()) {
     plan.cases = kSanitizedCases;

@@ -27,7 +27,7 @@ struct KernelArguments {
   [[nodiscard]] std::vector<std::string> runnable(std::vector<std::string> defaults) const;
   // `verify` can go on with the first kernel's worker, which saves it a start.
   [[nodiscard]] std::vector<Kernel> kernels(bool keep_worker = false) const;
-  [[nodiscard]] Conditions conditions() const;
+  [[nodiscard]] Execution execution() const;
 };
 
 // Which cases to draw.
@@ -44,7 +44,7 @@ struct PlanArguments {
   std::string shrink_time;
 
   std::vector<Flag> flags();
-  [[nodiscard]] Plan plan(const Conditions& conditions) const;
+  [[nodiscard]] Plan plan(const Execution& execution) const;
 };
 
 std::vector<Flag> operator+(std::vector<Flag> first, const std::vector<Flag>& second);

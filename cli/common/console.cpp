@@ -160,7 +160,7 @@ std::string format_summary(const Kernel& kernel, const Summary& summary) {
                       ", for which the kernel is too slow; a longer --timeout allows more");
   }
   text += field("profile", kernel.profile);
-  for (const Property& property : properties()) {
+  for (const Property& property : all_properties()) {
     const std::string name(property.name);
     if (summary.properties.contains(name))
       text += field(name, format_tally(summary.properties.at(name)));

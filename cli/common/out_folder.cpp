@@ -19,8 +19,8 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "harness/channel.hpp"
-#include "runner/results/results_file.hpp"
 #include "reference/profile.hpp"
+#include "runner/results/results_file.hpp"
 
 namespace attncheck {
 namespace {
@@ -244,7 +244,7 @@ std::vector<Kernel> load_kernels(const KernelArguments& arguments, bool keep_wor
   arguments.check_device();
   if (!arguments.op.empty()) find_operator(arguments.op);
   if (!arguments.profile.empty()) parse_profile(arguments.profile);
-  static_cast<void>(arguments.conditions());
+  static_cast<void>(arguments.execution());
   try {
     return arguments.kernels(keep_worker);
   } catch (const UsageError& error) {

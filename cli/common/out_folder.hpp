@@ -2,10 +2,10 @@
 #pragma once
 
 #include "cli/common/command.hpp"
+#include "harness/kernel.hpp"
 
 namespace attncheck {
 
-struct Kernel;
 struct KernelArguments;
 
 // The subfolder that keeps a folder's earlier runs, each under a number.

@@ -5,12 +5,12 @@
 #include <algorithm>
 
 #include "cli/common/arguments.hpp"
+#include "cli/common/console.hpp"
+#include "cli/common/out_folder.hpp"
 #include "cli/compare/diagnose.hpp"
 #include "cli/compare/export.hpp"
 #include "cli/compare/extras.hpp"
 #include "cli/compare/replay.hpp"
-#include "cli/common/console.hpp"
-#include "cli/common/out_folder.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
@@ -36,7 +36,7 @@ struct Session {
   const std::string& command_line;
   const Reading& reading;
   const Dump& dump;
-  Conditions conditions;
+  Execution execution;
   ResultsFolder& folder;
 };
 
@@ -106,7 +106,7 @@ std::optional<Finding> judge_saved_mask(const Dump& dump) {
 
 Verdict judge_saved(const Session& session, const Kernel& saved) {
   const Dump& dump = session.dump;
-  const int threads = session.conditions.threads;
+  const int threads = session.execution.threads;
   const Numerics numerics = numerics_for(dump.c, saved.profile);
   const Expectations expected = saved.op->evaluate(dump.c, dump.inputs, numerics, threads);
   auto [tensors, findings, weak] = judge(dump.c, dump.outputs, expected, numerics, threads);
@@ -154,8 +154,8 @@ std::string diagnose_replay(const Kernel& kernel, const Replayed& replayed, int 
 }
 
 Verdict judge_kernel(const Session& session, const Kernel& kernel) {
-  const Setting setting{.kernel = kernel, .conditions = session.conditions};
-  const int threads = session.conditions.threads;
+  const Setting setting{.kernel = kernel, .execution = session.execution};
+  const int threads = session.execution.threads;
   const auto call = [&] {
     WorkerPool pool(kernel.command, 1);
     return replay_inputs(setting, pool, session.dump.c, session.dump.inputs);
@@ -199,7 +199,7 @@ std::string profile_for(const Arguments& arguments, const Reading& reading) {
 }
 
 int compare(Arguments& arguments, const std::string& command_line) {
-  const Conditions conditions = arguments.kernel.conditions();
+  const Execution execution = arguments.kernel.execution();
   const Reading reading(arguments.file, arguments.kernel.op);
   const Kernel saved{
       .name = arguments.name.empty() ? join(arguments.file.files, " ") : arguments.name,
@@ -220,7 +220,7 @@ int compare(Arguments& arguments, const std::string& command_line) {
   auto listed = bad_inputs.empty() ? kernels : std::vector<Kernel>();
   if (judges_saved || listed.empty()) listed.insert(listed.begin(), saved);
   ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, listed);
-  const Session session{arguments, command_line, reading, dump, conditions, folder};
+  const Session session{arguments, command_line, reading, dump, execution, folder};
   const Verdict verdict =
       bad_inputs.empty()
           ? judge_all(session, listed)
@@ -242,7 +242,7 @@ int reference(const Arguments& arguments) {
   if (const auto lines = non_finite_inputs(dump); !lines.empty())
     throw UsageError(join(lines, "; "));
   write_reference(arguments.dump, dump, reading.layout, profile,
-                  arguments.kernel.conditions().threads);
+                  arguments.kernel.execution().threads);
   if (arguments.dump == kStandardOutput) return 0;
   print("wrote " + arguments.dump + "\n" + field("case", dump.c.line()) + describe_files(reading));
   return 0;

@@ -8,18 +8,17 @@
 #include <deque>
 #include <set>
 
+#include "cli/common/console.hpp"
 #include "cli/compare/scripts.hpp"
 #include "cli/compare/seal.hpp"
-#include "cli/common/console.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/placement.hpp"
 #include "fixtures/quantised.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/storage.hpp"
 #include "fixtures/text.hpp"
-#include "properties/judge/dropout_mask.hpp"
-#include "runner/results/results_file.hpp"
 #include "properties/judge/intermediate_format.hpp"
+#include "runner/results/results_file.hpp"
 
 namespace attncheck {
 namespace {

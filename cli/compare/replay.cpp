@@ -47,7 +47,7 @@ std::vector<Starts> anchors(const Case& whole, const Case& part) {
 
 Replayed replay_inputs(const Setting& setting, WorkerPool& pool, const Case& c, Arrays inputs) {
   if (!setting.kernel.has_backward) inputs = forward_inputs(c, std::move(inputs));
-  Trial trial(setting.kernel, pool, c, setting.conditions, &inputs);
+  Trial trial(setting.kernel, pool, c, setting.execution, &inputs);
   trial.result.property = kSavedTensors;
   Outputs outputs;
   try {

@@ -3,9 +3,9 @@
 
 #include "cli/common/arguments.hpp"
 #include "cli/common/console.hpp"
+#include "cli/common/progress.hpp"
 #include "cli/faults/catalogue.hpp"
 #include "cli/faults/other_rules.hpp"
-#include "cli/common/progress.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 
@@ -35,16 +35,15 @@ Hunt hunt(const std::string& name, const Plan& plan) {
           summary.cases.total()};
 }
 
-Failure replay_stored(const SeededFault& fault, const Conditions& conditions) {
+Failure replay_stored(const SeededFault& fault, const Execution& execution) {
   if (fault.shrunk_case.empty()) throw EnvironmentError(fault.name + " has no stored case");
-  return {.result = replay({.kernel = seeded_kernel(fault.name), .conditions = conditions},
+  return {.result = replay({.kernel = seeded_kernel(fault.name), .execution = execution},
                            find_property(fault.property), parse_case(fault.shrunk_case))};
 }
 
 // A failure is due to the fault only if the same variant without it passes the same case.
-bool control_passes(const SeededFault& fault, const Failure& failure,
-                    const Conditions& conditions) {
-  return replay({.kernel = seeded_kernel(fault.control()), .conditions = conditions},
+bool control_passes(const SeededFault& fault, const Failure& failure, const Execution& execution) {
+  return replay({.kernel = seeded_kernel(fault.control()), .execution = execution},
                 find_property(failure.result.property), failure.result.c, failure.after)
              .outcome == Outcome::pass;
 }
@@ -63,9 +62,9 @@ std::string symptom_of(const Result& result) {
 
 // "caught", or why not.
 std::string outcome_of(const SeededFault& fault, const std::optional<Failure>& failure,
-                       const Conditions& conditions) {
+                       const Execution& execution) {
   if (!failure || failure->result.outcome != Outcome::fail) return "MISSED";
-  return control_passes(fault, *failure, conditions) ? "caught" : "CONTROL";
+  return control_passes(fault, *failure, execution) ? "caught" : "CONTROL";
 }
 
 std::string row(const std::string& outcome, const std::string& name, const std::string& property,
@@ -80,11 +79,11 @@ std::string rule_columns(Cell cell) {
   return text;
 }
 
-bool replay_all(const std::vector<SeededFault>& faults, const Conditions& conditions) {
+bool replay_all(const std::vector<SeededFault>& faults, const Execution& execution) {
   size_t caught = 0;
   for (const SeededFault& fault : faults) {
-    const Failure failure = replay_stored(fault, conditions);
-    const std::string outcome = outcome_of(fault, failure, conditions);
+    const Failure failure = replay_stored(fault, execution);
+    const std::string outcome = outcome_of(fault, failure, execution);
     caught += outcome == "caught";
     print(row(outcome, fault.name, fault.property, symptom_of(failure.result)) +
           describe_case(failure) + "\n");
@@ -103,10 +102,10 @@ bool hunt_all(const std::vector<SeededFault>& faults, const Plan& plan) {
   std::array<int, kOtherRules.size()> flagged{};
   for (const SeededFault& fault : faults) {
     const auto [failure, cases] = hunt(fault.name, plan);
-    const std::string outcome = outcome_of(fault, failure, plan.conditions);
+    const std::string outcome = outcome_of(fault, failure, plan.execution);
     caught += outcome == "caught";
     const auto bench =
-        benches.try_emplace(fault.control(), seeded_kernel(fault.control()), plan.conditions).first;
+        benches.try_emplace(fault.control(), seeded_kernel(fault.control()), plan.execution).first;
     const bool applies = bench->second.applies();
     tried += applies;
     const RuleVerdicts flags = bench->second.flags(seeded_kernel(fault.name));
@@ -149,7 +148,7 @@ bool verify_controls(const std::vector<SeededFault>& faults, const Plan& plan) {
 
 int run(const Arguments& arguments) {
   const auto faults = select_faults(arguments.names);
-  Plan plan = arguments.plan.plan(arguments.kernel.conditions());
+  Plan plan = arguments.plan.plan(arguments.kernel.execution());
   plan.max_failures = 1;
   if (arguments.list) {
     for (const SeededFault& fault : faults) {
@@ -158,7 +157,7 @@ int run(const Arguments& arguments) {
     return 0;
   }
   seeded_kernel(faults.at(0).name);  // so that an unbuilt plugin is the first thing said
-  bool passed = arguments.replay ? replay_all(faults, plan.conditions) : hunt_all(faults, plan);
+  bool passed = arguments.replay ? replay_all(faults, plan.execution) : hunt_all(faults, plan);
   if (!arguments.replay && arguments.names.empty()) passed &= verify_controls(faults, plan);
   return static_cast<int>(passed ? Verdict::passed : Verdict::failed);
 }

@@ -52,8 +52,7 @@ void merge(RuleVerdicts& any, const RuleVerdicts& more, const RuleVerdicts& unle
 
 }  // namespace
 
-RuleBench::RuleBench(const Kernel& control, const Conditions& conditions)
-    : conditions_(conditions) {
+RuleBench::RuleBench(const Kernel& control, const Execution& execution) : execution_(execution) {
   // What those suites do with other operators and options is not modelled here.
   if (control.op->signature.name != "softmax_attention" || !control.options.empty()) return;
   WorkerPool pool(control.command, 1);
@@ -64,7 +63,7 @@ RuleBench::RuleBench(const Kernel& control, const Conditions& conditions)
       Sample& sample = samples_.emplace_back(Sample{.c = c, .inputs = make_inputs(c)});
       Numerics numerics = numerics_for(c, control.profile);
       numerics.bounds = false;
-      sample.exact = control.op->evaluate(c, sample.inputs, numerics, conditions.threads);
+      sample.exact = control.op->evaluate(c, sample.inputs, numerics, execution.threads);
       sample.plain = plain_16_bit_attention(c, sample.inputs);
       sample.flags_control = apply(control, pool, sample);
     }
@@ -74,7 +73,7 @@ RuleBench::RuleBench(const Kernel& control, const Conditions& conditions)
 RuleVerdicts RuleBench::apply(const Kernel& kernel, WorkerPool& pool, const Sample& sample) const {
   RuleVerdicts flagged{};
   try {
-    Trial trial(kernel, pool, sample.c, conditions_);
+    Trial trial(kernel, pool, sample.c, execution_);
     const Outputs outputs = trial.run(Call{.c = sample.c, .inputs = &sample.inputs});
     for (const auto& [name, plain] : sample.plain) {
       merge(flagged, judge_tensor(outputs.values.at(name), sample.exact.at(name).value, plain,

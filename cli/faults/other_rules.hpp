@@ -17,7 +17,7 @@ using RuleVerdicts = std::array<bool, kOtherRules.size()>;
 // The cases that the rules see, for the faults of one control.
 class RuleBench {
  public:
-  RuleBench(const Kernel& control, const Conditions& conditions);
+  RuleBench(const Kernel& control, const Execution& execution);
 
   [[nodiscard]] bool applies() const { return !samples_.empty(); }
 
@@ -38,7 +38,7 @@ class RuleBench {
   [[nodiscard]] RuleVerdicts apply(const Kernel& kernel, WorkerPool& pool,
                                    const Sample& sample) const;
 
-  Conditions conditions_;
+  Execution execution_;
   std::vector<Sample> samples_;
 };
 

@@ -6,12 +6,12 @@
 #include <array>
 #include <cstdio>
 
+#include "cli/common/out_folder.hpp"
 #include "cli/gate/sources.hpp"
 #include "cli/gate/unseen.hpp"
-#include "cli/common/out_folder.hpp"
 #include "fixtures/text.hpp"
-#include "runner/results/results_file.hpp"
 #include "runner/results/formatting.hpp"
+#include "runner/results/results_file.hpp"
 
 namespace attncheck {
 namespace {

@@ -3,11 +3,11 @@
 
 #include "cli/common/arguments.hpp"
 #include "cli/common/console.hpp"
-#include "cli/gate/changes.hpp"
-#include "cli/gate/plugin_file.hpp"
-#include "cli/gate/gate_run.hpp"
-#include "cli/gate/speed.hpp"
 #include "cli/common/out_folder.hpp"
+#include "cli/gate/changes.hpp"
+#include "cli/gate/gate_run.hpp"
+#include "cli/gate/plugin_file.hpp"
+#include "cli/gate/speed.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
@@ -70,7 +70,7 @@ std::vector<Kernel> find_vanished(const Baseline& baseline, const std::vector<st
 
 int run(Arguments& arguments, const std::string& command_line) {
   const Baseline baseline = open_baseline(arguments);
-  const Plan plan = arguments.plan.plan(arguments.kernel.conditions());
+  const Plan plan = arguments.plan.plan(arguments.kernel.execution());
   auto& names = arguments.kernel.names;
   if (names.empty()) {
     names = default_names(baseline, arguments.kernel.op);

@@ -7,8 +7,8 @@
 
 #include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
-#include "runner/timing/measure.hpp"
 #include "runner/results/formatting.hpp"
+#include "runner/timing/measure.hpp"
 
 namespace attncheck {
 namespace {
@@ -109,7 +109,7 @@ class Referee {
                                [](const auto& x) { return x.second.result() == Vote::unsure; });
   }
 
-  Duel finish() && {
+  CostComparison finish() && {
     for (const auto& [what, votes] : votes_) {
       if (votes.text.empty() && votes.result() == Vote::within) continue;
       if (votes.result() == Vote::beyond) {
@@ -192,13 +192,13 @@ class Referee {
   }
 
   Allowance allowance_;
-  Duel duel_;
+  CostComparison duel_;
   std::map<std::pair<std::string, std::string>, Votes> votes_;  // by the pass, and the alarm's kind
 };
 
 }  // namespace
 
-std::string Duel::gap() const {
+std::string CostComparison::gap() const {
   if (is_failure(own) || !alarms.empty()) return "";
   for (const Measurement* m : {&peer, &own}) {
     if (m->cell != Cell::timed) return m->kernel + " was not timed: " + why_untimed(*m);
@@ -206,7 +206,7 @@ std::string Duel::gap() const {
   return doubts.empty() ? "" : "too noisy, or too near the limit, to decide\n" + join(doubts, "\n");
 }
 
-Duel decide_duel(const std::function<Timer()>& start, const Allowance& allowance) {
+CostComparison decide_costs(const std::function<Timer()>& start, const Allowance& allowance) {
   Referee referee(allowance);
   for (int i = 0; i < kMostMeasurements; ++i) {
     if (!referee.measure(start())) break;
@@ -214,9 +214,9 @@ Duel decide_duel(const std::function<Timer()>& start, const Allowance& allowance
   return std::move(referee).finish();
 }
 
-Duel run_duel(const Kernel& own, const Kernel& peer, const Case& c, const Allowance& allowance,
-              const Conditions& conditions) {
-  Workload workload(c, {.conditions = conditions, .seconds = kRoundSeconds, .cpu_time = true});
+CostComparison compare_costs(const Kernel& own, const Kernel& peer, const Case& c,
+                             const Allowance& allowance, const Execution& execution) {
+  Workload workload(c, {.execution = execution, .seconds = kRoundSeconds, .cpu_time = true});
   // Where a process's memory happens to lie can make it slower for all of its life.
   const auto start = [&]() -> Timer {
     return [&, own_pool = std::make_shared<WorkerPool>(own.command, 1),
@@ -224,7 +224,7 @@ Duel run_duel(const Kernel& own, const Kernel& peer, const Case& c, const Allowa
       return of_peer ? workload.measure(peer, *peer_pool) : workload.measure(own, *own_pool);
     };
   };
-  return decide_duel(start, allowance);
+  return decide_costs(start, allowance);
 }
 
 std::string why_untimed(const Measurement& measurement) {

@@ -4,13 +4,11 @@
 
 #include <functional>
 
-#include "runner/timing/measurement.hpp"
+#include "properties/trial.hpp"
 #include "runner/results/summary.hpp"
+#include "runner/timing/measurement.hpp"
 
 namespace attncheck {
-
-struct Conditions;
-struct Kernel;
 
 // What a kernel allocates by itself shows only in whole pages, which a GPU has of this size.
 inline constexpr double kMemoryNoise = 0x1p21;
@@ -21,7 +19,7 @@ struct Allowance {
   double memory = 1.1;  // 0: not compared
 };
 
-struct Duel {
+struct CostComparison {
   Measurement own;  // these two are of the last measurement
   Measurement peer;
   bool memory_unknown = false;
@@ -39,10 +37,10 @@ struct Duel {
 using Timer = std::function<Measurement(bool of_peer)>;
 
 // `start` begins a measurement in fresh workers.
-Duel decide_duel(const std::function<Timer()>& start, const Allowance& allowance);
+CostComparison decide_costs(const std::function<Timer()>& start, const Allowance& allowance);
 
-Duel run_duel(const Kernel& own, const Kernel& peer, const Case& c, const Allowance& allowance,
-              const Conditions& conditions);
+CostComparison compare_costs(const Kernel& own, const Kernel& peer, const Case& c,
+                             const Allowance& allowance, const Execution& execution);
 
 // As in "out of memory: ...".
 std::string why_untimed(const Measurement& measurement);

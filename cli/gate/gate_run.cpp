@@ -98,8 +98,8 @@ class Gate {
 
   // Runs the given cases that passed once more, under another schedule.
   void rerun(int run, Summary& summary) {
-    Plan plan{.shrink_seconds = 0, .conditions = plan_.conditions, .only_given = true};
-    plan.conditions.schedule += 1000 * run;
+    Plan plan{.shrink_seconds = 0, .execution = plan_.execution, .only_given = true};
+    plan.execution.schedule += 1000 * run;
     std::vector<size_t> places;
     for (size_t i = 0; i < results_.size(); ++i) {
       if (!passed(i)) continue;

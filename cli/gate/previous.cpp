@@ -7,6 +7,7 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "runner/find_kernels.hpp"
 
 namespace attncheck {
 namespace {

@@ -1,8 +1,8 @@
 // Finds a kernel's first sources from its name, and follows their includes and imports.
 #include "cli/gate/sources.hpp"
 
-#include "cli/gate/plugin_file.hpp"
 #include "cli/common/read_bytes.hpp"
+#include "cli/gate/plugin_file.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {

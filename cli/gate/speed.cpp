@@ -62,20 +62,20 @@ SpeedGate::SpeedGate(const SpeedArguments& arguments, const KernelArguments& ker
   }
 }
 
-void SpeedGate::judge(const Duel& duel, bool named, Summary& found) const {
-  const Measurement& own = duel.own;
+void SpeedGate::judge(const CostComparison& costs, bool named, Summary& found) const {
+  const Measurement& own = costs.own;
   const Case& c = own.c;
   if (is_failure(own))
     found.alarms.push_back({"failure", under(c, own.reason + "\n" + own.reproduce)});
-  for (const auto& [kind, text] : duel.alarms) found.alarms.push_back({kind, under(c, text)});
-  auto figures = duel.figures;
+  for (const auto& [kind, text] : costs.alarms) found.alarms.push_back({kind, under(c, text)});
+  auto figures = costs.figures;
   // Nobody asked for a default case that the previous build does not take.
   const bool excused =
-      !named && (duel.peer.cell == Cell::unsupported || duel.peer.cell == Cell::out_of_memory);
-  if (const std::string gap = duel.gap(); !gap.empty()) {
+      !named && (costs.peer.cell == Cell::unsupported || costs.peer.cell == Cell::out_of_memory);
+  if (const std::string gap = costs.gap(); !gap.empty()) {
     excused ? figures.push_back(gap) : found.omissions.push_back(under(c, gap));
   }
-  if (duel.memory_unknown) {
+  if (costs.memory_unknown) {
     const std::string gap = "memory was not compared: nothing shows its peak";
     arguments_.max_memory_growth.empty() ? figures.push_back(gap)
                                          : found.omissions.push_back(under(c, gap));
@@ -98,11 +98,12 @@ std::function<void(Summary&)> SpeedGate::run(const Kernel& kernel, ResultsFolder
       spdlog::info("timing {} against {} at {}", printable(kernel.name), printable(peer->name),
                    c.line());
       folder.open();
-      const Duel duel = run_duel(kernel, *peer, c, allowance_, kernel_arguments_.conditions());
-      folder.add_peer(kernel, duel.peer);
-      folder.add(measurements.emplace_back(duel.own));
-      compared |= duel.timed();
-      judge(duel, named, found);
+      const CostComparison costs =
+          compare_costs(kernel, *peer, c, allowance_, kernel_arguments_.execution());
+      folder.add_peer(kernel, costs.peer);
+      folder.add(measurements.emplace_back(costs.own));
+      compared |= costs.timed();
+      judge(costs, named, found);
     }
   }
   if (!compared && found.alarms.empty() && found.omissions.empty()) {

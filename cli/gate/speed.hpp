@@ -26,7 +26,7 @@ class SpeedGate {
   std::function<void(Summary&)> run(const Kernel& kernel, ResultsFolder& folder) const;
 
  private:
-  void judge(const Duel& duel, bool named, Summary& found) const;
+  void judge(const CostComparison& costs, bool named, Summary& found) const;
 
   const SpeedArguments& arguments_;
   const KernelArguments& kernel_arguments_;

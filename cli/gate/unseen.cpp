@@ -4,8 +4,8 @@
 #include <fmt/core.h>
 
 #include "cli/common/arguments.hpp"
-#include "cli/gate/plugin_file.hpp"
 #include "cli/common/read_bytes.hpp"
+#include "cli/gate/plugin_file.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {

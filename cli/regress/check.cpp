@@ -38,7 +38,7 @@ void require_tensors(const Words& names, Result& result) {
 // The pass rule lets an overflow through wherever the profile allows one, so this looks itself.
 void require_finite(const Regression& regression, const Setting& setting, Result& result) {
   WorkerPool pool(setting.kernel.command, 1);
-  Trial trial(setting.kernel, pool, result.c, setting.conditions);
+  Trial trial(setting.kernel, pool, result.c, setting.execution);
   try {
     const Outputs outputs = trial.run(trial.call());
     for (const auto& name : regression.demands.finite) {
@@ -83,7 +83,7 @@ Result check_regression_case(const Regression& regression, const Setting& settin
             .outcome = Outcome::out_of_memory,
             .reason = "this machine has too little memory to check the case"};
   }
-  Result result = replay({.kernel = held, .conditions = setting.conditions},
+  Result result = replay({.kernel = held, .execution = setting.execution},
                          find_property(regression.property), c, regression.after);
   if (result.outcome == Outcome::pass) {
     require_tensors(

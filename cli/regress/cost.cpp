@@ -4,8 +4,8 @@
 #include <fmt/core.h>
 
 #include "cli/gate/comparison.hpp"
-#include "runner/timing/measure.hpp"
 #include "runner/results/formatting.hpp"
+#include "runner/timing/measure.hpp"
 
 namespace attncheck {
 namespace {
@@ -35,15 +35,16 @@ Cost check_cost(const Demands& demands, const Setting& setting, const std::optio
     return {.gap = "a case that was to be measured gave no evidence"};
   Measurement own;
   if (peer) {
-    const Duel duel = run_duel(setting.kernel, *peer, result.c,
-                               {.time = demands.time_ratio, .memory = 0}, setting.conditions);
-    own = duel.own;
-    cost = {.peer = duel.peer, .figures = duel.figures, .gap = duel.gap()};
-    for (const auto& [kind, text] : duel.alarms)
+    const CostComparison costs =
+        compare_costs(setting.kernel, *peer, result.c, {.time = demands.time_ratio, .memory = 0},
+                      setting.execution);
+    own = costs.own;
+    cost = {.peer = costs.peer, .figures = costs.figures, .gap = costs.gap()};
+    for (const auto& [kind, text] : costs.alarms)
       cost.excesses.push_back(fmt::format("{} against {}: {}", kind, peer->name, text));
   } else {
     WorkerPool pool(setting.kernel.command, 1);
-    own = Workload(result.c, {.conditions = setting.conditions, .seconds = 0})
+    own = Workload(result.c, {.execution = setting.execution, .seconds = 0})
               .measure(setting.kernel, pool);
   }
   if (is_failure(own)) cost.excesses.push_back(own.reason);

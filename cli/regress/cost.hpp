@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cli/regress/regression.hpp"
-#include "runner/timing/measurement.hpp"
 #include "runner/diagnose/triage.hpp"
+#include "runner/timing/measurement.hpp"
 
 namespace attncheck {
 

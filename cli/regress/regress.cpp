@@ -5,14 +5,14 @@
 
 #include "cli/common/arguments.hpp"
 #include "cli/common/console.hpp"
-#include "cli/gate/previous.hpp"
 #include "cli/common/out_folder.hpp"
+#include "cli/gate/previous.hpp"
 #include "cli/regress/check.hpp"
 #include "cli/regress/cost.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/text.hpp"
-#include "runner/results/results_file.hpp"
 #include "runner/results/formatting.hpp"
+#include "runner/results/results_file.hpp"
 
 namespace attncheck {
 namespace {
@@ -60,8 +60,8 @@ class KernelRun {
     const Demands& demands = regression.demands;
     const Peer peer = demands.time_ratio > 0 ? find_peer(demands.peer) : Peer{};
     if (!peer.gap.empty()) return skip(regression, peer.gap);
-    Setting setting{.kernel = kernel_, .conditions = arguments_.kernel.conditions()};
-    setting.conditions.schedule += regression.schedule;
+    Setting setting{.kernel = kernel_, .execution = arguments_.kernel.execution()};
+    setting.execution.schedule += regression.schedule;
     const bool on_host = kernel_.device == "host";
     auto cases = regression.cases;
     if (!on_host)

@@ -154,7 +154,7 @@ Regression read_regression(const std::string& path, const toml::table& root) {
       .fault = table.get<std::string>("fault", "a string"),
       .property = table.get<std::string>("property", "a string", "accuracy"),
       .schedule = table.get<int64_t>("schedule", "a whole number")};
-  if (const Words known = names_of(properties()); !contains(known, regression.property)) {
+  if (const Words known = names_of(all_properties()); !contains(known, regression.property)) {
     table.reject("property", unknown_name("property", regression.property, known).what());
   }
   if (regression.schedule < 0) table.reject("schedule", "schedule must not be negative");

@@ -22,7 +22,7 @@ Regression regression_of(const Setting& setting, const Failure& failure) {
       .property = result.property,
       .cases = {result.c},
       .after = failure.after,
-      .schedule = int64_t(setting.conditions.schedule)};
+      .schedule = int64_t(setting.execution.schedule)};
   for (const auto& [library, version] : kernel.versions) {
     regression.versions.push_back(library + " " + version);
   }

@@ -30,15 +30,15 @@ Failure unshrunk(const Kernel& kernel, const Result& result) {
 }
 
 struct Sighting {
-  const Part* part;
+  const FolderPart* part;
   Failure failure;
   const Result* first;  // as it was found
 };
 
-std::vector<Sighting> sightings(const std::vector<Part>& parts, size_t index,
+std::vector<Sighting> sightings(const std::vector<FolderPart>& parts, size_t index,
                                 const Kernel& kernel) {
   std::vector<Sighting> all;
-  for (const Part& part : parts) {
+  for (const FolderPart& part : parts) {
     if (part.kernel != index) continue;
     for (const Failure& failure : part.failures) {
       const auto first = std::ranges::find(part.failed, failure.result.index, &Result::index);
@@ -103,7 +103,7 @@ std::vector<Failure> distinct_failures(const std::vector<Sighting>& all) {
   return failures;
 }
 
-std::string incomplete(const Part& part) {
+std::string incomplete(const FolderPart& part) {
   const std::string shard = fmt::format("shard {}/{}", part.shard, part.shards);
   const std::string what = (part.shards > 1 ? shard : "the run") + " in " + part.folder;
   return part.verdict == "unfinished" ? what + " did not finish"
@@ -111,7 +111,7 @@ std::string incomplete(const Part& part) {
                                                     counted(part.recorded, "result"));
 }
 
-void take_verdict(const Part& part, Summary& summary) {
+void take_verdict(const FolderPart& part, Summary& summary) {
   if (part.fresh > 0) summary.seconds += part.seconds;
   if (part.shards == 1 && !part.complete()) add_once(summary.omissions, incomplete(part));
   if (part.verdict == "fail" && summary.verdict() != Verdict::failed) {
@@ -124,18 +124,18 @@ void take_verdict(const Part& part, Summary& summary) {
 
 // `shards` belong to one run, and `whole` holds their results. A shard that was tried again needs
 // to be complete only once.
-Strings gaps_of_split(const std::vector<const Part*>& shards, Summary& whole,
+Strings gaps_of_split(const std::vector<const FolderPart*>& shards, Summary& whole,
                       const Signature& signature, bool name_the_run) {
   std::set<int64_t> present;
   std::set<int64_t> complete;
-  for (const Part* part : shards) {
+  for (const FolderPart* part : shards) {
     present.insert(part->shard);
     if (!part->complete()) continue;
     complete.insert(part->shard);
     whole.asked = part->asked;
   }
   Strings gaps;
-  for (const Part* part : shards) {
+  for (const FolderPart* part : shards) {
     if (!complete.contains(part->shard)) gaps.push_back(incomplete(*part));
   }
   const int64_t count = shards[0]->shards;
@@ -157,10 +157,10 @@ Strings gaps_of_split(const std::vector<const Part*>& shards, Summary& whole,
 
 }  // namespace
 
-void merge(const std::vector<Part>& parts, Wholes wholes, Report& report) {
-  std::map<Wholes::key_type, std::vector<const Part*>> splits;
+void merge(const std::vector<FolderPart>& parts, Wholes wholes, Report& report) {
+  std::map<Wholes::key_type, std::vector<const FolderPart*>> splits;
   std::map<std::string, int> splits_of_kernel;
-  for (const Part& part : parts) {
+  for (const FolderPart& part : parts) {
     KernelReport& entry = report.kernels[part.kernel];
     take_verdict(part, entry.summary);
     if (part.shards == 1) continue;
@@ -173,7 +173,7 @@ void merge(const std::vector<Part>& parts, Wholes wholes, Report& report) {
     const Strings gaps =
         gaps_of_split(shards, wholes[key], kernel.op->signature, splits_of_kernel[kernel.name] > 1);
     std::set<size_t> entries;
-    for (const Part* part : shards) entries.insert(part->kernel);
+    for (const FolderPart* part : shards) entries.insert(part->kernel);
     for (const size_t i : entries) {
       for (const auto& gap : gaps) add_once(report.kernels[i].summary.omissions, gap);
     }

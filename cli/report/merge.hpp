@@ -8,7 +8,7 @@
 namespace attncheck {
 
 // What one folder holds of one kernel.
-struct Part {
+struct FolderPart {
   std::string folder;
   size_t kernel;     // its place in the report
   std::string plan;  // equal where the same cases were asked of the same kernel
@@ -32,7 +32,7 @@ struct Part {
 using Wholes = std::map<std::pair<std::string, int64_t>, Summary>;
 
 // Gives the report's kernels, which hold the results already, their failures and their gaps.
-void merge(const std::vector<Part>& parts, Wholes wholes, Report& report);
+void merge(const std::vector<FolderPart>& parts, Wholes wholes, Report& report);
 
 template <class T>
 void add_once(std::vector<T>& list, const T& item) {

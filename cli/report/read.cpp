@@ -6,8 +6,8 @@
 #include <unordered_set>
 
 #include "cli/common/read_json.hpp"
-#include "cli/report/result_lines.hpp"
 #include "cli/report/merge.hpp"
+#include "cli/report/result_lines.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 
@@ -35,12 +35,12 @@ void reading(const std::string& place, const std::function<void()>& read) {
   }
 }
 
-Part read_part(const json& run, const json& entry, size_t kernel) {
+FolderPart read_part(const json& run, const json& entry, size_t kernel) {
   // All that decides which cases are drawn and how they are judged. Shards may differ in their GPU.
   json plan{run.at("seed"), run.value("selection", ""), run.value("attncheck", "")};
   for (const char* key : {"name", "op", "device", "profile", "domain", "options", "flags"})
     plan.push_back(entry.value(key, json()));
-  Part part{
+  FolderPart part{
       .kernel = kernel,
       .plan = plan.dump(),
       .command = run.at("command"),
@@ -88,7 +88,7 @@ class Reader {
   }
 
  private:
-  using Parts = std::map<std::string, Part>;  // of one folder, by the kernel's name
+  using Parts = std::map<std::string, FolderPart>;  // of one folder, by the kernel's name
 
   size_t find_or_add(const json& entry) {
     const Kernel kernel{.name = entry.at("name"),
@@ -127,7 +127,8 @@ class Reader {
     return parts;
   }
 
-  void read_file(const fs::path& path, Parts& parts, void (Reader::*add_line)(const json&, Part&)) {
+  void read_file(const fs::path& path, Parts& parts,
+                 void (Reader::*add_line)(const json&, FolderPart&)) {
     const bool killed = std::ranges::any_of(
         parts, [](const auto& part) { return part.second.verdict == "unfinished"; });
     if ((killed || parts.empty()) && !fs::exists(path)) return;
@@ -149,7 +150,7 @@ class Reader {
     }
   }
 
-  void add_measurement(const json& line, Part& part) {
+  void add_measurement(const json& line, FolderPart& part) {
     KernelReport& entry = report_.kernels[part.kernel];
     Measured measured{.kernel = part.kernel,
                       .peer = line.contains("peer"),
@@ -162,7 +163,7 @@ class Reader {
     report_.measurements.push_back(std::move(measured));
   }
 
-  void add_result(const json& line, Part& part) {
+  void add_result(const json& line, FolderPart& part) {
     KernelReport& entry = report_.kernels[part.kernel];
     const Result result = read_result(entry.kernel, line);
     if (line.contains("failure")) {
@@ -184,7 +185,7 @@ class Reader {
 
   Report report_;
   std::unordered_set<std::string> seen_;
-  std::vector<Part> parts_;
+  std::vector<FolderPart> parts_;
   Wholes wholes_;
 };
 

@@ -5,8 +5,8 @@
 #include <stdexcept>
 
 #include "cli/report/figures.hpp"
-#include "runner/timing/measurement.hpp"
 #include "runner/results/results_file.hpp"
+#include "runner/timing/measurement.hpp"
 
 namespace attncheck {
 

@@ -6,10 +6,11 @@
 #include "ctest/support/command.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "runner/timing/measure.hpp"
-#include "runner/timing/cost.hpp"
 #include "properties/judge/parts.hpp"
+#include "runner/find_kernels.hpp"
 #include "runner/runner.hpp"
+#include "runner/timing/cost.hpp"
+#include "runner/timing/measure.hpp"
 
 namespace attncheck::test {
 namespace {
@@ -156,7 +157,7 @@ TEST(Bench, GivesNoTimeWithoutAPass) {
   for (const auto& [m, cell] : std::vector<std::pair<Measurement, Cell>>{
            {rested, Cell::failed},
            {measure(kTimed + "wrong_at_first", kSmall), Cell::failed},
-           {measure(kBroken + "hangs", kSmall, {.conditions = {.timeout = 0.2}}), Cell::too_slow},
+           {measure(kBroken + "hangs", kSmall, {.execution = {.timeout = 0.2}}), Cell::too_slow},
            {measure("flash", "softmax_attention tq=16 d=64 inputs=subnormal"), Cell::weak},
            {measure("plain", "softmax_attention b=4096 hq=64 tq=32768 d=128"), Cell::too_large}}) {
     EXPECT_EQ(to_string(m.cell), to_string(cell)) << m.kernel << ": " << m.reason;

@@ -22,10 +22,10 @@ Verdict verdict_on(const Machine& machine) {
       return Measurement{.forward = Timing{.seconds = {machine(number, of_peer)}, .peak_bytes = 1}};
     };
   };
-  const Duel duel = decide_duel(start, {});
-  return !duel.alarms.empty() ? Verdict::failed
-         : duel.gap().empty() ? Verdict::passed
-                              : Verdict::unchecked;
+  const CostComparison costs = decide_costs(start, {});
+  return !costs.alarms.empty() ? Verdict::failed
+         : costs.gap().empty() ? Verdict::passed
+                               : Verdict::unchecked;
 }
 
 // Of 200 gates, where each round takes up to `noise` longer than it should.
@@ -40,19 +40,19 @@ std::map<Verdict, int> verdicts(double seconds, double noise) {
   return counts;
 }
 
-TEST(Duel, ModerateNoiseHidesNeitherAPassNorASlowdown) {
+TEST(CostComparison, ModerateNoiseHidesNeitherAPassNorASlowdown) {
   EXPECT_EQ(verdicts(70e-6, 0.2)[Verdict::passed], 200);
   EXPECT_EQ(verdicts(92e-6, 0.2)[Verdict::failed], 200);
 }
 
-TEST(Duel, GreatNoiseGivesNoVerdictRatherThanAWrongOne) {
+TEST(CostComparison, GreatNoiseGivesNoVerdictRatherThanAWrongOne) {
   auto equal = verdicts(70e-6, 3);
   EXPECT_EQ(equal[Verdict::failed], 0);
   EXPECT_GT(equal[Verdict::unchecked], 50);
   EXPECT_LE(verdicts(92e-6, 3)[Verdict::passed], 4);
 }
 
-TEST(Duel, ASlowdownMustShowInTwoMeasurements) {
+TEST(CostComparison, ASlowdownMustShowInTwoMeasurements) {
   const auto slow_in = [](const std::set<int>& numbers) {
     return verdict_on(
         [&](int number, bool of_peer) { return !of_peer && numbers.contains(number) ? 2 : 1; });
@@ -62,7 +62,7 @@ TEST(Duel, ASlowdownMustShowInTwoMeasurements) {
   EXPECT_EQ(slow_in({0, 2}), Verdict::failed);
 }
 
-TEST(Duel, AMachineThatSlowsDownSteadilyBlamesNeither) {
+TEST(CostComparison, AMachineThatSlowsDownSteadilyBlamesNeither) {
   double seconds = 1;
   EXPECT_NE(verdict_on([&](int, bool) { return seconds *= 1.3; }), Verdict::failed);
   EXPECT_NE(verdict_on([&](int, bool) { return seconds /= 1.3; }), Verdict::failed);

@@ -8,7 +8,7 @@ foreach(plugin IN ITEMS rounding_kernels broken_kernels)
 endforeach()
 
 attncheck_test(properties_test failure_test.cpp generator_test.cpp judge_test.cpp profile_test.cpp
-               randomness_test.cpp runner_test.cpp)
+               dropout_mask_test.cpp runner_test.cpp)
 target_link_libraries(properties_test PRIVATE attncheck_runner)
 target_compile_definitions(properties_test PRIVATE
   ROUNDING_KERNELS="$<TARGET_FILE:rounding_kernels>" BROKEN_KERNELS="$<TARGET_FILE:broken_kernels>")

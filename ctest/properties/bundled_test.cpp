@@ -5,8 +5,8 @@
 
 #include "ctest/support/command.hpp"
 #include "fixtures/text.hpp"
-#include "properties/property.hpp"
 #include "harness/worker/device.hpp"
+#include "properties/property.hpp"
 
 namespace attncheck {
 namespace {
@@ -52,7 +52,7 @@ bool takes_dropout(const std::string& name) {
 
 void register_tests() {
   for (const auto& kernel : bundled_kernel_names()) {
-    for (const Property& property : properties()) {
+    for (const Property& property : all_properties()) {
       for (const bool on_gpu : {false, true}) {
         if (!on_gpu && (property.name == "sanitizer" || is_gpu_only(kernel))) continue;
         if (property.name == "dropout" && !takes_dropout(kernel)) continue;

@@ -5,8 +5,8 @@
 
 #include "fixtures/placement.hpp"
 #include "fixtures/text.hpp"
-#include "properties/property.hpp"
 #include "properties/generate/shrink.hpp"
+#include "properties/property.hpp"
 
 namespace attncheck {
 namespace {
@@ -29,8 +29,8 @@ std::vector<Case> drawn(const std::string& property, int count, const std::strin
   return cases;
 }
 
-void expect_reached(const std::vector<Case>& cases, const std::vector<std::string>& conditions) {
-  for (const auto& text : conditions) {
+void expect_reached(const std::vector<Case>& cases, const std::vector<std::string>& execution) {
+  for (const auto& text : execution) {
     const Where where = parse_where(*cases.at(0).signature, text);
     EXPECT_TRUE(std::ranges::any_of(cases, [&](const Case& c) { return holds(where, c); })) << text;
   }
@@ -64,7 +64,7 @@ TEST(Generator, KeepsToAConditionalDomain) {
 }
 
 TEST(Generator, GivesOnlyCasesThatTheirLinesRestore) {
-  for (const Property& property : properties()) {
+  for (const Property& property : all_properties()) {
     const auto cases = drawn(std::string(property.name), 60, "", "", kOptions);
     EXPECT_EQ(cases.size(), 60) << property.name;
     EXPECT_EQ(cases, drawn(std::string(property.name), 60, "", "", kOptions));

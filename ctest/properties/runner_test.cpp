@@ -10,6 +10,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/cache.hpp"
+#include "runner/find_kernels.hpp"
 #include "runner/results/results_file.hpp"
 
 namespace attncheck::test {
@@ -43,7 +44,7 @@ Plan small_plan() {
   return {.where = "b<=2 hq<=2 tq<20 tk<40 d<=32 dv<=32",
           .cases = 48,
           .shrink_seconds = 0,
-          .conditions = {.threads = 3}};
+          .execution = {.threads = 3}};
 }
 
 // Only a run's first failure is stored with its heat maps.
@@ -91,7 +92,7 @@ TEST(Sharing, KernelsOfOneProfileHaveOneReferenceAndTheirOwnResults) {
   std::vector<int> alone;
   for (const Kernel& kernel : kernels) {
     const Record own = run({kernel}, small_plan());
-    EXPECT_EQ(own.properties.size(), properties().size() - 1);
+    EXPECT_EQ(own.properties.size(), all_properties().size() - 1);
     EXPECT_EQ(own.evaluations, own.compared.size()) << "once, whatever the property";
     EXPECT_EQ(together.lines.at(kernel.name), own.lines.at(kernel.name));
     alone.push_back(own.evaluations);
@@ -146,7 +147,7 @@ TEST(Sharing, AKernelThatNoLongerLoadsCostsNoOtherItsVerdict) {
 // Each kernel's number of workers that were started.
 std::vector<size_t> count_workers(const std::vector<std::string>& names, int cases) {
   const Scratch scratch;
-  Plan plan{.conditions = {.threads = 8}, .only_given = true};
+  Plan plan{.execution = {.threads = 8}, .only_given = true};
   plan.given.assign(cases, {&find_property("accuracy"), small_case("")});
   std::vector<Kernel> kernels;
   std::vector<std::string> logs;
@@ -174,7 +175,7 @@ TEST(Sharing, FarOffsetsThatDoNotFitTogetherRunAlone) {
   setenv("ROOM", scratch.write("room", "").c_str(), 1);
   Kernel kernel = load(BROKEN_KERNELS ":needs_room");
   kernel.device = "cuda";
-  Plan plan{.conditions = {.threads = 4}, .only_given = true};
+  Plan plan{.execution = {.threads = 4}, .only_given = true};
   plan.given.assign(3,
                     {&find_property("limits"), small_case("b=2 grad=none q.stride_b=2147483648")});
   for (const Summary& summary : verify({{kernel, plan, {}}, {kernel, plan, {}}})) {
@@ -183,8 +184,7 @@ TEST(Sharing, FarOffsetsThatDoNotFitTogetherRunAlone) {
 }
 
 TEST(Sharing, AGivenCaseServesEveryPropertyAndALaterRun) {
-  Plan plan{.conditions = {.threads = 2, .cache = std::make_shared<Cache>(1e8)},
-            .only_given = true};
+  Plan plan{.execution = {.threads = 2, .cache = std::make_shared<Cache>(1e8)}, .only_given = true};
   for (const char* name : {"accuracy", "determinism", "memory", "invariance"}) {
     plan.given.push_back({&find_property(name), small_case("b=2")});
   }

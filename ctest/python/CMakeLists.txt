@@ -13,6 +13,7 @@ function(attncheck_pytest name path)
   endif()
 endfunction()
 
+attncheck_pytest(Structure ctest/structure/test_structure.py)
 attncheck_pytest(Functions ctest/python/test_functions.py)
 attncheck_pytest(Verdicts ctest/python/test_verdicts.py)
 attncheck_pytest(AutogradVerdicts ctest/python/test_autograd_verdicts.py)

@@ -6,6 +6,7 @@
 #include "ctest/support/command.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "runner/find_kernels.hpp"
 
 namespace attncheck::test {
 namespace {

@@ -14,7 +14,7 @@
 #include <span>
 #include <string_view>
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 using namespace std::chrono_literals;
@@ -75,4 +75,4 @@ void CompilerWatch::watch(const std::stop_token& stop) const {
   }
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -8,7 +8,7 @@
 #include <functional>
 #include <thread>
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 // At most one in a process. It samples with SIGPROF, and only where a compiler has been loaded.
 class CompilerWatch {
@@ -28,4 +28,4 @@ class CompilerWatch {
   std::jthread thread_;
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

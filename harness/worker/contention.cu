@@ -1,7 +1,7 @@
 // Competing work for a GPU.
 #include "harness/worker/contention.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 // Blocks end at different times, so that the kernel under test gets its room piece by piece.
@@ -23,4 +23,4 @@ void launch_contention(cudaStream_t stream, void* scratch, size_t bytes, int mul
                                     static_cast<uint32_t>(seed));
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

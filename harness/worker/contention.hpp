@@ -6,10 +6,10 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 // Keeps some or all of the multiprocessors and the memory busy for a few hundred microseconds.
 void launch_contention(cudaStream_t stream, void* scratch, size_t bytes, int multiprocessors,
                        uint64_t seed);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -10,7 +10,7 @@
 #include "harness/worker/cuda_error.hpp"
 #include "harness/worker/device.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 using Stream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
@@ -131,4 +131,4 @@ std::unique_ptr<Device> open_cuda() {
   }
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -6,7 +6,7 @@
 #include "fixtures/errors.hpp"
 #include "harness/worker/device.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 std::string describe(cudaError_t error) {
@@ -50,4 +50,4 @@ std::string await_kernel() {
   return launch == cudaSuccess ? "" : describe(launch);
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

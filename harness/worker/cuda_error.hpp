@@ -5,7 +5,7 @@
 
 #include <string>
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 // For a call of attncheck's own, which was to do `purpose`, as in "copy a tensor". Throws
 // DeviceFault if the error is an earlier fault of the kernel, and else EnvironmentError.
@@ -14,4 +14,4 @@ void check_own(cudaError_t error, const char* purpose);
 // Waits for the kernel's work, as Device::synchronise does.
 std::string await_kernel();
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

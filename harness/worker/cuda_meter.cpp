@@ -6,7 +6,7 @@
 #include "harness/worker/device.hpp"
 #include "harness/worker/eviction.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
@@ -98,4 +98,4 @@ class CudaMeter final : public Meter {
 
 std::unique_ptr<Meter> cuda_meter(Device& device) { return std::make_unique<CudaMeter>(device); }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -10,7 +10,7 @@
 
 #include "harness/worker/meter.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 // The kernel's fault, after which this process cannot use the device again. Any function of a
 // device or of its meter may be the first to meet it. For a failure of their own they throw
@@ -53,4 +53,4 @@ std::unique_ptr<Device> open_cuda();
 // Whether the driver has made a GPU's device file, and the user has not hidden it.
 bool gpu_is_installed();
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -1,7 +1,7 @@
 // Pushes everything else out of a GPU's L2 cache.
 #include "harness/worker/eviction.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 constexpr unsigned kThreads = 512;
@@ -18,4 +18,4 @@ void launch_eviction(cudaStream_t stream, void* zeros, size_t bytes) {
   read_all<<<bytes / sizeof(uint4) / kThreads, kThreads, 0, stream>>>(static_cast<uint4*>(zeros));
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -5,9 +5,9 @@
 
 #include <cstddef>
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 // Reads a buffer of zeros. Writing one would leave dirty lines, for which the next kernel pays.
 void launch_eviction(cudaStream_t stream, void* zeros, size_t bytes);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

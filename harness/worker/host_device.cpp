@@ -5,7 +5,7 @@
 
 #include "harness/worker/device.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 class HostDevice final : public Device {
@@ -38,4 +38,4 @@ bool gpu_is_installed() {
   return std::filesystem::exists("/dev/nvidiactl");
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

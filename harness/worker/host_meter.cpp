@@ -12,7 +12,7 @@
 
 #include "harness/worker/meter.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 double read(clockid_t clock) {
@@ -116,4 +116,4 @@ class HostMeter final : public Meter {
 
 std::unique_ptr<Meter> host_meter(bool cpu_time) { return std::make_unique<HostMeter>(cpu_time); }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

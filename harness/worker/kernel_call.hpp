@@ -5,7 +5,7 @@
 
 #include "kernels/attncheck_kernel.h"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 struct KernelThrew : std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -21,4 +21,4 @@ Result call_kernel(Result (*function)(const attncheck_call*), const attncheck_ca
   throw KernelThrew(error.what());
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -13,7 +13,7 @@
 #include "kernels/bundled.hpp"
 #include "kernels/ggml/adapter.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 using Kernels = std::vector<const attncheck_kernel*>;
@@ -133,4 +133,4 @@ Loaded load_kernel(const std::string& name, const std::string& device) {
       .kernel = built_for(kind), .device = gpu ? std::move(gpu) : open_host(), .bundled = !plugin};
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "kernels/attncheck_kernel.h"
 #include "harness/worker/device.hpp"
+#include "kernels/attncheck_kernel.h"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 struct Loaded {
   std::vector<std::string> choices;  // instead of a kernel, when a plugin has several names
@@ -25,4 +25,4 @@ struct Loaded {
 // or host. Throws UsageError and EnvironmentError.
 Loaded load_kernel(const std::string& name, const std::string& device);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

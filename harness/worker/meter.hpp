@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 class Device;
 
@@ -35,4 +35,4 @@ class Meter {
 std::unique_ptr<Meter> host_meter(bool cpu_time);
 std::unique_ptr<Meter> cuda_meter(Device& device);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -2,7 +2,7 @@
 #include "fixtures/errors.hpp"
 #include "harness/worker/device.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 std::unique_ptr<Device> open_cuda() {
   if (!gpu_is_installed()) return nullptr;
@@ -11,4 +11,4 @@ std::unique_ptr<Device> open_cuda() {
       "install one and build again, or pass --device host");
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

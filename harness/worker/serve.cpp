@@ -22,7 +22,7 @@
 #include "harness/worker/load.hpp"
 #include "harness/worker/stopwatch.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 using nlohmann::json;
@@ -340,4 +340,4 @@ int serve(const std::string& kernel, const std::string& device) {
   return 0;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -3,9 +3,9 @@
 
 #include <string>
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 // Answers calls on the socket that is standard input, until it closes. Returns the exit status.
 int serve(const std::string& kernel, const std::string& device);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -7,7 +7,7 @@
 
 #include "harness/worker/kernel_call.hpp"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 namespace {
 
 constexpr int kLeastRepeats = 5;
@@ -151,4 +151,4 @@ Times time_call(const TimedCall& timed, Device& device) try {
   return {.error = error.what()};
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "kernels/attncheck_kernel.h"
 #include "harness/worker/device.hpp"
+#include "kernels/attncheck_kernel.h"
 
-namespace attncheck {
+namespace attncheck::inline harness {
 
 struct TimedCall {
   attncheck_call call;
@@ -38,4 +38,4 @@ struct Times {
 // Afterwards the tensors hold what the last repeat left.
 Times time_call(const TimedCall& timed, Device& device);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline harness

@@ -10,7 +10,7 @@
 #include "fixtures/text.hpp"
 #include "properties/property.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 constexpr int kAttempts = 300;
@@ -254,4 +254,4 @@ std::optional<Case> generate(const Kernel& kernel, const Property& property, con
   return smallest;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

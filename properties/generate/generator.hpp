@@ -8,7 +8,7 @@
 #include "fixtures/patterns.hpp"
 #include "harness/kernel.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 struct Property;
 
@@ -82,4 +82,4 @@ void pad(Case& c, const Operand& operand, char axis, int64_t gap, const Kernel& 
 // Changes keys of the case until it meets the conditions, if it can.
 void repair(Case& c, const Where& conditions, Draw& draw);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -5,7 +5,7 @@
 #include "fixtures/text.hpp"
 #include "properties/generate/generator.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 constexpr int kRounds = 6;
@@ -144,4 +144,4 @@ void repair(Case& c, const Where& conditions, Draw& draw) {
   }
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

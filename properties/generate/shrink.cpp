@@ -8,7 +8,7 @@
 
 #include "fixtures/text.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 std::set<int64_t> smaller_sizes(int64_t size, Axis axis) {
@@ -93,4 +93,4 @@ Case shrink(const Case& c, const std::function<bool(const Case&)>& fails) {
   return rc::shrinkable::findLocalMin(tree, fails).first;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -6,7 +6,7 @@
 
 #include "properties/result.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 // Every consistent case that is one step smaller or plainer, the boldest steps first. Head dims and
 // dtypes come last, since a kernel may have to compile for them.
@@ -22,4 +22,4 @@ bool is_gross(const Result& result);
 // The keys that a case can do without: not its sizes, its dtype or its seed.
 std::vector<std::string> optional_keys(const Case& c);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

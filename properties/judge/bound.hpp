@@ -7,7 +7,7 @@
 
 #include "reference/operator.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 // The chance that any one test of a right kernel fails is below this.
 inline constexpr double kFalseAlarmRate = 1e-8;
@@ -88,4 +88,4 @@ struct Comparison {
   [[nodiscard]] double share(int64_t i) const { return share(i, got.values[i]); }
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -9,7 +9,7 @@
 #include "properties/judge/bound.hpp"
 #include "properties/judge/locate.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 constexpr double kTests = 1000;          // more than any mask gets
@@ -103,11 +103,4 @@ bool are_related(const Array& a, const Array& b) {
   return !covariance.is_chance();
 }
 
-const Operand* observed_operand(const Case& c) {
-  const auto found = std::ranges::find_if(c.signature->operands, [&](const Operand& x) {
-    return x.role == Role::observed && c.has(x);
-  });
-  return found == c.signature->operands.end() ? nullptr : &*found;
-}
-
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

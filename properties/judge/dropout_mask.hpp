@@ -6,7 +6,7 @@
 
 #include "properties/result.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 // Its rate, and its independence along every axis.
 std::optional<Finding> judge_mask(const std::string& name, const std::string& axes,
@@ -15,7 +15,4 @@ std::optional<Finding> judge_mask(const std::string& name, const std::string& ax
 // Whether two masks of one shape have more in common than chance gives.
 bool are_related(const Array& a, const Array& b);
 
-// What a case's kernel chooses by itself, or null. The option that it needs is its rate.
-const Operand* observed_operand(const Case& c);
-
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

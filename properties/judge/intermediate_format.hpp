@@ -5,7 +5,7 @@
 
 #include "reference/profile.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 // A kernel that casts its operands down may compute a wider output in the working format.
 inline std::optional<Format> passes_through(const Operand& operand, DType dtype,
@@ -17,4 +17,4 @@ inline std::optional<Format> passes_through(const Operand& operand, DType dtype,
   return cast_back ? std::optional(numerics.work) : std::nullopt;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -7,11 +7,11 @@
 #include <algorithm>
 
 #include "fixtures/parallel.hpp"
+#include "properties/judge/intermediate_format.hpp"
 #include "properties/judge/locate.hpp"
 #include "properties/judge/statistics.hpp"
-#include "properties/judge/intermediate_format.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 constexpr int64_t kStretch = 512;  // elements
@@ -230,13 +230,4 @@ Judgement judge(const Case& c, const Outputs& outputs, const Expectations& expec
   return judgement;
 }
 
-std::string describe_element(const std::string& axes, const Index& shape, int64_t flat) {
-  const Index at = unflatten(shape, flat);
-  std::string text;
-  for (size_t axis = 0; axis < axes.size(); ++axis) {
-    text += fmt::format("{}{}={}", axis > 0 ? " " : "", axes[axis], at[axis]);
-  }
-  return "[" + text + "]";
-}
-
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -7,14 +7,7 @@
 #include "properties/judge/bound.hpp"
 #include "properties/result.hpp"
 
-namespace attncheck {
-
-// What a kernel gave. The LSE is in natural logarithms.
-struct Outputs {
-  Arrays values;
-  std::map<std::string, DType> dtypes;
-  std::optional<double> lse_empty;
-};
+namespace attncheck::inline properties {
 
 struct Judgement {
   std::vector<TensorError> tensors;
@@ -26,7 +19,4 @@ struct Judgement {
 Judgement judge(const Case& c, const Outputs& outputs, const Expectations& expected,
                 const Numerics& numerics, int threads = 1);
 
-// As in "[b=0 t=64 h=0 d=7]".
-std::string describe_element(const std::string& axes, const Index& shape, int64_t flat);
-
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -8,7 +8,7 @@
 
 #include "fixtures/text.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 constexpr int64_t kHeatCells = 32;
@@ -94,4 +94,4 @@ std::vector<std::vector<float>> heat_map(const Comparison& x) {
   return heat;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

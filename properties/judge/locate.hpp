@@ -6,7 +6,7 @@
 
 #include "properties/judge/bound.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 // As in "only the last row; only head 2", or empty when they follow no pattern.
 std::string locate(const Comparison& x);
@@ -17,4 +17,4 @@ std::vector<std::vector<float>> heat_map(const Comparison& x);
 // What one index along the axis of that letter is called.
 std::string axis_noun(char axis);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

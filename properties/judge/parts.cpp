@@ -14,7 +14,7 @@
 #include "fixtures/text.hpp"
 #include "harness/arena.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 constexpr int64_t kLeastParts = 2;
@@ -170,4 +170,4 @@ std::vector<Part> choose_parts(const Case& c, double budget) {
   return parts;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

@@ -6,7 +6,7 @@
 
 #include "fixtures/case.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 struct Part {
   Case c;
@@ -25,4 +25,4 @@ struct Part {
 // among them. Where two pass it, they get a `sample`. An infinite budget covers the whole case.
 std::vector<Part> choose_parts(const Case& c, double budget);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

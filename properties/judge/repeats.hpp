@@ -5,7 +5,7 @@
 
 #include "properties/judge/judge.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 // The outputs but those that are, bit for bit, in `judged`: they would get the same verdict.
 inline Outputs without_repeats(Outputs outputs, const Outputs& judged) {
@@ -21,4 +21,4 @@ inline Outputs without_repeats(Outputs outputs, const Outputs& judged) {
   return outputs;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

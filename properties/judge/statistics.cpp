@@ -7,7 +7,7 @@
 #include <bit>
 #include <utility>
 
-namespace attncheck {
+namespace attncheck::inline properties {
 namespace {
 
 // A row in which repeatable roundings hold more of the variance is left to the element test.
@@ -196,4 +196,4 @@ Drift largest_drift(const Comparison& x) {
   return largest;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

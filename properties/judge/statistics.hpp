@@ -5,7 +5,7 @@
 
 #include "properties/judge/bound.hpp"
 
-namespace attncheck {
+namespace attncheck::inline properties {
 
 struct Drift {
   double share = 0;  // of its limit: above 1 fails
@@ -17,4 +17,4 @@ struct Drift {
 // tensor and at each index of each axis: the one that comes nearest to its limit.
 Drift largest_drift(const Comparison& x);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline properties

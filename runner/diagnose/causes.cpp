@@ -3,7 +3,7 @@
 
 #include "properties/generate/shrink.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 bool look_alike(const Result& a, const Result& b) {
   return a.findings[0].symptom == b.findings[0].symptom &&
@@ -25,4 +25,4 @@ bool have_one_cause(const Failure& a, const Failure& b) {
          (look_alike(a.result, b.result) || (is_numeric(a) && is_numeric(b)));
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -3,7 +3,7 @@
 
 #include "properties/result.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 // Failing results, before they are shrunk.
 bool look_alike(const Result& a, const Result& b);
@@ -11,4 +11,4 @@ bool look_alike(const Result& a, const Result& b);
 // Shrunk cases that differ in nothing but their data, their dtype and their head dims.
 bool have_one_cause(const Failure& a, const Failure& b);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -8,17 +8,16 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
-#include "runner/diagnose/hints.hpp"
-#include "properties/judge/dropout_mask.hpp"
 #include "properties/generate/shrink.hpp"
+#include "runner/diagnose/hints.hpp"
 #include "runner/diagnose/triage.hpp"
 #include "runner/results/formatting.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 bool fits(Trial& trial, const Outputs& outputs, const Case& c, const std::string& profile) {
-  return attncheck::fits({trial.inputs(), outputs, trial.result.findings, trial.conditions.threads},
+  return attncheck::fits({trial.inputs(), outputs, trial.result.findings, trial.execution.threads},
                          c, profile);
 }
 
@@ -64,7 +63,7 @@ class Inquiry {
                                        Fits test) {
     for (const Case& c : cases_) {
       if (candidates.empty()) break;
-      Trial trial(kernel, pool_, c, setting_.conditions);
+      Trial trial(kernel, pool_, c, setting_.execution);
       try {
         const Outputs outputs = trial.run(trial.call());
         if (trial.judge(outputs) && &kernel == &kernel_) return {};
@@ -140,7 +139,7 @@ class Inquiry {
     auto likely = profiles;
     for (const Case& c : telling) {
       if (!holds(kernel_.domain, c) || kernel_.op->work(c) > kMostHintWork / 10) continue;
-      Trial trial(kernel_, pool_, c, setting_.conditions);
+      Trial trial(kernel_, pool_, c, setting_.execution);
       try {
         const Outputs outputs = trial.run(trial.call());
         std::erase_if(likely, [&](const auto& x) { return !fits(trial, outputs, trial.c, x); });
@@ -284,7 +283,7 @@ class Inquiry {
 
   bool passes(const Case& c) {
     if (!inconsistency(c).empty()) return false;
-    Trial trial(kernel_, pool_, c, setting_.conditions);
+    Trial trial(kernel_, pool_, c, setting_.execution);
     return check(find_property(failure_.result.property), trial).outcome == Outcome::pass;
   }
 
@@ -306,9 +305,9 @@ Failure explain(const Setting& setting, Failure failure) {
   if (failure.after.empty() && setting.kernel.op->work(failure.result.c) <= kMostHintWork) {
     failure.hints = Inquiry(setting, failure).hints();
   }
-  failure.reproduce = reproducer(setting.kernel, setting.conditions, failure.result.c,
+  failure.reproduce = reproducer(setting.kernel, setting.execution, failure.result.c,
                                  failure.result.property, failure.after);
   return failure;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

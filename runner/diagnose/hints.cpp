@@ -5,15 +5,15 @@
 
 #include <algorithm>
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
-bool fits(const Evidence& evidence, const Case& c, const std::string& profile) {
+bool fits(const FailedCall& call, const Case& c, const std::string& profile) {
   const Numerics numerics = numerics_for(c, profile);
-  const auto expected = operator_of(c).evaluate(c, evidence.inputs, numerics, evidence.threads);
-  const Judgement judgement = judge(c, evidence.outputs, expected, numerics, evidence.threads);
+  const auto expected = operator_of(c).evaluate(c, call.inputs, numerics, call.threads);
+  const Judgement judgement = judge(c, call.outputs, expected, numerics, call.threads);
   return judgement.findings.empty() &&
          std::ranges::all_of(judgement.tensors, [&](const TensorError& t) {
-           return !t.weak || std::ranges::count(evidence.findings, t.name, &Finding::tensor) == 0;
+           return !t.weak || std::ranges::count(call.findings, t.name, &Finding::tensor) == 0;
          });
 }
 
@@ -32,4 +32,4 @@ std::vector<std::string> word_hints(const std::vector<std::string>& mistakes,
                   profile, looser.front(), looser.front())};
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -3,13 +3,13 @@
 
 #include "properties/judge/judge.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 // Beyond this much work, trying twenty references would take longer than the run itself.
 inline constexpr double kMostHintWork = 1e9;
 
 // A call that failed.
-struct Evidence {
+struct FailedCall {
   const Arrays& inputs;
   const Outputs& outputs;
   const std::vector<Finding>& findings;
@@ -17,7 +17,7 @@ struct Evidence {
 };
 
 // Whether the outputs pass against that reference, and could have failed it.
-bool fits(const Evidence& evidence, const Case& c, const std::string& profile);
+bool fits(const FailedCall& call, const Case& c, const std::string& profile);
 
 // No rounding multiplies a whole tensor by one factor.
 bool may_be_rounding(const Finding& finding);
@@ -27,4 +27,4 @@ std::vector<std::string> word_hints(const std::vector<std::string>& mistakes,
                                     const std::string& profile,
                                     const std::vector<std::string>& looser);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -14,7 +14,7 @@
 #include "properties/property.hpp"
 #include "properties/refusal.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 using nlohmann::json;
@@ -478,4 +478,4 @@ class Probe {
 
 void probe(Kernel& kernel, WorkerPool& pool, double timeout) { Probe(kernel, pool, timeout).run(); }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -4,7 +4,7 @@
 #include "harness/kernel.hpp"
 #include "harness/worker.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 // Finds whether it has a backward pass and returns an LSE and, unless it declares limits, which
 // cases it refuses. The kernel gains what was found, and a note with the declaration to paste.
@@ -12,4 +12,4 @@ namespace attncheck {
 // taken.
 void probe(Kernel& kernel, WorkerPool& pool, double timeout);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

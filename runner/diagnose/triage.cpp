@@ -8,7 +8,7 @@
 #include "fixtures/text.hpp"
 #include "properties/generate/shrink.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -20,12 +20,12 @@ constexpr int kFlakyTries = 4;             // for each candidate while shrinking
 Result run_case(const Setting& setting, WorkerPool& pool, const Property& property, const Case& c,
                 const std::vector<Case>& after) {
   for (const Case& earlier : after) {
-    Trial trial(setting.kernel, pool, earlier, setting.conditions);
+    Trial trial(setting.kernel, pool, earlier, setting.execution);
     Result result = check({.name = "accuracy", .check = [](Trial& t) { t.run(t.call()); }}, trial);
     // Its worker is gone, so the case would no longer follow it.
     if (!result.findings.empty() && result.findings[0].symptom <= Symptom::hang) return result;
   }
-  Trial trial(setting.kernel, pool, c, setting.conditions);
+  Trial trial(setting.kernel, pool, c, setting.execution);
   return check(property, trial);
 }
 
@@ -84,7 +84,7 @@ class Triage {
   // A hang costs its whole timeout each time, so candidates get a tenth of it.
   Result attempt(const Case& c, const std::vector<Case>& after, bool fresh) {
     Setting hurried = setting_;
-    if (symptom_ == Symptom::hang) hurried.conditions.timeout /= 10;
+    if (symptom_ == Symptom::hang) hurried.execution.timeout /= 10;
     return fresh ? replay(hurried, property_, c, after)
                  : run_case(hurried, pool_, property_, c, after);
   }
@@ -242,4 +242,4 @@ Failure triage(const Setting& setting, const Result& failed, const History* hist
   return failure;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

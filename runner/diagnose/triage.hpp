@@ -4,12 +4,12 @@
 
 #include "properties/property.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 // How a kernel's cases are run and shrunk.
 struct Setting {
   const Kernel& kernel;
-  Conditions conditions;
+  Execution execution;
   Where where;
   double shrink_seconds = 30;  // 0: the case stays as it is
 };
@@ -24,4 +24,4 @@ Failure triage(const Setting& setting, const Result& failed, const History* hist
 // Adds what a result of `replay` needs to be printed: hints and the command.
 Failure explain(const Setting& setting, Failure failure);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -8,7 +8,7 @@
 #include "fixtures/text.hpp"
 #include "properties/ordinary.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 // The usual tile. Below it, a kernel's loop over tiles never takes a second turn.
@@ -134,4 +134,4 @@ std::vector<std::string> Coverage::gaps() const {
   return gaps;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -6,7 +6,7 @@
 
 #include "properties/result.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 class Coverage {
  public:
@@ -44,4 +44,4 @@ class Coverage {
   std::map<std::string, int64_t> weak_;  // by dtype
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -7,7 +7,7 @@
 
 #include "fixtures/text.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 // Each unit is `step` times the one before it.
@@ -25,24 +25,24 @@ std::string shell_line(std::vector<std::string> words) {
 }
 
 std::string command_for(std::vector<std::string> words, const Kernel& kernel,
-                        const Conditions& conditions) {
+                        const Execution& execution) {
   words.insert(words.end(), {"--device", kernel.device});
   words.insert(words.end(), kernel.flags.begin(), kernel.flags.end());
-  if (conditions.schedule != 0) {
-    words.insert(words.end(), {"--schedule", std::to_string(conditions.schedule)});
+  if (execution.schedule != 0) {
+    words.insert(words.end(), {"--schedule", std::to_string(execution.schedule)});
   }
-  if (conditions.timeout != Conditions{}.timeout) {
-    words.insert(words.end(), {"--timeout", fmt::format("{}", conditions.timeout)});
+  if (execution.timeout != Execution{}.timeout) {
+    words.insert(words.end(), {"--timeout", fmt::format("{}", execution.timeout)});
   }
   return "attncheck " + shell_line(std::move(words));
 }
 
-std::string reproducer(const Kernel& kernel, const Conditions& conditions, const Case& c,
+std::string reproducer(const Kernel& kernel, const Execution& execution, const Case& c,
                        const std::string& property, const std::vector<Case>& after) {
   std::vector<std::string> words{"repro", c.line(), "--kernel", kernel.name};
   if (property != "accuracy") words.insert(words.end(), {"--property", property});
   for (const Case& earlier : after) words.insert(words.end(), {"--after", earlier.line()});
-  return command_for(std::move(words), kernel, conditions);
+  return command_for(std::move(words), kernel, execution);
 }
 
 std::string three_digits(double x) {
@@ -60,4 +60,4 @@ std::string format_bytes(double bytes) {
 
 std::string format_count(double count) { return in_units(count, 1000, {"", "k", "M", "G"}); }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -3,17 +3,17 @@
 
 #include "properties/trial.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 // A line that a POSIX shell takes apart into these words.
 std::string shell_line(std::vector<std::string> words);
 
 // `attncheck` with these words, and the flags that run the kernel under the same conditions.
 std::string command_for(std::vector<std::string> words, const Kernel& kernel,
-                        const Conditions& conditions);
+                        const Execution& execution);
 
 // The `attncheck repro` that checks a case after plain calls of those in `after`.
-std::string reproducer(const Kernel& kernel, const Conditions& conditions, const Case& c,
+std::string reproducer(const Kernel& kernel, const Execution& execution, const Case& c,
                        const std::string& property, const std::vector<Case>& after = {});
 
 // As in "0.0702" and "702".
@@ -23,4 +23,4 @@ std::string format_seconds(double seconds);
 std::string format_bytes(double bytes);
 std::string format_count(double count);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

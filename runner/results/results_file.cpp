@@ -11,7 +11,7 @@
 #include "fixtures/text.hpp"
 #include "runner/timing/measurement.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 using json = nlohmann::ordered_json;
@@ -234,4 +234,4 @@ UsageError folder_in_use(const std::filesystem::path& folder) {
       "another attncheck is writing to {}: give each run or shard its own --out", folder.string())};
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

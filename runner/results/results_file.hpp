@@ -10,7 +10,7 @@
 #include "runner/results/summary.hpp"
 #include "runner/results/write_file.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 inline constexpr int kResultsFormat = 1;
 
@@ -79,4 +79,4 @@ std::string measurement_line(const Measurement& measurement);
 
 UsageError folder_in_use(const std::filesystem::path& folder);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -6,7 +6,7 @@
 #include "fixtures/text.hpp"
 #include "runner/timing/measurement.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 // Refusals that differ only in their numbers have one cause. Its text does not depend on the
@@ -161,4 +161,4 @@ std::vector<std::string> Summary::never_varied() const {
   return fixed;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -6,7 +6,7 @@
 
 #include "runner/results/coverage.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 struct Measurement;
 
@@ -86,4 +86,4 @@ struct Summary {
   [[nodiscard]] std::vector<std::string> never_varied() const;
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -13,7 +13,7 @@
 #include "fixtures/errors.hpp"
 #include "harness/channel.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 namespace fs = std::filesystem;
@@ -135,4 +135,4 @@ void update_file(const fs::path& path, const std::function<std::string(bool exis
   }
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 void make_folder(const std::filesystem::path& folder);
 
@@ -20,4 +20,4 @@ void write_atomically(const std::filesystem::path& path, const std::string& text
 void update_file(const std::filesystem::path& path,
                  const std::function<std::string(bool exists)>& revise);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

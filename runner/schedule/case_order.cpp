@@ -1,4 +1,4 @@
-// Deals a plan's cases out among the properties.
+// Shares a plan's cases out among the properties.
 #include "runner/schedule/case_order.hpp"
 
 #include <fmt/core.h>
@@ -8,7 +8,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 constexpr int64_t kHostCases = 500;
@@ -23,7 +23,7 @@ int turns_of(const Property& property) { return std::max(property.weight, 1); }
 
 }  // namespace
 
-Deal::Deal(const Kernel& kernel, const Plan& plan)
+CaseOrder::CaseOrder(const Kernel& kernel, const Plan& plan)
     : where(parse_where(kernel.op->signature, plan.where)),
       kernel_(kernel),
       plan_(plan),
@@ -34,12 +34,12 @@ Deal::Deal(const Kernel& kernel, const Plan& plan)
   const auto meets_where = [&](const Property& property) {
     return generate({.op = kernel.op, .has_backward = true}, property, where, 0, 0).has_value();
   };
-  if (std::ranges::none_of(properties(), meets_where)) {
+  if (std::ranges::none_of(all_properties(), meets_where)) {
     throw UsageError(
         fmt::format("no case of {} meets '{}'", kernel.op->signature.name, plan.where));
   }
   for (const auto& name : plan.properties) find_property(name);
-  for (const Property& property : properties()) {
+  for (const Property& property : all_properties()) {
     if (!is_asked(property, plan)) continue;
     if (const auto first = generate(kernel, property, where, plan.seed, 0)) {
       require_memory(*first);
@@ -57,7 +57,7 @@ Deal::Deal(const Kernel& kernel, const Plan& plan)
                        [&](const Case& c) { return holds(where, c) && kernel.takes(c); });
 }
 
-Turn Deal::turn(int64_t index) const {
+Turn CaseOrder::turn(int64_t index) const {
   const int64_t given = std::ssize(plan_.given);
   if (index < given) return {Turn::Stage::given, index};
   const int64_t suspected = std::ssize(suspects_);
@@ -73,7 +73,7 @@ Turn Deal::turn(int64_t index) const {
   return turn;
 }
 
-std::optional<GivenCase> Deal::at(int64_t index) const {
+std::optional<GivenCase> CaseOrder::at(int64_t index) const {
   const auto [stage, round, repeat, property] = turn(index);
   if (stage == Turn::Stage::given) return plan_.given[index];
   if (stage == Turn::Stage::suspected) return GivenCase{property, suspects_[round]};
@@ -84,7 +84,7 @@ std::optional<GivenCase> Deal::at(int64_t index) const {
 
 bool can_draw(const Kernel& kernel, const Plan& plan) {
   const Where where = parse_where(kernel.op->signature, plan.where);
-  return std::ranges::any_of(properties(), [&](const Property& property) {
+  return std::ranges::any_of(all_properties(), [&](const Property& property) {
     return is_asked(property, plan) && generate(kernel, property, where, plan.seed, 0);
   });
 }
@@ -92,10 +92,10 @@ bool can_draw(const Kernel& kernel, const Plan& plan) {
 std::vector<GivenCase> draw_cases(const Kernel& kernel, const Plan& plan, int64_t count) {
   const Plan drawing{
       .properties = plan.properties, .where = plan.where, .seed = plan.seed, .cases = count};
-  const Deal deal(kernel, drawing);
+  const CaseOrder order(kernel, drawing);
   std::vector<GivenCase> drawn;
-  for (int64_t index = 0; index < std::min(count, deal.end()); ++index) {
-    if (auto one = deal.at(index)) drawn.push_back(std::move(*one));
+  for (int64_t index = 0; index < std::min(count, order.end()); ++index) {
+    if (auto one = order.at(index)) drawn.push_back(std::move(*one));
   }
   return drawn;
 }
@@ -114,4 +114,4 @@ void require_memory(const Case& c) {
                   c.line(), memory_needed(c) / 0x1p30, memory_available() / 0x1p30));
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

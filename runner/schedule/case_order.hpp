@@ -1,11 +1,11 @@
-// Deals a plan's cases out among the properties, and gives each its index.
+// Shares a plan's cases out among the properties, and gives each its index.
 #pragma once
 
 #include <compare>
 
 #include "runner/runner.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 // When a case comes up. It rises with the index, and is the same for the same draw of a property
 // even between kernels to which different properties apply.
@@ -19,11 +19,11 @@ struct Turn {
   auto operator<=>(const Turn&) const = default;
 };
 
-class Deal {
+class CaseOrder {
  public:
   // The arguments must outlive it. Throws UsageError where no case of the operator meets `where`,
   // or one is too large.
-  Deal(const Kernel& kernel, const Plan& plan);
+  CaseOrder(const Kernel& kernel, const Plan& plan);
 
   // Indices run over the given cases, those on which probing met an accident, the sanitized ones
   // and then the drawn ones.
@@ -46,4 +46,4 @@ class Deal {
   int64_t drawn_;
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

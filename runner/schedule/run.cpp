@@ -6,7 +6,7 @@
 #include "fixtures/errors.hpp"
 #include "runner/diagnose/causes.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 constexpr size_t kMostCauses = 4;  // that are shrunk; the rest stay in the results
@@ -28,11 +28,11 @@ std::shared_ptr<WorkerPool> Run::resize(int size) {
 }
 
 void Run::deliver(Result result, std::shared_ptr<History> history, double elapsed) {
-  const double progress = std::max(double(result.index + plan.shards) / double(deal.end()),
+  const double progress = std::max(double(result.index + plan.shards) / double(order.end()),
                                    plan.seconds > 0 ? elapsed / plan.seconds : 0);
   // What a drawn case varies may lie in a backward pass that the kernel refused.
   if (result.outcome == Outcome::pass && !result.backward_refusal.empty() &&
-      result.index >= deal.first_drawn()) {
+      result.index >= order.first_drawn()) {
     result.weak |= !find_property(result.property).applies(kernel, result.c.with("grad", "none"));
   }
   observer.amend(result);
@@ -54,7 +54,7 @@ void Run::deliver(Result result, std::shared_ptr<History> history, double elapse
 
 Summary Run::conclude() {
   const auto start = Clock::now();
-  summary_.inapplicable = deal.inapplicable;
+  summary_.inapplicable = order.inapplicable;
   report_failures();
   note_omissions();
   summary_.seconds = seconds + seconds_since(start);
@@ -66,13 +66,13 @@ Summary Run::conclude() {
 void Run::note_omissions() {
   const Signature& signature = kernel.op->signature;
   const auto allowed = [&](const std::string& key, const std::string& value) {
-    return allows(deal.where, signature, key, value);
+    return allows(order.where, signature, key, value);
   };
   Asked& asked = summary_.asked;
   asked = {.properties = plan.properties, .gradients = !allowed("grad", "none")};
   if (plan.sanitized_cases > 0) asked.properties.emplace_back("sanitizer");
   const bool names_dtypes = std::ranges::any_of(
-      deal.where, [](const Clause& x) { return x.key == "dtype" && x.relation == "="; });
+      order.where, [](const Clause& x) { return x.key == "dtype" && x.relation == "="; });
   for (const auto& name : names_of(kDTypes)) {
     if (names_dtypes && allowed("dtype", name)) asked.dtypes.push_back(name);
   }
@@ -81,9 +81,9 @@ void Run::note_omissions() {
 }
 
 void Run::report_failures() {
-  Setting setting{kernel, plan.conditions, deal.where, plan.shrink_seconds};
-  setting.conditions.where = deal.where;
-  setting.conditions.cache = nullptr;  // shrinking would fill it with cases that never return
+  Setting setting{kernel, plan.execution, order.where, plan.shrink_seconds};
+  setting.execution.where = order.where;
+  setting.execution.cache = nullptr;  // shrinking would fill it with cases that never return
   auto& failures = summary_.failures;
   for (const Group& group : groups_) {
     if (failures.size() == kMostCauses) break;
@@ -100,4 +100,4 @@ void Run::report_failures() {
   for (const Failure& failure : failures) observer.on_failure(failure);
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -4,10 +4,10 @@
 #include <atomic>
 #include <chrono>
 
-#include "runner/schedule/case_order.hpp"
 #include "properties/call_times.hpp"
+#include "runner/schedule/case_order.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 using Clock = std::chrono::steady_clock;
 
@@ -21,14 +21,14 @@ class Run {
       : kernel(task.kernel),
         plan(task.plan),
         observer(task.observer),
-        deal(kernel, plan),
+        order(kernel, plan),
         next(plan.shard) {}
 
   const Kernel& kernel;
   const Plan& plan;
   const Observer& observer;
-  const Deal deal;
-  const std::shared_ptr<Pace> pace = std::make_shared<Pace>();
+  const CaseOrder order;
+  const std::shared_ptr<CallTimes> times = std::make_shared<CallTimes>();
   std::shared_ptr<WorkerPool> pool;  // for its next cases; those under way keep the one they have
   int workers = 0;                   // the size of that
   std::exception_ptr error;          // what kept it from ending
@@ -39,7 +39,7 @@ class Run {
   std::atomic<bool> stopped = false;
 
   [[nodiscard]] bool has_next() const {
-    return !stopped && next < (late ? std::ssize(plan.given) : deal.end());
+    return !stopped && next < (late ? std::ssize(plan.given) : order.end());
   }
 
   // The cases that still wait for a worker end there.
@@ -67,4 +67,4 @@ class Run {
   Summary summary_;
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

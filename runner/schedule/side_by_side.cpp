@@ -8,7 +8,7 @@
 #include "fixtures/parallel.hpp"
 #include "properties/cache.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 constexpr int kMostWaiting = 8;  // threads beyond the cores
@@ -51,10 +51,10 @@ struct Job {
 
 // Takes kernels through their cases in steps. A step is one turn of each, and falls to one thread,
 // which holds a case's inputs and reference just until the last kernel has used them.
-class Lockstep {
+class SideBySide {
  public:
-  explicit Lockstep(const std::vector<Run*>& runs)
-      : runs_(runs), threads_(runs[0]->plan.conditions.threads) {}
+  explicit SideBySide(const std::vector<Run*>& runs)
+      : runs_(runs), threads_(runs[0]->plan.execution.threads) {}
 
   void run() {
     for (Run* run : runs_) {
@@ -118,12 +118,12 @@ class Lockstep {
     for (Run* run : runs_) {
       run->late |= run->plan.seconds > 0 && seconds(*run) >= run->plan.seconds;
       if (!run->has_next()) continue;
-      const Turn turn = run->deal.turn(run->next);
+      const Turn turn = run->order.turn(run->next);
       first = std::min(first.value_or(turn), turn);
     }
     std::vector<Job> jobs;
     for (Run* run : runs_) {
-      if (!run->has_next() || run->deal.turn(run->next) != first) continue;
+      if (!run->has_next() || run->order.turn(run->next) != first) continue;
       jobs.push_back({.run = run, .index = run->next, .pool = run->pool});
       run->next += run->plan.shards;
     }
@@ -131,15 +131,15 @@ class Lockstep {
   }
 
   // A case that spans far and finds no room is tried again, while no other such case runs.
-  std::unique_ptr<Trial> check_job(Job& job, const Conditions& conditions) {
+  std::unique_ptr<Trial> check_job(Job& job, const Execution& execution) {
     const Kernel& kernel = job.run->kernel;
     const Case& drawn = job.given.c;
-    const Case c = kernel.is_function && job.index >= job.run->deal.first_drawn()
-                       ? largest_in_time(kernel, *job.pool, drawn, conditions,
-                                         kShareOfTimeout * conditions.timeout)
+    const Case c = kernel.is_function && job.index >= job.run->order.first_drawn()
+                       ? largest_in_time(kernel, *job.pool, drawn, execution,
+                                         kShareOfTimeout * execution.timeout)
                        : drawn;
     const auto attempt = [&] {
-      auto trial = std::make_unique<Trial>(kernel, *job.pool, c, conditions);
+      auto trial = std::make_unique<Trial>(kernel, *job.pool, c, execution);
       trial->result.shortened = c != drawn;
       trial->result.index = job.index;
       job.result = check(*job.given.property, *trial);
@@ -169,14 +169,14 @@ class Lockstep {
       Run& run = *job->run;
       if (run.stopped) continue;
       const auto start = Clock::now();
-      Conditions conditions = run.plan.conditions;
-      conditions.threads = int(std::min<double>(1 + wanted, threads_));
-      conditions.where = run.deal.where;
-      if (run.kernel.is_function) conditions.pace = run.pace;
+      Execution execution = run.plan.execution;
+      execution.threads = int(std::min<double>(1 + wanted, threads_));
+      execution.where = run.order.where;
+      if (run.kernel.is_function) execution.times = run.times;
       // A drawn case does not come back, so there is no use in keeping it.
-      if (!conditions.cache || job->index >= std::ssize(run.plan.given)) conditions.cache = cache_;
+      if (!execution.cache || job->index >= std::ssize(run.plan.given)) execution.cache = cache_;
       try {
-        auto trial = check_job(*job, conditions);
+        auto trial = check_job(*job, execution);
         if (!holder || !trial->result.tensors.empty()) holder = std::move(trial);
       } catch (const WorkerPool::Closed&) {
         continue;
@@ -198,7 +198,7 @@ class Lockstep {
 
     std::map<decltype(Case::keys), std::vector<Job*>> by_case;
     for (Job& job : jobs) {
-      auto given = job.run->deal.at(job.index);
+      auto given = job.run->order.at(job.index);
       if (!given) continue;
       job.given = std::move(*given);
       by_case[job.given.c.keys].push_back(&job);
@@ -247,6 +247,6 @@ class Lockstep {
 
 }  // namespace
 
-void run_in_lockstep(const std::vector<Run*>& runs) { Lockstep(runs).run(); }
+void run_side_by_side(const std::vector<Run*>& runs) { SideBySide(runs).run(); }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -3,9 +3,9 @@
 
 #include "runner/schedule/run.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 // Returns when no run has a case left. What ended one of them early is in its `error`.
-void run_in_lockstep(const std::vector<Run*>& runs);
+void run_side_by_side(const std::vector<Run*>& runs);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -9,7 +9,7 @@
 #include "fixtures/storage.hpp"
 #include "harness/arena.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 RowFinder::RowFinder(const Case& c, const Operand& operand) {
   if (!is_rearranged(c, operand)) return;
@@ -24,7 +24,7 @@ std::optional<Index> RowFinder::operator()(Index at) const {
   return starts_.empty() ? at : Index{0, starts_[at[0]] + at[1], at[2], at[3]};
 }
 
-StoredInputs::StoredInputs(const Case& c, const std::vector<Part>& parts, int threads) {
+CompactInputs::CompactInputs(const Case& c, const std::vector<Part>& parts, int threads) {
   const Arrays none;
   for (const Operand* operand : c.operands()) {
     if (!operand->is_input()) continue;
@@ -42,8 +42,8 @@ StoredInputs::StoredInputs(const Case& c, const std::vector<Part>& parts, int th
   }
 }
 
-void StoredInputs::zero_unsampled(const Case& c, const Operand& upstream,
-                                  const std::vector<Part>& parts) {
+void CompactInputs::zero_unsampled(const Case& c, const Operand& upstream,
+                                   const std::vector<Part>& parts) {
   const auto& [p, bytes] = tensors_.at(upstream.name);
   const int64_t size = info(p.dtype).bytes;
   const RowFinder find(c, upstream);
@@ -62,9 +62,9 @@ void StoredInputs::zero_unsampled(const Case& c, const Operand& upstream,
     zeroed_ = 1 - std::ceil(queries / c.real("sample")) / queries;
 }
 
-RowReader StoredInputs::rows(const Operand& operand) const {
+RowReader CompactInputs::rows(const Operand& operand) const {
   const Tensor& tensor = tensors_.at(operand.name);
   return rows_in(tensor.placement, tensor.bytes.get());
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -8,7 +8,7 @@
 #include "fixtures/placement.hpp"
 #include "properties/judge/parts.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 // Where a row, as references count them, is stored. For any tensor but a cache.
 class RowFinder {
@@ -24,9 +24,9 @@ class RowFinder {
 
 // The inputs as kernels are given them. Zeros run faster than real data, so the upstream gradient
 // is sampled only within the parts.
-class StoredInputs {
+class CompactInputs {
  public:
-  StoredInputs(const Case& c, const std::vector<Part>& parts, int threads);
+  CompactInputs(const Case& c, const std::vector<Part>& parts, int threads);
 
   [[nodiscard]] RowReader rows(const Operand& operand) const;
   // The share of the upstream gradient that sampling set to 0.
@@ -44,4 +44,4 @@ class StoredInputs {
   double zeroed_ = 0;
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -7,7 +7,7 @@
 #include "fixtures/sequences.hpp"
 #include "fixtures/storage.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 // Five matrix products against two, with the one that is computed again.
@@ -152,4 +152,4 @@ Case as_taken(const Case& c, const Kernel& kernel) {
   return own;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -4,7 +4,7 @@
 #include "harness/kernel.hpp"
 #include "runner/timing/measurement.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 // The queries in use.
 double tokens_in(const Case& c);
@@ -20,4 +20,4 @@ double input_bytes(const Case& c, bool backward);
 // causal alignment where it takes only that, and equal lengths make the two the same.
 Case as_taken(const Case& c, const Kernel& kernel);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -12,13 +12,12 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/storage.hpp"
 #include "fixtures/text.hpp"
+#include "runner/results/formatting.hpp"
+#include "runner/timing/compact_tensors.hpp"
 #include "runner/timing/cost.hpp"
 #include "runner/timing/sampled_reference.hpp"
-#include "runner/timing/compact_tensors.hpp"
-#include "properties/judge/dropout_mask.hpp"
-#include "runner/results/formatting.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 using nlohmann::json;
@@ -102,7 +101,7 @@ class Workload::State {
       m.reason = std::move(reason);
       return m;
     };
-    Trial trial(kernel, pool, own, options_.conditions, &no_arrays_);
+    Trial trial(kernel, pool, own, options_.execution, &no_arrays_);
     const std::pair entry{&pool, own.has_backward()};
     try {
       prepare(trial);
@@ -128,7 +127,7 @@ class Workload::State {
       }
       const Finding& first = result.findings[0];
       const bool later = passed_.contains(entry);
-      const bool whole = standard_->parts()[0].c.line() == c_.line();
+      const bool whole = reference_->parts()[0].c.line() == c_.line();
       const bool stale = !later && whole && passes_alone(kernel, own, blank);
       const char* when = later   ? "it passed once, but not when repeated: "
                          : stale ? "it passes in a fresh process, but not after other calls: "
@@ -138,9 +137,9 @@ class Workload::State {
                   when + (first.tensor.empty() ? "" : first.tensor + ": ") + first.message);
       // `repro` shrinks and explains, but it makes one call, and compares all of it.
       m.reproduce = whole && !later && !stale
-                        ? reproducer(kernel, trial.conditions, trial.c, "accuracy")
+                        ? reproducer(kernel, trial.execution, trial.c, "accuracy")
                         : command_for({"bench", kernel.name, "--case", trial.c.line()}, kernel,
-                                      trial.conditions);
+                                      trial.execution);
       return m;
     }
   }
@@ -148,7 +147,7 @@ class Workload::State {
   // Whether the one call that `repro` makes would pass.
   bool passes_alone(const Kernel& kernel, const Case& own, const Measurement& blank) try {
     WorkerPool fresh(kernel.command, 1);
-    Trial trial(kernel, fresh, own, options_.conditions, &no_arrays_);
+    Trial trial(kernel, fresh, own, options_.execution, &no_arrays_);
     prepare(trial);
     call(trial, fresh, nullptr, blank);
     return true;
@@ -173,7 +172,7 @@ class Workload::State {
     const auto store = [&](const RowReader& rows) {
       place(trial.c, *operand, trial.kernel.layout)
           .store(rows, memory.data() + tensor->at("start").get<int64_t>(),
-                 options_.conditions.threads);
+                 options_.execution.threads);
     };
     const RowReader rows = inputs_->rows(*operand);
     const std::string key = std::exchange(arena_key_, "");  // until it is known to be intact
@@ -211,14 +210,14 @@ class Workload::State {
     const double stored = input_bytes(c_, true) + inputs +
                           (call_bytes(trial) - inputs) * (trial.kernel.allocates ? 2 : 1);
     require_room(stored);
-    const int threads = options_.conditions.threads;
-    if (!standard_) {
-      standard_ = std::make_unique<Standard>(
+    const int threads = options_.execution.threads;
+    if (!reference_) {
+      reference_ = std::make_unique<SampledReference>(
           c_, choose_parts(c_, options_.check_all ? HUGE_VAL : options_.budget), threads);
     }
-    require_room(stored + standard_->memory());
+    require_room(stored + reference_->memory());
     const spdlog::stopwatch watch;
-    if (!inputs_) inputs_ = std::make_unique<StoredInputs>(c_, standard_->parts(), threads);
+    if (!inputs_) inputs_ = std::make_unique<CompactInputs>(c_, reference_->parts(), threads);
     const double drawn = watch.elapsed().count();
     call.stored = [this](const Operand& x) { return inputs_->rows(x); };
     arena_kernel_ = trial.kernel;
@@ -231,7 +230,7 @@ class Workload::State {
 
   Reply send(const Trial& trial, WorkerPool& pool, const json& timing) {
     json request = json::parse(arena_->request());
-    double seconds = options_.conditions.timeout;
+    double seconds = options_.execution.timeout;
     if (!timing.is_null()) {
       request["timing"] = timing;
       seconds = kCallsOfSlowKernel * seconds + 8 * options_.seconds;
@@ -258,7 +257,7 @@ class Workload::State {
     trial.require_ok(reply);
     Outputs given = names_and_dtypes(trial);
     trial.adopt_dtypes(reply, given);
-    const Evidence evidence = standard_->judge(trial, *arena_, given);
+    const SampleVerdict sample = reference_->judge(trial, *arena_, given);
     const double judged = watch.elapsed().count();
     std::vector<Finding> findings;
     arena_->inspect(findings);
@@ -272,7 +271,7 @@ class Workload::State {
     m.backward_gap = c_.has_backward() && !trial.kernel.has_backward
                          ? "it has no backward pass"
                          : trial.result.backward_refusal;
-    for (const Operand* x : evidence.weak) {
+    for (const Operand* x : sample.weak) {
       const std::string reason = "the bound of " + x->name + " is too wide to show a mistake";
       if (x->role == Role::output) throw Untimed{Cell::weak, reason};
       if (x->is_backward()) m.backward_gap = "weak: " + reason;
@@ -289,15 +288,15 @@ class Workload::State {
     m.clock = said.at("clock");
     m.copy_bandwidth = said.at("copy_bandwidth");
     m.tokens = tokens_in(c_);
-    m.compared = evidence.compared;
+    m.compared = sample.compared;
     return m;
   }
 
   Case c_;
   MeasureOptions options_;
-  std::unique_ptr<Standard> standard_;
+  std::unique_ptr<SampledReference> reference_;
   Arrays no_arrays_;  // keeps a trial from making its inputs in fp64
-  std::unique_ptr<StoredInputs> inputs_;
+  std::unique_ptr<CompactInputs> inputs_;
   Kernel arena_kernel_;
   std::unique_ptr<Arena> arena_;
   std::string arena_key_;
@@ -326,4 +325,4 @@ Measurement Workload::measure(const Kernel& kernel, WorkerPool& pool, bool with_
   return state_->measure(kernel, pool, with_copy_bandwidth);
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -3,13 +3,13 @@
 
 #include <memory>
 
-#include "runner/timing/measurement.hpp"
 #include "properties/trial.hpp"
+#include "runner/timing/measurement.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 struct MeasureOptions {
-  Conditions conditions;    // its timeout is for one call, however large
+  Execution execution;      // its timeout is for one call, however large
   double seconds = 0.1;     // of repeats, for each pass; there are at least five
   double memory_limit = 0;  // in bytes: a greater peak is out of memory. 0: only the device's own
   bool check_all = false;   // compare every element, and no sample
@@ -38,4 +38,4 @@ class Workload {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

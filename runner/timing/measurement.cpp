@@ -7,7 +7,7 @@
 
 #include "fixtures/errors.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 struct NamedCell {
@@ -60,4 +60,4 @@ void add_round(Measurement& all, const Measurement& round) {
   if (all.backward_gap.empty()) all.backward_gap = round.backward_gap;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

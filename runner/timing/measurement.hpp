@@ -7,7 +7,7 @@
 
 #include "properties/result.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
 // Only a cell that is `timed` has figures.
 enum class Cell {
@@ -63,4 +63,4 @@ struct Measurement {
 // Adds a later round of the same kernel and case. A round that was not timed replaces the others.
 void add_round(Measurement& all, const Measurement& round);
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

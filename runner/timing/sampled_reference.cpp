@@ -11,7 +11,7 @@
 #include "fixtures/parallel.hpp"
 #include "runner/timing/compact_tensors.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 namespace {
 
 bool is_same(const Numerics& a, const Numerics& b) {
@@ -66,7 +66,7 @@ std::optional<Finding> find_not_finite(const Case& c, const Operand& operand, co
 
 }  // namespace
 
-double Standard::memory() const {
+double SampledReference::memory() const {
   const Case& part = parts_[0].c;
   double bytes = memory_needed(part);
   for (const Operand* x : part.operands()) {
@@ -75,12 +75,13 @@ double Standard::memory() const {
   return bytes * double(parts_.size());
 }
 
-void Standard::each_part(const std::function<void(int64_t, int)>& body) const {
+void SampledReference::each_part(const std::function<void(int64_t, int)>& body) const {
   const int each = (threads_ - 1) / int(parts_.size()) + 1;
   parallel_for(std::ssize(parts_), threads_, [&](int64_t i) { body(i, each); });
 }
 
-const Standard::Reference& Standard::reference(const Numerics& numerics, bool backward) {
+const SampledReference::Reference& SampledReference::reference(const Numerics& numerics,
+                                                               bool backward) {
   for (const Reference& known : references_) {
     if (is_same(known.numerics, numerics) && (known.backward || !backward)) return known;
   }
@@ -100,7 +101,7 @@ const Standard::Reference& Standard::reference(const Numerics& numerics, bool ba
   return references_.emplace_back(std::move(made));
 }
 
-Evidence Standard::judge(Trial& trial, const Arena& arena, const Outputs& given) {
+SampleVerdict SampledReference::judge(Trial& trial, const Arena& arena, const Outputs& given) {
   const Reference& expected =
       reference(numerics_for(trial.c, trial.kernel.profile), trial.c.has_backward());
   auto operands = trial.c.operands();
@@ -115,7 +116,7 @@ Evidence Standard::judge(Trial& trial, const Arena& arena, const Outputs& given)
         attncheck::judge(parts_[i].c, outputs, expected.parts[i], expected.numerics, threads);
   });
 
-  Evidence evidence{.weak = operands};
+  SampleVerdict sample{.weak = operands};
   const double elements = double(element_count(c_.shape(*operands[0])));
   for (size_t i = 0; i < parts_.size(); ++i) {
     for (Finding& finding : judgements[i].findings) {
@@ -125,18 +126,18 @@ Evidence Standard::judge(Trial& trial, const Arena& arena, const Outputs& given)
     }
     for (const TensorError& error : judgements[i].tensors) {
       if (error.weak) continue;
-      std::erase(evidence.weak, &c_.operand(error.name));
-      if (error.name == operands[0]->name) evidence.compared += double(error.checked) / elements;
+      std::erase(sample.weak, &c_.operand(error.name));
+      if (error.name == operands[0]->name) sample.compared += double(error.checked) / elements;
     }
   }
   for (const Operand* x : operands) {
     // A weak tensor may be one that can overflow.
-    if (parts_[0].name.empty() || std::ranges::count(evidence.weak, x) > 0) continue;
+    if (parts_[0].name.empty() || std::ranges::count(sample.weak, x) > 0) continue;
     if (auto finding = find_not_finite(c_, *x, output_rows(trial, arena, *x), threads_)) {
       trial.object(std::move(*finding));
     }
   }
-  return evidence;
+  return sample;
 }
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner

@@ -6,16 +6,16 @@
 #include "properties/judge/parts.hpp"
 #include "properties/trial.hpp"
 
-namespace attncheck {
+namespace attncheck::inline runner {
 
-struct Evidence {
+struct SampleVerdict {
   std::vector<const Operand*> weak;  // in every part
   double compared = 0;               // the share of the main output
 };
 
-class Standard {
+class SampledReference {
  public:
-  Standard(Case c, std::vector<Part> parts, int threads)
+  SampledReference(Case c, std::vector<Part> parts, int threads)
       : c_(std::move(c)), parts_(std::move(parts)), threads_(threads) {}
 
   [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
@@ -24,7 +24,7 @@ class Standard {
 
   // Holds the parts of what a call left against their bounds, and the rest to being written and
   // finite. `given` has the tensors' names and dtypes, and no values. Objects through the trial.
-  Evidence judge(Trial& trial, const Arena& arena, const Outputs& given);
+  SampleVerdict judge(Trial& trial, const Arena& arena, const Outputs& given);
 
  private:
   struct Reference {
@@ -44,4 +44,4 @@ class Standard {
   std::deque<Reference> references_;
 };
 
-}  // namespace attncheck
+}  // namespace attncheck::inline runner
