@@ -57,7 +57,7 @@ constexpr auto kAdapters = std::to_array<Adapter>({
 std::string package_parent(const std::filesystem::path& executable) {
   const auto above = executable.parent_path().parent_path();
   for (const auto& package : {above, above / "python" / "attncheck"}) {
-    if (std::filesystem::exists(package / "_worker.py")) return package.parent_path();
+    if (std::filesystem::exists(package / "_worker")) return package.parent_path();
   }
   return "";
 }

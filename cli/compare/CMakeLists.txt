@@ -1,5 +1,5 @@
 # The executable carries these Python sources, so that it needs no package beside it.
-set(scripts ${PROJECT_SOURCE_DIR}/python/attncheck/_pt.py ${CMAKE_CURRENT_SOURCE_DIR}/script.py.in
+set(scripts ${PROJECT_SOURCE_DIR}/python/attncheck/_tensor_files.py ${CMAKE_CURRENT_SOURCE_DIR}/script.py.in
             ${CMAKE_CURRENT_SOURCE_DIR}/softmax_attention.py.in)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${scripts})
 set(entries "")

@@ -84,7 +84,7 @@ TensorFile OpenFiles::unpack(const fs::path& path) {
       unpacked_.emplace_back(memfd_create("attncheck-unpacked", MFD_CLOEXEC), "memfd_create").get();
   // Like -P of newer Pythons: a torch.py or json.py beside the user's dump is not ours to run.
   const std::string script =
-      "import sys; sys.path = [p for p in sys.path if p]\n" + scripts().at("_pt");
+      "import sys; sys.path = [p for p in sys.path if p]\n" + scripts().at("_tensor_files");
   Process python(
       {python_interpreter(), "-c", script, path, fmt::format("{:.0f}", memory_available() / 2)});
   python.channel().send("", file);

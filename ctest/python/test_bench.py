@@ -4,7 +4,7 @@ import json
 import time
 from pathlib import Path
 
-from attncheck._frameworks.meter import Meter
+from attncheck._worker.frameworks.meter import Meter
 
 NUMPY = """
 import time

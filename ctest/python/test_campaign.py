@@ -21,8 +21,10 @@ import numpy_kernels
 import pytest
 
 import attncheck
-from attncheck import _campaign, _cluster, _shard
-from attncheck._cluster import Needs, share_of
+from attncheck import _campaign
+from attncheck._campaign import cluster as _cluster
+from attncheck._campaign import shard as _shard
+from attncheck._campaign.cluster import Needs, share_of
 
 NARROW = "--no-probe --dtype fp32 --property accuracy --where 'tq<=20 tk<=20 d<=16' --cases 24"
 FEW = {

@@ -190,7 +190,7 @@ def test_a_refusal_of_what_it_took_before_is_a_fault():
 
 
 def test_a_fault_of_attncheck_is_not_the_kernels(monkeypatch):
-    monkeypatch.setattr("attncheck._arguments.Arguments.values", lambda *_: {}["slip"])
+    monkeypatch.setattr("attncheck._worker.arguments.Arguments.values", lambda *_: {}["slip"])
     with pytest.raises(attncheck.Unavailable, match="a fault of attncheck"):
         attncheck.repro(right, SMALL, in_process=True)
 

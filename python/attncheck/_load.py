@@ -13,11 +13,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from attncheck import _shipping
 from attncheck._binding import implementation
-from attncheck._bytecode import names_in
 from attncheck._declare import UsageError, unknown_name
-from attncheck._modules import import_file
+from attncheck._transfer import parcel
+from attncheck._transfer.bytecode import names_in
+from attncheck._transfer.modules import import_file
 
 # What a module's presence says of the framework, the strongest evidence first.
 _EVIDENCE = {"torch": "torch", "triton": "torch", "jax": "jax", "jaxlib": "jax", "numpy": "numpy"}
@@ -42,7 +42,7 @@ def load(name: str) -> Callable[..., Any]:
     if place.endswith((".py", ".pickle")) and not Path(place).is_file():
         raise UsageError("the file does not exist")
     if place.endswith(".pickle"):
-        return _shipping.unpack(Path(place))
+        return parcel.unpack(Path(place))
     found: Any = _import(place)
     if not attribute:
         own = [

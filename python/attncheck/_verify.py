@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from attncheck import _executable, _load, _setup, _shipping, _worker
-from attncheck._call import Server
-from attncheck._channel import Channel
+from attncheck import _executable, _load, _worker
 from attncheck._declare import Declarations, Unavailable, UsageError, as_text, declared_by
 from attncheck._scratch import Scratch, import_path, python_environment
+from attncheck._transfer import parcel, setup
+from attncheck._worker.call import Server
+from attncheck._worker.channel import Channel
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -139,10 +140,10 @@ def name_of(
     stem = kernel.rpartition(":")[2] if isinstance(kernel, str) else getattr(kernel, "__name__", "")
     path = scratch.folder / (re.sub(r"\W", "", stem or "function") + ".pickle")
     try:
-        return _setup.ship(
+        return setup.ship(
             kernel, (declared_by(kernel) | dict(declared)).get("framework"), path, scratch
         )
-    except _setup.NotCarried:
+    except setup.NotCarried:
         if not in_process:
             raise
     # The name is then only for the reproducer, which must not run other code than the caller's.
@@ -156,11 +157,7 @@ def flag_words(
     """The flags of a command on a kernel. A list is joined by commas."""
     declared = dict(declarations)
     # A pickle says less of its framework than the process that made it.
-    if (
-        callable(kernel)
-        and not _shipping.imported(kernel)
-        and "framework" not in declared_by(kernel)
-    ):
+    if callable(kernel) and not parcel.imported(kernel) and "framework" not in declared_by(kernel):
         declared.setdefault("framework", _load.framework_of(kernel))
     # These three have flags of their own, which any kind of kernel takes.
     own = {key: declared.pop(key, None) for key in ("op", "device", "profile")}
@@ -184,7 +181,7 @@ def _run(
         name = name_of(kernel, declared, scratch, in_process)
         is_pickled = Path(name).parent == scratch.folder
         function = None if isinstance(kernel, str) else kernel
-        if is_pickled and (imported := _shipping.imported(kernel)):
+        if is_pickled and (imported := parcel.imported(kernel)):
             function = imported.function()
         folder = Path(str(flags["out"] or scratch.folder / "results"))
         words += flag_words(kernel, {**flags, "out": folder}, declared)

@@ -12,7 +12,7 @@ import numpy as np
 
 from attncheck import _executable
 from attncheck._declare import UsageError
-from attncheck._pt import write_safetensors
+from attncheck._tensor_files import write_safetensors
 
 _BAD_USAGE = 2
 

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from attncheck import _setup, _verify
-from attncheck._campaign_folder import CampaignFolder, claimed
-from attncheck._cluster import Needs, run_shards
+from attncheck import _verify
+from attncheck._campaign.cluster import Needs, run_shards
+from attncheck._campaign.folder import CampaignFolder, claimed
 from attncheck._declare import Declarations, Unavailable, UsageError, as_text
+from attncheck._transfer import setup
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -87,7 +88,7 @@ def campaign(
     """
     declared = as_text(declarations)
     device = declared.get("device", "auto")
-    needs = Needs(address, cpus, gpus, retries, device, _setup.variables_set_for(kernel))
+    needs = Needs(address, cpus, gpus, retries, device, setup.variables_set_for(kernel))
     _require_sense(shards, needs)
     flags = {
         "cases": cases,
@@ -100,7 +101,7 @@ def campaign(
     with claimed(Path(out).absolute()) as folder:  # a task may start in another folder
         try:
             name = _verify.name_of(kernel, declared, folder.scratch)
-        except _setup.NotCarried as error:
+        except setup.NotCarried as error:
             raise UsageError(f"{error}, with `verify`") from None
         words = [*_verify.flag_words(kernel, flags, declared), name]
         status, report = _conduct(words, shards, folder, needs)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from attncheck._campaign.shard import RunnerKilled, Shard
 from attncheck._declare import Unavailable
 from attncheck._scratch import import_path
-from attncheck._shard import RunnerKilled, Shard
 
 _SECONDS_BETWEEN_LOOKS = 5
 
@@ -35,7 +35,7 @@ def _task() -> Callable[..., tuple[str, Shard | str]]:
     def shard(*arguments: Any) -> tuple[str, Shard | str]:
         node = importlib.import_module("ray").get_runtime_context().get_node_id()
         try:
-            return node, importlib.import_module("attncheck._shard").run_shard(*arguments)
+            return node, importlib.import_module("attncheck._campaign.shard").run_shard(*arguments)
         except (ImportError, OSError) as error:
             return node, f"{type(error).__name__}: {error}"
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from attncheck._frameworks import Backward, Framework
+from attncheck._worker.frameworks import Backward, Framework
 
 _LEAST_REPEATS, _MOST_REPEATS = 5, 200
 _PROBES = 3

@@ -12,15 +12,15 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from attncheck import _autotune, _exceptions
-from attncheck._arguments import Arguments
 from attncheck._binding import Binding
 from attncheck._declare import Unsupported, UsageError
-from attncheck._exceptions import user_traceback
-from attncheck._frameworks import Backward, Framework, NoBackward
-from attncheck._results import BadResult, Results
-from attncheck._stopwatch import Forwarded, Stopwatch
-from attncheck._support import Support
+from attncheck._worker import autotune, exceptions
+from attncheck._worker.arguments import Arguments
+from attncheck._worker.exceptions import user_traceback
+from attncheck._worker.expressible import Support
+from attncheck._worker.frameworks import Backward, Framework, NoBackward
+from attncheck._worker.results import BadResult, Results
+from attncheck._worker.stopwatch import Forwarded, Stopwatch
 
 Message = dict[str, Any]
 
@@ -159,7 +159,7 @@ class Server:
         if not isinstance(error, (BadResult, Unsupported, NoBackward)) and not fault:
             reply["traceback"] = user_traceback(error)
         if status == "exception":
-            reply |= _exceptions.describe(error)
+            reply |= exceptions.describe(error)
             reply["absent"] |= isinstance(error, NoBackward)
         return reply
 
@@ -184,7 +184,7 @@ class Server:
         watch = Stopwatch(arrays, forward, request["timing"]) if "timing" in request else None
         if arguments.is_random:
             arrays.seed(arguments.seed)
-        tuning = _autotune.held() if self._holds_autotuner else contextlib.nullcontext()
+        tuning = autotune.held() if self._holds_autotuner else contextlib.nullcontext()
         # A stopwatch poisons what each repeat leaves, outside the time.
         with tuning, contextlib.nullcontext() if watch else arrays.poisoned():
             self._in_function = True

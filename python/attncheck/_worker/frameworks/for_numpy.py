@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from attncheck._declare import Unsupported
-from attncheck._frameworks import Backward, Forward, Framework, Tensor, choose_device
+from attncheck._worker.frameworks import Backward, Forward, Framework, Tensor, choose_device
 
 _DTYPES = {
     "fp32": "float32",

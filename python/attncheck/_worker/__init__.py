@@ -14,11 +14,11 @@ from typing import Any
 
 from attncheck import _declare, _load
 from attncheck._binding import Binding, infer_binding
-from attncheck._call import Server
-from attncheck._channel import Channel
 from attncheck._declare import Unavailable, UsageError
-from attncheck._exceptions import user_traceback
 from attncheck._operator import Operator
+from attncheck._worker.call import Server
+from attncheck._worker.channel import Channel
+from attncheck._worker.exceptions import user_traceback
 
 # Names a socket to the process that called verify(in_process=True).
 RELAY = "ATTNCHECK_RELAY"
@@ -39,7 +39,7 @@ def _open_device(name: str, wanted: str, declared: Mapping[str, str]) -> Any:
     own = declared.get("device", "auto")
     if "auto" not in (own, wanted) and own != wanted:
         raise Unavailable(f"it is declared for {own}, and was to run on {wanted}")
-    return _framework_module("_frameworks", name).Arrays(own if wanted == "auto" else wanted)
+    return _framework_module("_worker.frameworks", name).Arrays(own if wanted == "auto" else wanted)
 
 
 def make_server(setup: Mapping[str, Any], function: Callable[..., Any] | None = None) -> Server:

@@ -15,8 +15,9 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, BinaryIO
 
-from attncheck import _modules, _places, _switches
-from attncheck._places import Place
+from attncheck._transfer import modules, places
+from attncheck._transfer import switches as _switches
+from attncheck._transfer.places import Place
 
 _JIT_KEYWORDS = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline")
 
@@ -36,24 +37,24 @@ class Imported:
 
     def holder(self) -> Any:
         """The value of the global."""
-        return getattr(_modules.module_at(self.module, self.file), self.place[1][1:])
+        return getattr(modules.module_at(self.module, self.file), self.place[1][1:])
 
     def function(self) -> Any:
         return functools.reduce(getattr, self.attribute.split(".")[1:], self.holder())
 
     def name(self) -> str:
         """file.py:function or module:function."""
-        by_module = _modules.is_installed(self.file) or not self.file.endswith(".py")
+        by_module = modules.is_installed(self.file) or not self.file.endswith(".py")
         return f"{self.module if by_module else os.path.relpath(self.file)}:{self.attribute}"
 
 
 def _named(name: str) -> tuple[Any, str] | None:
     place, _, attribute = name.rpartition(":")
     is_file = place.endswith(".py")
-    module = _modules.imported_from(os.path.realpath(place)) if is_file else sys.modules.get(place)
+    module = modules.imported_from(os.path.realpath(place)) if is_file else sys.modules.get(place)
     first, *rest = attribute.split(".")
     # An adapter's name, such as torch:flash, is no attribute of that module.
-    value = _places.attributes(module).get(first)
+    value = places.attributes(module).get(first)
     for part in rest:
         value = getattr(value, part, None)
     return (module, attribute) if callable(value) else None
@@ -64,7 +65,7 @@ def _defined(function: Callable[..., Any]) -> tuple[Any, str] | None:
     holder = owner if isinstance(owner, type) else function
     module = sys.modules.get(getattr(holder, "__module__", ""))
     attribute = getattr(holder, "__name__", "")
-    if _places.attributes(module).get(attribute) is not holder:
+    if places.attributes(module).get(attribute) is not holder:
         return None
     return module, attribute if holder is function else f"{attribute}.{function.__name__}"
 
@@ -102,11 +103,11 @@ def _set_up(
 ) -> Any:
     # Every module is imported before any is changed, as in the caller.
     if isinstance(function, Imported):
-        _modules.module_at(function.module, function.file)
-    finder = _places.Finder(files)
+        modules.module_at(function.module, function.file)
+    finder = places.Finder(files)
     holders = {place: finder.value(place[:-1]) for place in changes}
     for place, value in changes.items():
-        _places.put(holders[place], place[-1], value)
+        places.put(holders[place], place[-1], value)
     _switches.restore(switches)
     return function.function() if isinstance(function, Imported) else function
 
@@ -120,7 +121,7 @@ def _dump(value: object, file: BinaryIO) -> None:
 
     class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
-            if _places.is_mock(value):
+            if places.is_mock(value):
                 raise pickle.PicklingError("a mock works only in the process that made it")
             # cloudpickle drops the file's name, by which tracebacks and Triton find the source.
             if isinstance(value, CodeType):

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from attncheck._places import is_atom
+from attncheck._transfer.places import is_atom
 
 # A switch's name, how it is read, and how it is set.
 Switch = tuple[str, Callable[[], Any], Callable[[Any], object]]

@@ -18,9 +18,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from attncheck import _executable
+from attncheck._campaign.shard import SHARD_FILES, Shard
 from attncheck._declare import Unavailable, UsageError
 from attncheck._scratch import Scratch
-from attncheck._shard import SHARD_FILES, Shard
 
 _MARK = ".campaign"  # holds the flags of the campaign whose shards are beside it
 _REPORTS = ("junit.xml", "report.md", "report.html", "tolerances.csv")

@@ -21,11 +21,14 @@ from typing import Any
 
 import numpy as np
 
-from attncheck import _load, _modules, _places, _shipping, _switches
+from attncheck import _load
 from attncheck._declare import UsageError
-from attncheck._places import Place, describe, is_a, is_mock
-from attncheck._reach import WRAPPED, Reach, is_wrapper
 from attncheck._scratch import Scratch, import_path, python_environment
+from attncheck._transfer import modules, parcel
+from attncheck._transfer import places as _places
+from attncheck._transfer import switches as _switches
+from attncheck._transfer.places import Place, describe, is_a, is_mock
+from attncheck._transfer.reach import WRAPPED, Reach, is_wrapper
 
 _EMPTY = re.compile(r"absent|\{\}|\w+\(\)")  # the descriptions of nothing and of empty containers
 # Environment variables of the frameworks, but for those that name a place on this machine.
@@ -114,7 +117,7 @@ class _Setup:
         file = self._scratch.folder / "view"
         asked = name, self.reach.files, list(self.reach.found), list(self.switches)
         file.write_bytes(pickle.dumps(asked))
-        start = "import sys; from attncheck._setup import answer; answer(sys.argv[1])"
+        start = "import sys; from attncheck._transfer.setup import answer; answer(sys.argv[1])"
         done = self._scratch.run(
             [sys.executable, "-c", start, str(file)], python_environment(import_path())
         )
@@ -164,9 +167,9 @@ class _Setup:
         if is_kept:
             # After `if not loaded: load(); loaded = True`, a worker must still do the loading.
             is_flag = value is True and fresh == "False"
-            return is_flag or not self._is_data(value) or bool(_shipping.obstacle(value))
+            return is_flag or not self._is_data(value) or bool(parcel.obstacle(value))
         # A cache of compiled kernels may be filled under another name, as a helper's argument.
-        return starts_empty and not callable(value) and bool(_shipping.obstacle(value))
+        return starts_empty and not callable(value) and bool(parcel.obstacle(value))
 
     def left_to_worker(self, differences: list[Place], theirs: _View) -> set[Place]:
         """Those that the code has made itself, such as a cache, and that a worker makes again."""
@@ -194,7 +197,7 @@ class _Setup:
         for place in patched:
             outer = self._replaceable(place)
             changes[outer] = self.reach.found[outer].value
-            cause = "it is a module" if len(outer) == 1 else _shipping.obstacle(changes[outer])
+            cause = "it is a module" if len(outer) == 1 else parcel.obstacle(changes[outer])
             if cause:
                 raise NotCarried(f"{self._difference(place, theirs)}. It has no pickle ({cause})")
         return changes
@@ -207,7 +210,7 @@ class _Setup:
             for module, group in self.switches.items()
             if group.keys() & moved
         }
-        if cause := _shipping.obstacle(switches):
+        if cause := parcel.obstacle(switches):
             raise NotCarried(f"one of {', '.join(moved)} is set, and has no pickle ({cause})")
         return switches
 
@@ -222,7 +225,7 @@ class _Setup:
 
 
 def _reach(kernel: Callable[..., Any] | str, framework: str) -> Reach:
-    if imported := _shipping.imported(kernel):
+    if imported := parcel.imported(kernel):
         return Reach(imported.holder(), imported.place, framework)
     return Reach(kernel, None, framework)
 
@@ -250,18 +253,18 @@ def ship(
 
     Raises NotCarried, or another UsageError for a name whose meaning is in doubt.
     """
-    function: _shipping.Imported | Callable[..., Any]
-    if imported := _shipping.imported(kernel):
+    function: parcel.Imported | Callable[..., Any]
+    if imported := parcel.imported(kernel):
         function, name = imported, kernel if isinstance(kernel, str) else imported.name()
         framework = framework or _load.framework_of(imported.function())
     elif isinstance(kernel, str):
         return kernel  # this process has not imported it, so it cannot have changed it
     else:
-        if cause := _shipping.obstacle(kernel):
+        if cause := parcel.obstacle(kernel):
             raise NotCarried(f"the function has no importable name, and no pickle ({cause})")
         function, name = kernel, str(path)
         framework = framework or _load.framework_of(kernel)
-        _shipping.pack(_shipping.Parcel(function), path)
+        parcel.pack(parcel.Parcel(function), path)
 
     setup = _Setup(_reach(kernel, framework), scratch)
     theirs = setup.view_of_worker(name)
@@ -273,7 +276,7 @@ def ship(
     if isinstance(kernel, str):
         _require_unedited(kernel, {setup.reach.files[place[0]] for place in patched})
     changes, switches = setup.changes(patched, theirs), setup.switches_to_set(theirs)
-    _shipping.pack(_shipping.Parcel(function, setup.reach.files, changes, switches), path)
+    parcel.pack(parcel.Parcel(function, setup.reach.files, changes, switches), path)
     setup.require_agreement(setup.view_of_worker(str(path)), left)
     return str(path)
 
@@ -286,7 +289,7 @@ def variables_set_for(kernel: Callable[..., Any] | str) -> dict[str, str]:
     """
     reach = _reach(kernel, "")
     own = [x for x in set(reach.files.values()) if x.endswith(".py") and os.path.exists(x)]
-    own = [x for x in own if not _modules.is_installed(x) and not _modules.is_standard(x)]
+    own = [x for x in own if not modules.is_installed(x) and not modules.is_standard(x)]
     source = "".join(Path(file).read_text(errors="replace") for file in own)
     named = reach.names | set(re.findall(r"""["'](\w+)["']""", source))
     at_start = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from attncheck import _modules
+from attncheck._transfer import modules
 
 Place = tuple[str, ...]
 
@@ -147,7 +147,7 @@ def _array(value: Any) -> str:
 
 def _class_name(kind: type) -> str:
     # A module that is imported from its file may lack the package that it has in the caller.
-    module = str(kind.__module__).rpartition(".")[2].removeprefix(_modules.SECOND_COPY)
+    module = str(kind.__module__).rpartition(".")[2].removeprefix(modules.SECOND_COPY)
     return f"{module}.{kind.__qualname__}".removeprefix("builtins.")
 
 
@@ -172,13 +172,13 @@ def _in_full(value: Any) -> str:
         return f"code {_hash(' '.join(content).encode(errors='replace'))}"
     if is_a(value, types.ModuleType):
         return (
-            f"the module {_modules.file_of(attributes(value)) or attributes(value).get('__name__')}"
+            f"the module {modules.file_of(attributes(value)) or attributes(value).get('__name__')}"
         )
     if is_a(value, type):
         return f"the class {_class_name(value)}"
     if is_a(value, types.FunctionType):
-        file, code = _modules.file_of(value.__globals__), value.__code__
-        if not _modules.is_installed(file):
+        file, code = modules.file_of(value.__globals__), value.__code__
+        if not modules.is_installed(file):
             return f"the function {code.co_name} of {file}:{code.co_firstlineno}"
         return f"the function {value.__module__}.{value.__qualname__}"
     name = None
@@ -211,7 +211,7 @@ class Finder:
 
     def value(self, place: Place) -> Any:
         if len(place) == 1:
-            return _modules.module_at(place[0], self._files[place[0]])
+            return modules.module_at(place[0], self._files[place[0]])
         if place[:-1] not in self._parts:
             self._parts[place[:-1]] = parts(self.value(place[:-1]))
         return self._parts[place[:-1]].get(place[-1], Absent)

@@ -10,8 +10,8 @@ import numpy as np
 
 from attncheck._binding import TUPLES, Binding
 from attncheck._declare import Unsupported
-from attncheck._frameworks import Framework, Tensor
-from attncheck._support import Support, is_same
+from attncheck._worker.expressible import Support, is_same
+from attncheck._worker.frameworks import Framework, Tensor
 
 # At its default such an option is the kernel's choice, so its parameter keeps its own default.
 _KERNELS_CHOICE = ("splits",)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from attncheck._declare import Unavailable, UsageError
-from attncheck._frameworks.meter import Meter
+from attncheck._worker.frameworks.meter import Meter
 
 # One entry of a call's `tensors`.
 Tensor = Mapping[str, Any]

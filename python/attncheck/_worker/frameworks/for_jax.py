@@ -12,8 +12,15 @@ import jax
 import numpy as np
 
 from attncheck._declare import Unsupported
-from attncheck._frameworks import Backward, Forward, Framework, Tensor, choose_device, for_numpy
-from attncheck._frameworks.meter import Meter
+from attncheck._worker.frameworks import (
+    Backward,
+    Forward,
+    Framework,
+    Tensor,
+    choose_device,
+    for_numpy,
+)
+from attncheck._worker.frameworks.meter import Meter
 
 _CALLS_CACHED = 256  # each new shape leaves an executable behind
 

@@ -13,8 +13,15 @@ from typing import Any
 import torch
 from torch.utils import dlpack
 
-from attncheck._frameworks import Backward, Forward, Framework, NoBackward, Tensor, choose_device
-from attncheck._frameworks.meter import Meter
+from attncheck._worker.frameworks import (
+    Backward,
+    Forward,
+    Framework,
+    NoBackward,
+    Tensor,
+    choose_device,
+)
+from attncheck._worker.frameworks.meter import Meter
 
 _DTYPES = {
     "fp32": torch.float32,

@@ -8,7 +8,7 @@ from typing import Any
 
 from attncheck._binding import Binding
 from attncheck._declare import Unsupported
-from attncheck._frameworks import Framework, Tensor
+from attncheck._worker.frameworks import Framework, Tensor
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp32"}
 

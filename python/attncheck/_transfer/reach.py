@@ -1,4 +1,4 @@
-"""Finds every value that a function can reach by name, and its place (see _places.py).
+"""Finds every value that a function can reach by name, and its place (see places.py).
 
 The user's code is followed everywhere, and so is an installed package that the user's code names.
 The frameworks and the standard library are not entered. Of those, only the attributes that the
@@ -16,8 +16,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from attncheck import _bytecode, _modules, _places
-from attncheck._places import Absent, Place, attributes, is_a, is_mock
+from attncheck._transfer import bytecode, places
+from attncheck._transfer import modules as _modules
+from attncheck._transfer.places import Absent, Place, attributes, is_a, is_mock
 
 _FRAMEWORKS = ("torch", "triton", "jax", "jaxlib", "numpy", "scipy")
 _NOT_ENTERED = (*_FRAMEWORKS, "attncheck", "pytest", "_pytest")
@@ -145,7 +146,7 @@ class Reach:
             self.files.setdefault(place[0], _modules.file_of(attributes(sys.modules[place[0]])))
         elif place:
             return
-        if not (_places.is_atom(value) or _places.is_array(value) or is_mock(value)):
+        if not (places.is_atom(value) or places.is_array(value) or is_mock(value)):
             self._waiting.append((value, place, in_library))
 
     def _exhaust(self) -> None:
@@ -175,10 +176,10 @@ class Reach:
         self._holders.append(_Holder(value, place, in_library))
         entered = self._is_entered(namespace)
         is_function = is_a(value, types.FunctionType)
-        for step, item in _places.items(value).items():
+        for step, item in places.items(value).items():
             inner = place and (*place, step)
             if not is_function:
-                if not _places.is_atom(item):  # the container's description has those
+                if not places.is_atom(item):  # the container's description has those
                     self._add(item, inner, in_library)
             elif entered:
                 self._add(item, inner, not self._is_users(namespace))
@@ -196,14 +197,14 @@ class Reach:
         return followed or self._is_users(namespace)
 
     def _enter_code(self, function: Any, pickled: bool) -> None:
-        namespace, names = function.__globals__, _bytecode.names_in(function.__code__)
+        namespace, names = function.__globals__, bytecode.names_in(function.__code__)
         in_library = not self._is_users(namespace)
-        for code in _bytecode.codes(function.__code__):
+        for code in bytecode.codes(function.__code__):
             self.names |= {x for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
             if code.co_name not in ("__init__", "__post_init__"):
-                for name in _bytecode.kept_by(code):
+                for name in bytecode.kept_by(code):
                     self.writers[name].add(code)
-            for name in _bytecode.imported_by(code, namespace):
+            for name in bytecode.imported_by(code, namespace):
                 self._add(sys.modules[name], (name,), in_library)
         self.names |= {*names, function.__name__}
         # A pickle refers to a method by its class, which the worker imports.
@@ -246,7 +247,7 @@ class Reach:
         named = name in self.names and name[:2] != "__"
         if is_a(value, types.ModuleType) or (is_a(value, type) and not entered):
             # The rest is the state of a library, such as sys.stdout and sys.path.
-            fixed = _places.is_atom(part) or callable(part) or is_a(part, types.ModuleType)
+            fixed = places.is_atom(part) or callable(part) or is_a(part, types.ModuleType)
             return named and (entered or fixed)
         if is_a(value, types.FunctionType) and not entered:
             return name in ("__wrapped__", "__attncheck__")
