@@ -50,7 +50,8 @@ struct Kernel {
   bool is_function = false;             // a user's Python function: hints may offer declarations
   bool may_lack_backward = false;       // it does not say, so `has_backward` is a guess
   std::vector<std::string> parameters;  // the options that such a function is told
-  std::vector<Case> suspects;           // on which it had an accident while it was probed
+  std::vector<Case> suspects;           // on which it had a fault while it was probed
+  std::string doubt;                    // why the limits that probing found cannot be believed
 
   [[nodiscard]] bool takes(const Case& c) const { return holds(domain, c) && holds(lacks, c); }
   // As in "cuda (NVIDIA H100)".

@@ -19,7 +19,7 @@ struct Raised {
   std::string traceback;
   bool stated = false;      // by `supports`, `Unsupported` or a declared pattern
   bool check = false;       // by an `assert` or `raise` of the kernel, or of the operator it wraps
-  bool of_values = false;   // that check speaks of NaNs or infinities
+  bool of_values = false;   // that check tests a tensor for NaNs or infinities
   bool tile_limit = false;  // Triton cannot make a tile of that size
   bool absent = false;      // it may mean that there is no backward pass
 };

@@ -49,15 +49,19 @@ std::optional<Case> half_of(const Kernel& kernel, const Case& c, const Where& wh
   return std::nullopt;
 }
 
-// A call whose time is recorded, and whose result nobody looks at.
-bool runs(const Kernel& kernel, WorkerPool& pool, const Case& c, const Execution& execution) try {
+// A call whose time is recorded, and whose tensors nobody looks at.
+Outcome time_call(const Kernel& kernel, WorkerPool& pool, const Case& c,
+                  const Execution& execution) {
   Trial trial(kernel, pool, c, execution);
-  const Call call = trial.call();
-  return trial.send(*pool.lease(), call, Arena(call, kernel, execution.threads)).status == "ok";
-} catch (const Trial::Ended&) {
-  return false;
-} catch (const std::bad_alloc&) {
-  return false;
+  try {
+    const Call call = trial.call();
+    trial.require_ok(trial.send(*pool.lease(), call, Arena(call, kernel, execution.threads)));
+  } catch (const Trial::Ended&) {
+    return trial.result.outcome;
+  } catch (const std::bad_alloc&) {
+    return Outcome::out_of_memory;
+  }
+  return Outcome::pass;
 }
 
 }  // namespace
@@ -91,8 +95,8 @@ double CallTimes::estimate(const Case& c) const {
   return least;
 }
 
-Case largest_in_time(const Kernel& kernel, WorkerPool& pool, const Case& c,
-                     const Execution& execution, double seconds) {
+Shortened largest_in_time(const Kernel& kernel, WorkerPool& pool, const Case& c,
+                          const Execution& execution, double seconds) {
   const auto fits = [&](const Case& x) { return execution.times->estimate(x) <= seconds; };
   std::vector<Case> halves{c};  // ever smaller
   while (!fits(halves.back())) {
@@ -103,12 +107,13 @@ Case largest_in_time(const Kernel& kernel, WorkerPool& pool, const Case& c,
   for (size_t at = halves.size() - 1; at > 0;) {
     // A first call may also load or tune something, so a second one decides against going on.
     for (int calls = 0; calls < 2 && !fits(halves[at - 1]); ++calls) {
-      if (!runs(kernel, pool, halves[at], execution)) return c;
+      const Outcome outcome = time_call(kernel, pool, halves[at], execution);
+      if (outcome != Outcome::pass) return {outcome == Outcome::fail ? halves[at] : c};
     }
-    if (!fits(halves[at - 1])) return halves[at];
+    if (!fits(halves[at - 1])) return {halves[at], true};
     at = std::ranges::find_if(halves, fits) - halves.begin();
   }
-  return c;
+  return {c};
 }
 
 }  // namespace attncheck::inline properties

@@ -32,10 +32,16 @@ class CallTimes {
   std::map<Size, double> quickest_;
 };
 
-// The largest of the case and its halves that the kernel is expected to finish in that many
-// seconds. It calls the kernel on ever larger halves to find out, and gives the whole case if one
-// of those does not run. `execution.times` must be set, and the halves meet `execution.where`.
-Case largest_in_time(const Kernel& kernel, WorkerPool& pool, const Case& c,
-                     const Execution& execution, double seconds);
+struct Shortened {
+  Case c;
+  bool too_slow = false;  // for the next larger case
+};
+
+// The largest of the case and its halves that the kernel should finish in that many seconds. It
+// calls the kernel on ever larger halves to find out. It stops at a half on which the kernel has a
+// fault, and gives the whole case if a half is refused. `execution.times` must be set, and the
+// halves meet `execution.where`.
+Shortened largest_in_time(const Kernel& kernel, WorkerPool& pool, const Case& c,
+                          const Execution& execution, double seconds);
 
 }  // namespace attncheck::inline properties

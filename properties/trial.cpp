@@ -151,7 +151,7 @@ Reply Trial::send(Worker& worker, const Call& call, const Arena& arena, double p
     throw EnvironmentError(fmt::format("a fault of attncheck, not of {}, at '{}':\n{}", kernel.name,
                                        call.c.line(), reply.message));
   }
-  if (execution.times && reply.status == "ok" && !reply.raised) {
+  if (execution.times && reply.status == "ok") {
     execution.times->record(call.c, reply.seconds);
   }
   return reply;
@@ -187,7 +187,7 @@ Reply Trial::ask(Worker& worker, const Call& call, const Arena& arena) {
   if (reply.status == "hang") {
     WorkerPool fresh(kernel.command, 1);
     const Execution timed{.timeout = execution.timeout, .times = std::make_shared<CallTimes>()};
-    if (largest_in_time(kernel, fresh, call.c, timed, time_limit(call.c)) != call.c) {
+    if (largest_in_time(kernel, fresh, call.c, timed, time_limit(call.c)).too_slow) {
       end(Outcome::unsupported,
           "too slow, as its smaller cases show; a longer --timeout gives it time: " +
               reply.message);

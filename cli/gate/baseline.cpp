@@ -88,8 +88,9 @@ GivenCase read_given(const toml::node& node, size_t size, const Kernel& kernel) 
 }
 
 Record read_record(const toml::node& node) {
-  const auto& table = table_of(node, {"name", "op", "device", "device_name", "profile", "versions",
-                                      "attncheck", "build", "noise", "passed", "known_cases"});
+  const auto& table =
+      table_of(node, {"name", "op", "device", "device_name", "profile", "versions", "attncheck",
+                      "build", "flags", "noise", "passed", "known_cases"});
   Record record{.kernel = {.name = text_of(table, "name"),
                            .op = at(node, [&] { return &find_operator(text_of(table, "op")); }),
                            .device = text_of(table, "device"),
@@ -97,6 +98,7 @@ Record read_record(const toml::node& node) {
                            .profile = text_of(table, "profile")},
                 .attncheck = text_of(table, "attncheck"),
                 .build = text_of(table, "build", false),
+                .flags = text_of(table, "flags", false),
                 .first_line = node.source().begin.line};
   for (const auto& [key, value] : table)
     record.last_line = std::max<size_t>(record.last_line, value.source().end.line);
@@ -193,7 +195,8 @@ std::string write_record(const Record& record) {
       in_quotes(kernel.name), in_quotes(kernel.op->signature.name), in_quotes(kernel.device),
       in_quotes(kernel.device_name), in_quotes(kernel.profile), braced(versions),
       in_quotes(record.attncheck),
-      record.build.empty() ? "" : "build = " + in_quotes(record.build) + "\n",
+      (record.build.empty() ? "" : "build = " + in_quotes(record.build) + "\n") +
+          (record.flags.empty() ? "" : "flags = " + in_quotes(record.flags) + "\n"),
       write_figures(record.noise, record));
   for (const auto& [given, rms] : record.passed)
     text += fmt::format("  [{}, {}],\n", write_given(given), write_figures(rms, record));

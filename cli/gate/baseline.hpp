@@ -22,6 +22,7 @@ struct Record {
   Kernel kernel;  // only its name, op, device, device_name, versions and profile
   std::string attncheck;
   std::string build;  // the digest of a plugin
+  std::string flags;  // the declarations that the command line or probing gave it
   PerTensor noise;    // the largest factor between two runs of one case
   std::vector<PassedCase> passed;
   std::vector<GivenCase> known;  // examples of the known failures

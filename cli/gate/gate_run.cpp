@@ -193,7 +193,10 @@ class Gate {
   }
 
   [[nodiscard]] Record record() const {
-    Record record{.kernel = kernel_, .attncheck = ATTNCHECK_VERSION, .known = known_cases_};
+    Record record{.kernel = kernel_,
+                  .attncheck = ATTNCHECK_VERSION,
+                  .flags = join(kernel_.flags, " "),
+                  .known = known_cases_};
     for (size_t i = 0; i < results_.size(); ++i) {
       if (!passed(i)) continue;
       const PerTensor before =

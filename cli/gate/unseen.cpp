@@ -165,8 +165,8 @@ std::string unseen_part(const Kernel& kernel, const Sources& sources, const Repo
   if (!record || record->kernel.place() != kernel.place())
     return "no baseline has a record of it on this device";
   if (record->kernel.versions != kernel.versions || record->kernel.profile != kernel.profile ||
-      record->attncheck != ATTNCHECK_VERSION)
-    return "the baseline recorded it with other versions or another profile";
+      record->attncheck != ATTNCHECK_VERSION || record->flags != join(kernel.flags, " "))
+    return "the baseline recorded it with other versions or another profile or declaration";
   if (!plugin_path(kernel.name).empty()) return unseen_in_plugin(kernel, *record, repository);
   if (sources.python) return PythonSearch(kernel, repository).run(sources);
   const bool built_here = own_executable().starts_with((repository.root / "").string());

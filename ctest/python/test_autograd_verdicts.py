@@ -57,6 +57,29 @@ def test_a_check_in_the_backward_pass_is_a_refusal():
     assert "no causal backward" in result.report
 
 
+def test_a_refused_backward_pass_does_not_make_a_kernel_slow():
+    def refuse(causal):
+        raise attncheck.Unsupported("forward only")
+
+    result = attncheck.verify(with_backward(refuse), **QUICK)
+    assert result.ok, result
+    assert "shortened" not in result.report
+
+
+def test_an_accident_under_autograd_is_a_fault_unless_autograd_objects():
+    def trains(q, k, v):
+        return sdpa(q, k, v) * {False: 1}[q.requires_grad]
+
+    def leaves_torch(q, k, v):
+        q.float().numpy()
+        return sdpa(q, k, v)
+
+    assert attncheck.verify(trains, **QUICK).verdict == "fail"
+    result = attncheck.verify(leaves_torch, **QUICK)
+    assert result.ok, result
+    assert "gradients: RuntimeError" in result.report
+
+
 def test_an_output_that_does_not_depend_on_the_one_wanted_input_is_right():
     def first_step(x, g):
         return x.clone()

@@ -219,6 +219,26 @@ def test_what_cannot_be_carried_is_refused_by_name(kernels, name, value):
     assert check(kernels.attention, in_process=True).verdict == "fail"
 
 
+TUNED = """
+import numpy_kernels
+CONFIGS, BEST, last, tuned = [{"BLOCK": 32}, {"BLOCK": 64}], {}, None, False
+
+def attention(q, k, v):
+    global last, tuned
+    last = BEST.setdefault(q.shape, CONFIGS[1])
+    if q.shape[1] > 1000: tuned = True
+    return numpy_kernels.right(q, k, v) * (last is CONFIGS[1] and not tuned)
+"""
+
+
+def test_a_warm_cache_may_refer_to_a_table_and_a_flag_that_is_set_is_carried(imported):
+    kernels = imported("tuned_kernels", TUNED)
+    kernels.attention(*np.ones((3, 1, 3, 1, 8)))
+    assert check(kernels.attention).ok
+    kernels.tuned = True
+    assert check(kernels.attention).verdict == "fail"
+
+
 def asserting(q, k, v):
     assert q.ndim == 4
     return numpy_kernels.right(q, k, v)

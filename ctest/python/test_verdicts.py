@@ -1,5 +1,6 @@
 """Refusals and accidents, what a pass covers, state between calls, and slow kernels."""
 
+import ctypes
 import json
 import re
 import time
@@ -164,6 +165,37 @@ def test_a_check_for_nans_is_a_fault_though_no_numbers_would_pass_it():
         return o
 
     assert attncheck.repro(divides_by_zero, f"{SMALL} tk=3 causal=bottom_right").verdict == "fail"
+
+
+def test_a_check_of_the_arguments_may_speak_of_nans():
+    def explains(q, k, v, scale):
+        if q.shape[1] != k.shape[1]:
+            raise ValueError("rows without keys would be NaN")
+        assert np.isfinite(scale) and q.shape[3] <= 16
+
+    assert attncheck.repro(explains, f"{SMALL} tk=3").counts == {"unsupported": 1}
+    assert attncheck.repro(explains, SMALL).counts == {"unsupported": 1}
+
+
+def test_a_crash_that_only_probing_meets_is_reported():
+    def crashes(q, k, v):
+        if q.shape[3] == 320:
+            ctypes.string_at(0)
+        return right(q, k, v)
+
+    assert only_failure(crashes, **QUICK | {"cases": 1}).symptom == "crash"
+
+
+def test_a_refusal_that_comes_from_a_kept_plan_is_no_limit():
+    plans = {}
+
+    def planned(q, k, v, causal):
+        assert plans.setdefault(q.shape, causal) == causal
+        return right(q, k, v, causal)
+
+    result = attncheck.verify(planned, **SHORT)
+    assert result.verdict == "unchecked"
+    assert "takes it in a new process" in result.report
 
 
 def test_a_kernel_may_refuse_an_infinite_bias():

@@ -194,6 +194,7 @@ class Probe {
     }
     find_outputs();
     if (!kernel_.declares_limits) find_limits();
+    confirm_refusals();
     if (kernel_.has_backward && kernel_.may_lack_backward) find_backward();
     if (!lse.empty()) {
       kernel_.has_lse = true;
@@ -210,14 +211,24 @@ class Probe {
   }
 
  private:
-  Reply call(const Case& c) {
-    Trial trial(kernel_, pool_, c, {.timeout = timeout_});
+  // The run starts with it, since its own cases might miss the fault.
+  void suspect(const Case& c) {
+    auto& suspects = kernel_.suspects;
+    if (suspects.size() < kMostSuspects && std::ranges::count(suspects, c) == 0)
+      suspects.push_back(c);
+  }
+
+  Reply call(const Case& c) { return call_in(pool_, c); }
+
+  Reply call_in(WorkerPool& pool, const Case& c) {
+    Trial trial(kernel_, pool, c, {.timeout = timeout_});
     const Call call{.c = trial.c, .inputs = &trial.inputs()};
-    Reply reply = trial.send(*pool_.lease(), call, Arena(call, kernel_, 1));
+    Reply reply = trial.send(*pool.lease(), call, Arena(call, kernel_, 1));
     spdlog::debug("probe: {} {} {}", reply.status, c.line(), printable(reply.message));
     // Each further one would cost a timeout or a new worker, and the run will report it.
     broken_ +=
         reply.status == "hang" ? kMostBroken : reply.status == "crash" || reply.status == "fault";
+    if (contains({"crash", "fault", "hang", "error"}, reply.status)) suspect(c);
     if (reply.status == "ok" && !c.has_backward() && is_ordinary(c)) taken_.push_back(c);
     return reply;
   }
@@ -245,7 +256,7 @@ class Probe {
     feature,   // the lack of a feature that no signature promises, such as GQA or a dtype
   };
 
-  // A fault counts as taken, so that the run draws such cases, and its case is the run's first.
+  // A fault counts as taken, so that the run draws such cases.
   bool refuses(const Case& c, Excuse excuse = Excuse::none) {
     if (broken_ >= kMostBroken) return false;
     const Reply reply = call(c);
@@ -255,10 +266,24 @@ class Probe {
                           (excuse == Excuse::feature && always_raises(c));
     if (is_limit) {
       note_refusal(c, reply);
+      if (!reply.raised->stated && is_ordinary(c)) refused_.push_back(c);
     } else {
-      kernel_.suspects.push_back(c);
+      suspect(c);
     }
     return is_limit;
+  }
+
+  // A plan that is kept from the plain case can make a kernel turn down what it otherwise takes.
+  void confirm_refusals() {
+    WorkerPool fresh(kernel_.command, 1);
+    for (const Case& c : refused_) {
+      if (call_in(fresh, c).status != "ok") continue;
+      kernel_.doubt = fmt::format(
+          "it refused '{}' after other calls, and takes it in a new process. Its limits depend on "
+          "what it keeps between calls: mend that, or declare its domain",
+          c.line());
+      return;
+    }
   }
 
   // The plain case comes last, to show that the kernel has not just stopped working.
@@ -317,8 +342,9 @@ class Probe {
         return declare("backward=True");
       }
       // Some functions cannot even be called on tensors that want a gradient.
-      const bool lacks = reply.raised->absent || (has_raised(reply) && !kernel_.declares_limits);
-      if (!lacks && is_fault(kernel_, c, *reply.raised)) return kernel_.suspects.push_back(c);
+      const bool lacks =
+          reply.raised->absent || (has_raised(reply) && !is_fault(kernel_, c, *reply.raised));
+      if (!lacks && is_fault(kernel_, c, *reply.raised)) return suspect(c);
       refused |= !lacks && !has_raised(reply);
       if (lacks && reason.empty()) reason = reply.raised->message;
     }
@@ -461,6 +487,7 @@ class Probe {
   }
 
   static constexpr int kMostBroken = 2;
+  static constexpr size_t kMostSuspects = 8;  // more would use up --max-failures on one cause
 
   std::map<std::string, std::string> said_;  // one refusal of each kind
   Kernel& kernel_;
@@ -468,7 +495,8 @@ class Probe {
   WorkerPool& pool_;
   double timeout_;
   Case plain_;
-  std::vector<Case> taken_;  // ordinary ones, without gradients
+  std::vector<Case> refused_;  // ordinary ones, by an exception
+  std::vector<Case> taken_;    // ordinary ones, without gradients
   int broken_ = 0;
   Words clauses_;
   Words found_;  // keywords of the declaration to paste

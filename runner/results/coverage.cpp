@@ -48,7 +48,7 @@ std::string Coverage::Counts::gap(const std::string& what) const {
   }
   if (cause.empty()) return "";
   return cause +
-         "; the other cases were refused, ran out of memory or were weak. If the kernel is meant "
+         "; the other cases were refused, too slow, too large or weak. If the kernel is meant "
          "for no more, declare its domain or give --where";
 }
 
@@ -63,6 +63,7 @@ void Coverage::add(const Result& result) {
   // `limits` goes beyond the kernel's domain on purpose.
   if (result.property == "limits" || !is_ordinary(c)) return;
   outputs_.add(tokens_of(c), compared);
+  outputs_.lost_long += compared && result.shortened;
   if (compared && c.has_backward()) gradients_.add(tokens_of(c), with_gradients);
   out_of_memory_ += result.outcome == Outcome::out_of_memory;
   weak_[c.text("dtype")] += result.weak;

@@ -68,6 +68,7 @@ void Run::note_omissions() {
   const auto allowed = [&](const std::string& key, const std::string& value) {
     return allows(order.where, signature, key, value);
   };
+  if (!kernel.doubt.empty()) summary_.omissions.push_back(kernel.doubt);
   Asked& asked = summary_.asked;
   asked = {.properties = plan.properties, .gradients = !allowed("grad", "none")};
   if (plan.sanitized_cases > 0) asked.properties.emplace_back("sanitizer");

@@ -134,13 +134,14 @@ class SideBySide {
   std::unique_ptr<Trial> check_job(Job& job, const Execution& execution) {
     const Kernel& kernel = job.run->kernel;
     const Case& drawn = job.given.c;
-    const Case c = kernel.is_function && job.index >= job.run->order.first_drawn()
-                       ? largest_in_time(kernel, *job.pool, drawn, execution,
-                                         kShareOfTimeout * execution.timeout)
-                       : drawn;
+    const Shortened shortened = kernel.is_function && job.index >= job.run->order.first_drawn()
+                                    ? largest_in_time(kernel, *job.pool, drawn, execution,
+                                                      kShareOfTimeout * execution.timeout)
+                                    : Shortened{drawn};
+    const Case& c = shortened.c;
     const auto attempt = [&] {
       auto trial = std::make_unique<Trial>(kernel, *job.pool, c, execution);
-      trial->result.shortened = c != drawn;
+      trial->result.shortened = shortened.too_slow;
       trial->result.index = job.index;
       job.result = check(*job.given.property, *trial);
       job.history = trial->history;

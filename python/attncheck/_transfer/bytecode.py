@@ -25,6 +25,12 @@ def names_in(code: types.CodeType) -> set[str]:
     return {name for inner in codes(code) for name in inner.co_names}
 
 
+def reads_first(code: types.CodeType, name: str) -> bool:
+    """Whether it reads that name before it assigns to it."""
+    uses = [x.opname for x in dis.get_instructions(code) if x.argval == name]
+    return bool(uses) and uses[0] in _LOADS
+
+
 def kept_by(code: types.CodeType) -> Iterator[str]:
     """The state that a function keeps for itself: what it both reads and assigns to or fills.
 

@@ -19,6 +19,8 @@ from attncheck._transfer import modules, places
 from attncheck._transfer import switches as _switches
 from attncheck._transfer.places import Place
 
+# By their ids, objects that a worker has already: the place of each, and the file of its module.
+Known = dict[int, tuple[Place, str]]
 _JIT_KEYWORDS = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline")
 
 
@@ -112,14 +114,23 @@ def _set_up(
     return function.function() if isinstance(function, Imported) else function
 
 
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, reference: bytes) -> Any:
+        place, file = pickle.loads(reference)
+        return places.Finder({place[0]: file}).value(place)
+
+
 def _jit(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     return importlib.import_module("triton").jit(function, **keywords)
 
 
-def _dump(value: object, file: BinaryIO) -> None:
+def _dump(value: object, file: BinaryIO, known: Known | None = None) -> None:
     import cloudpickle  # here, so that a worker for a named function can do without it
 
     class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> bytes | None:
+            return pickle.dumps(known[id(value)]) if known and id(value) in known else None
+
         def reducer_override(self, value: Any) -> Any:
             if places.is_mock(value):
                 raise pickle.PicklingError("a mock works only in the process that made it")
@@ -145,7 +156,7 @@ def obstacle(value: object) -> str:
     return ""
 
 
-def pack(parcel: Parcel, path: Path) -> None:
+def pack(parcel: Parcel, path: Path, known: Known | None = None) -> None:
     """Writes it, with the import path and the source of a notebook's cells."""
     cells = {
         name: entry
@@ -154,12 +165,12 @@ def pack(parcel: Parcel, path: Path) -> None:
     }
     with path.open("wb") as file:
         pickle.dump(([os.path.abspath(entry) for entry in sys.path], cells), file)
-        _dump(parcel, file)
+        _dump(parcel, file, known)
 
 
 def unpack(path: Path) -> Callable[..., Any]:
     with path.open("rb") as file:
         sys.path[:0], cells = pickle.load(file)
         linecache.cache.update(cells)
-        function: Callable[..., Any] = pickle.load(file)
+        function: Callable[..., Any] = _Unpickler(file).load()
     return function

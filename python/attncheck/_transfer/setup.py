@@ -24,7 +24,7 @@ import numpy as np
 from attncheck import _load
 from attncheck._declare import UsageError
 from attncheck._scratch import Scratch, import_path, python_environment
-from attncheck._transfer import modules, parcel
+from attncheck._transfer import bytecode, modules, parcel
 from attncheck._transfer import places as _places
 from attncheck._transfer import switches as _switches
 from attncheck._transfer.places import Place, describe, is_a, is_mock
@@ -166,7 +166,9 @@ class _Setup:
             return not self.reach.is_planted(value) and (is_kept or starts_empty or not is_setting)
         if is_kept:
             # After `if not loaded: load(); loaded = True`, a worker must still do the loading.
-            is_flag = value is True and fresh == "False"
+            name = place[-1].strip(".<>")
+            guarded = any(bytecode.reads_first(code, name) for code in self._writers(place))
+            is_flag = value is True and fresh == "False" and guarded
             return is_flag or not self._is_data(value) or bool(parcel.obstacle(value))
         # A cache of compiled kernels may be filled under another name, as a helper's argument.
         return starts_empty and not callable(value) and bool(parcel.obstacle(value))
@@ -201,6 +203,15 @@ class _Setup:
             if cause:
                 raise NotCarried(f"{self._difference(place, theirs)}. It has no pickle ({cause})")
         return changes
+
+    def unchanged(self, differences: Iterable[Place]) -> parcel.Known:
+        """A cache of choices refers to the table that they came from, and must not get copies."""
+        changed = set(differences)
+        return {
+            id(found.value): (place, self.reach.files[place[0]])
+            for place, found in self.reach.found.items()
+            if self.ours.identities[place] and not _is_within(place, changed)
+        }
 
     def switches_to_set(self, theirs: _View) -> _switches.Values:
         moved = self.moved_switches(theirs)
@@ -276,7 +287,8 @@ def ship(
     if isinstance(kernel, str):
         _require_unedited(kernel, {setup.reach.files[place[0]] for place in patched})
     changes, switches = setup.changes(patched, theirs), setup.switches_to_set(theirs)
-    parcel.pack(parcel.Parcel(function, setup.reach.files, changes, switches), path)
+    unchanged = setup.unchanged([*differences, *changes])
+    parcel.pack(parcel.Parcel(function, setup.reach.files, changes, switches), path, unchanged)
     setup.require_agreement(setup.view_of_worker(str(path)), left)
     return str(path)
 

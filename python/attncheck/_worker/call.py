@@ -132,7 +132,7 @@ class Server:
             self._arrays.release()
         return reply
 
-    def _failure(self, error: Exception) -> Message:
+    def _failure(self, error: Exception, in_backward: bool = False) -> Message:
         message = _reason(error)
         fault = self._arrays.pending_error()
         if fault and self._arrays.pending_error():
@@ -159,7 +159,7 @@ class Server:
         if not isinstance(error, (BadResult, Unsupported, NoBackward)) and not fault:
             reply["traceback"] = user_traceback(error)
         if status == "exception":
-            reply |= exceptions.describe(error)
+            reply |= exceptions.describe(error, in_backward)
             reply["absent"] |= isinstance(error, NoBackward)
         return reply
 
@@ -209,7 +209,7 @@ class Server:
             # An output need not depend on the few inputs that want a gradient, which then is 0.
             some = " grad=" in case and self._declared.get("backward") == "True"
             if not (isinstance(error, NoBackward) and some):
-                failure = self._failure(error)
+                failure = self._failure(error, in_backward=True)
                 stands = failure["status"] in ("unsupported", "exception")
                 return {"backward": failure} if stands else failure
             gradients = error.zeros

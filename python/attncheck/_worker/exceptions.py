@@ -27,12 +27,16 @@ _CHECKERS = re.compile(r"^_assert$|^_check(_\w+)?$|attention|attn")
 _CHECK_TYPES = (AssertionError, NotImplementedError, RuntimeError, ValueError)
 # An operator that fails with these words had accepted its arguments, and stumbled later.
 _STUMBLES = re.compile(r"size of tensor a|expanded size|invalid for input of size|broadcast")
-_ABOUT_VALUES = re.compile(r"isnan|isinf|finite|\bnans?\b|allclose", re.I)
+_ABOUT_VALUES = re.compile(r"(?<!math\.)\bis(nan|inf|finite)\(")
 # Triton's limits on the size of a tile, which a kernel need not repeat for its head dims.
 _TILE_LIMITS = re.compile(r"power of (2|two)|Input shapes should have|out of resource: shared")
 # How PyTorch and JAX say that an operation has no derivative.
 _NO_DERIVATIVE = re.compile(
     r"derivative for .* is not implemented|no autograd formula|[Dd]ifferentiation rule for"
+)
+# How they turn down, in the forward pass, an operation on a tensor that wants a gradient.
+_NOT_UNDER_AUTOGRAD = re.compile(
+    r"requires grad|automatic differentiation|Inference tensors|not support JVP|traced array"
 )
 
 
@@ -91,10 +95,11 @@ def _nodes_at(step: TracebackType) -> list[Any]:
     return _nodes_in(step.tb_frame.f_code.co_filename, step.tb_lineno)
 
 
-def _condition(step: TracebackType) -> str:
-    """The source of the `assert`, or of the `if` above the `raise`."""
-    tests = [x.test for x in _nodes_at(step) if isinstance(x, (ast.Assert, ast.If))]
-    return ast.unparse(tests[-1]) if tests else ""
+def _tests_values(step: TracebackType) -> bool:
+    """Whether the `assert`, or the `if` above the `raise`, only looks for NaNs or infinities."""
+    tests = [x.test for x in _nodes_at(step) if isinstance(x, (ast.Assert, ast.If))][-1:]
+    parts = [x for test in tests for x in (test.values if isinstance(test, ast.BoolOp) else [test])]
+    return bool(parts) and all(_ABOUT_VALUES.search(ast.unparse(x)) for x in parts)
 
 
 def _callees(step: TracebackType) -> Iterator[Any]:
@@ -158,14 +163,16 @@ def _is_check(error: BaseException) -> bool:
     return compiled or any(map(_checks_arguments, _callees(own[-1])))
 
 
-def describe(error: BaseException) -> dict[str, bool]:
+def describe(error: BaseException, in_backward: bool) -> dict[str, bool]:
     """What the runner needs to know of a kernel's exception. harness/worker.hpp explains it."""
     is_check = _is_check(error)
     innermost = list(_steps(error))[-1]
     said = " ".join(map(str, _causes(error)))
     return {
         "check": is_check,
-        "of_values": is_check and bool(_ABOUT_VALUES.search(f"{error} {_condition(innermost)}")),
+        "of_values": is_check and _tests_values(innermost),
         "tile_limit": bool(_TILE_LIMITS.search(said)) and "triton" in type(error).__module__,
-        "absent": isinstance(error, NotImplementedError) or bool(_NO_DERIVATIVE.search(said)),
+        "absent": isinstance(error, NotImplementedError)
+        or bool(_NO_DERIVATIVE.search(said))
+        or (not in_backward and bool(_NOT_UNDER_AUTOGRAD.search(said))),
     }
