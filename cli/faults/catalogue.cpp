@@ -7,13 +7,13 @@
 
 #include "cli/common/arguments.hpp"
 #include "fixtures/errors.hpp"
+#include "runner/find_kernels.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
 
 std::vector<SeededFault> select_faults(const std::vector<std::string>& names) {
   std::vector<SeededFault> faults{
-#include "runner/find_kernels.hpp"
 #include "seeded_faults.inc"
   };
   auto known = names_of(faults);

@@ -350,12 +350,12 @@ def test_a_slow_function_gets_shorter_cases(tmp_path):
 
 
 def test_a_slow_case_is_no_hang_and_a_hang_at_that_size_is_one(command):
-    line = "attncheck repro 'softmax_attention tq=1 tk=4000 d=16' --no-probe --timeout 1s --kernel "
+    line = "attncheck repro 'softmax_attention tq=1 tk=9000 d=16' --no-probe --timeout 3s --kernel "
     status, text = command(line + "test_verdicts:loops_over_keys")
     assert (status, "too slow" in text) == (3, True)
     assert command(line + "test_verdicts:hangs_when_long")[0] == 1
 
 
 def hangs_when_long(q, k, v):
-    time.sleep(60 * (k.shape[1] > 3000))
+    time.sleep(60 * (k.shape[1] > 8000))
     return right(q, k, v)
