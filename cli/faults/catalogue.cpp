@@ -7,8 +7,8 @@
 
 #include "cli/common/arguments.hpp"
 #include "fixtures/errors.hpp"
-#include "runner/find_kernels.hpp"
 #include "fixtures/text.hpp"
+#include "runner/find_kernels.hpp"
 
 namespace attncheck {
 

@@ -17,7 +17,7 @@ double roundings(const Numerics& numerics) { return int(numerics.weights) + int(
 // Of the sum of squares, the root and the quotient in fp32.
 double fp32_error(int64_t width) { return (double(width) / 2 + 4) * kU; }
 
-Range channels_of(const Factor& unit, int64_t group) {
+Range channels_of(const InputMatrix& unit, int64_t group) {
   const int64_t width = unit.value.columns() / unit.groups();
   return {group * width, (group + 1) * width};
 }
@@ -114,7 +114,7 @@ double normalising_variance(int64_t width, const Numerics& numerics) {
   return square(fp32_error(width) / 2) / 3 + roundings(numerics) * variance_of(numerics.work);
 }
 
-Lengths length_errors(const Factor& unit, int64_t width, const Numerics& numerics) {
+Lengths length_errors(const InputMatrix& unit, int64_t width, const Numerics& numerics) {
   if (width == 0) return {};
   const int64_t groups = unit.value.columns() / width;
   Lengths lengths{.variance = Grid(unit.value.rows(), groups),
@@ -134,8 +134,8 @@ Lengths length_errors(const Factor& unit, int64_t width, const Numerics& numeric
 }
 
 void add_length_errors(Tile& tile) {
-  const Factor& a = tile.down();
-  const Factor& b = tile.across();
+  const InputMatrix& a = tile.down();
+  const InputMatrix& b = tile.across();
   for (int64_t group = 0; group < a.groups() && tile.slice.numerics.bounds; ++group) {
     const Grid part = times_transposed(a.value, tile.lines, b.value, tile.columns,
                                        channels_of(a, group), tile.slice.scale);
@@ -152,8 +152,8 @@ void add_length_errors(Tile& tile) {
 
 void remove_radial_part(Sums& g, const Tile& tile, const GradientErrors& errors,
                         const Grid& shift) {
-  const Factor& units = tile.down();
-  const Factor& partners = tile.across();
+  const InputMatrix& units = tile.down();
+  const InputMatrix& partners = tile.across();
   if (units.groups() == 0) return;
   if (!g.variance) {  // values alone
     g.variance = Grid::zeros(g.value.rows(), g.value.columns());

@@ -11,7 +11,7 @@ double normalising_variance(int64_t width, const Numerics& numerics);
 
 // With a width of 0 the rows are no unit vectors. There are then no groups, and the functions below
 // do nothing.
-Lengths length_errors(const Factor& unit, int64_t width, const Numerics& numerics);
+Lengths length_errors(const InputMatrix& unit, int64_t width, const Numerics& numerics);
 
 // An error in a group's length moves that group's whole part of a score.
 void add_length_errors(Tile& tile);

@@ -5,7 +5,7 @@ namespace attncheck::softmax {
 namespace {
 
 // Operands that are cast, and running sums that are rounded, err with Σ (a b)².
-void add_operand_errors(Dots& x, const Factor& a, Range lines, const Factor& b,
+void add_operand_errors(Dots& x, const InputMatrix& a, Range lines, const InputMatrix& b,
                         const Columns& columns, double scale, const Numerics& numerics) {
   const double rounding = variance_of(numerics.work);
   // The scale goes into only one of the two.
@@ -73,7 +73,7 @@ Lines& Dots::spell_out() {
   return lines;
 }
 
-Dots dot_products(const Factor& a, Range lines, const Factor& b, const Columns& columns,
+Dots dot_products(const InputMatrix& a, Range lines, const InputMatrix& b, const Columns& columns,
                   double scale, const Numerics& numerics) {
   const double d = a.value.columns();
   const double either_scale = std::max(std::abs(scale), 1.0);

@@ -46,7 +46,7 @@ struct Dots {
 };
 
 // scale · a[lines] · b[columns]ᵀ
-Dots dot_products(const Factor& a, Range lines, const Factor& b, const Columns& columns,
+Dots dot_products(const InputMatrix& a, Range lines, const InputMatrix& b, const Columns& columns,
                   double scale, const Numerics& numerics);
 
 // The most that quantising Q to 8 bits adds to the scores, beside a K of that dtype.

@@ -70,10 +70,10 @@ class Evaluation {
 
  private:
   // Room for a factor. Were each thread to allocate its own, malloc would keep a copy for each.
-  [[nodiscard]] Factor reserve(const std::string& name, int64_t rows) const {
+  [[nodiscard]] InputMatrix reserve(const std::string& name, int64_t rows) const {
     if (!formats_.contains(name)) return {};
     const int64_t width = inputs_.at(name).shape[3];
-    Factor factor{.value = Grid(rows, width)};
+    InputMatrix factor{.value = Grid(rows, width)};
     const bool unit_vectors = makes_scores(name) && settings_.unit_width > 0;
     // The gradient of a unit vector takes its sums apart again, and needs all their digits.
     const bool rough = !unit_vectors && (!makes_scores(name) || formats_.contains("do"));
@@ -84,7 +84,7 @@ class Evaluation {
     return factor;
   }
 
-  void fill(Factor& factor, const std::string& name, const Place& place, bool by_query,
+  void fill(InputMatrix& factor, const std::string& name, const Place& place, bool by_query,
             double scale = 1) const {
     Grid& rows = factor.value;
     if (!rows) return;

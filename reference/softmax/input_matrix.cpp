@@ -18,7 +18,7 @@ std::vector<double> count_copies(const Grid& x) {
   return copies;
 }
 
-void measure(Factor& factor) {
+void measure(InputMatrix& factor) {
   const Grid& x = factor.value;
   const Form size_of = factor.form(Form::size);
   Pack largest{};
@@ -43,7 +43,7 @@ void measure(Factor& factor) {
 
 }  // namespace
 
-void describe(Factor& factor, const Format& own, const Numerics& numerics, bool rescaled,
+void describe(InputMatrix& factor, const Format& own, const Numerics& numerics, bool rescaled,
               double computed) {
   const Format& work = numerics.work;
   const bool cast = numerics.cast_operands && (own.digits > work.digits || own.max > work.max);

@@ -20,7 +20,7 @@ struct Lengths {
 };
 
 // An element's size is |value|, or where a cast can underflow, at least the smallest normal number.
-struct Factor {
+struct InputMatrix {
   Grid value;                  // its last pack is filled with 0
   double floor = 0;            // of sizes
   std::vector<double> norm2;   // Σ size² of each row
@@ -44,13 +44,13 @@ struct Factor {
 // Works out the rest from a factor's values. `rescaled`: the kernel may multiply it by a constant
 // and round it again. `computed` is the relative variance of its elements, where they are results
 // of the kernel's and no inputs.
-void describe(Factor& factor, const Format& own, const Numerics& numerics, bool rescaled,
+void describe(InputMatrix& factor, const Format& own, const Numerics& numerics, bool rescaled,
               double computed);
 
 // One line with the entries of these columns. Nothing, for no entries.
 Grid gather(const std::vector<double>& of_rows, const Columns& columns);
 
-// A line of Factor::copies.
+// A line of InputMatrix::copies.
 struct Copies {
   explicit Copies(const Grid& gathered) : counts(gathered ? gathered[0] : nullptr) {}
   Pack operator[](int64_t j) const { return counts != nullptr ? counts[j] : splat(1); }

@@ -15,7 +15,7 @@ bool is_moderate(double x) { return x > 0x1p-300 && x < 0x1p300; }
 
 }  // namespace
 
-void fill_rough_forms(Factor& factor) {
+void fill_rough_forms(InputMatrix& factor) {
   if (!is_moderate(factor.largest) || factor.smallest < 2 * kLeastSize * factor.largest) {
     factor.rough = {};
     return;
@@ -34,7 +34,8 @@ void fill_rough_forms(Factor& factor) {
   }
 }
 
-RoughProduct::RoughProduct(int64_t lines, const Factor& b, const Columns& columns, Form::Kind kind)
+RoughProduct::RoughProduct(int64_t lines, const InputMatrix& b, const Columns& columns,
+                           Form::Kind kind)
     : b_(b),
       lines_(lines),
       length_(columns.size()),

@@ -6,13 +6,13 @@
 namespace attncheck::softmax {
 
 // Fills the rough forms that a factor has room for, or drops them if its range is too wide.
-void fill_rough_forms(Factor& factor);
+void fill_rough_forms(InputMatrix& factor);
 
 // weights · form(b[columns]). A line is scaled into fp32's range where no term that matters can
 // underflow there, and otherwise stays in fp64.
 class RoughProduct {
  public:
-  RoughProduct(int64_t lines, const Factor& b, const Columns& columns, Form::Kind kind);
+  RoughProduct(int64_t lines, const InputMatrix& b, const Columns& columns, Form::Kind kind);
 
   // Sets the next line to the packs weight(j), whose sizes add up to `total`.
   template <class Weight>
@@ -66,7 +66,7 @@ class RoughProduct {
   [[nodiscard]] double scale_for(double total) const;
   Pack* add_wide_line();
 
-  const Factor& b_;
+  const InputMatrix& b_;
   int64_t lines_;
   int64_t length_;
   int64_t packs_;

@@ -11,10 +11,10 @@
 namespace attncheck::softmax {
 
 struct Slice {
-  Factor q;  // head after head
-  Factor k;
-  Factor v;
-  Factor d_o;                  // as q; empty without a backward pass
+  InputMatrix q;  // head after head
+  InputMatrix k;
+  InputMatrix v;
+  InputMatrix d_o;             // as q; empty without a backward pass
   int64_t per_head;            // queries
   std::vector<Query> queries;  // as q. Within a head, neither end of the window ever falls.
   double scale;

@@ -12,7 +12,8 @@ bool exceeds(const Grid& x, double limit) {
 
 }  // namespace
 
-Summation::Summation(Grid& x, const Factor& b, const Columns& columns, const Numerics& numerics)
+Summation::Summation(Grid& x, const InputMatrix& b, const Columns& columns,
+                     const Numerics& numerics)
     : x_(x),
       b_(b),
       columns_(columns),

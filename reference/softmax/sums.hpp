@@ -24,7 +24,7 @@ struct Term {
 class Summation {
  public:
   // The values of the terms are written to `x`, which has a row for each line.
-  Summation(Grid& x, const Factor& b, const Columns& columns, const Numerics& numerics);
+  Summation(Grid& x, const InputMatrix& b, const Columns& columns, const Numerics& numerics);
 
   // Sets the next line to the packs term(j), each of which is asked for once, in order. `shared` is
   // a relative variance that is common to the line.
@@ -89,7 +89,7 @@ class Summation {
   void add_partials(Sums& sums, const Grid& energy, Partials partials) const;
 
   Grid& x_;
-  const Factor& b_;
+  const InputMatrix& b_;
   const Columns& columns_;
   const Numerics& numerics_;
   Grid copies_;

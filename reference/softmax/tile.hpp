@@ -42,8 +42,8 @@ struct Tile {
 
   [[nodiscard]] int64_t packs() const { return packs_for(columns.size()); }
   // Q and K, in the order of the tile.
-  [[nodiscard]] const Factor& down() const { return along_query ? slice.q : slice.k; }
-  [[nodiscard]] const Factor& across() const { return along_query ? slice.k : slice.q; }
+  [[nodiscard]] const InputMatrix& down() const { return along_query ? slice.q : slice.k; }
+  [[nodiscard]] const InputMatrix& across() const { return along_query ? slice.k : slice.q; }
 };
 
 // The keys are one range.
