@@ -21,8 +21,10 @@ target_compile_definitions(worker_test PRIVATE TROUBLED_KERNEL="$<TARGET_FILE:tr
 add_dependencies(worker_test troubled_kernel)
 
 if(ATTNCHECK_HAVE_CUDA)
-  target_sources(worker_test PRIVATE cuda_error_test.cpp)
-  target_include_directories(worker_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  # It brings its own stand-in for the CUDA runtime, so it links no library that has the real one.
+  attncheck_test(cuda_error_test cuda_error_test.cpp
+                 ${PROJECT_SOURCE_DIR}/harness/worker/cuda_error.cpp)
+  target_include_directories(cuda_error_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   find_program(ATTNCHECK_CUOBJDUMP cuobjdump HINTS ${CUDAToolkit_BIN_DIR})
   add_test(NAME CWorker.ItsKernelsHaveCodeForEveryGpu COMMAND ${CMAKE_COMMAND}
     -DNVCC=${CMAKE_CUDA_COMPILER} -DCUOBJDUMP=${ATTNCHECK_CUOBJDUMP}
