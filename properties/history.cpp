@@ -127,10 +127,11 @@ std::deque<Step> walk(Trial& trial, Outputs& first) {
 
 void check_history(Trial& trial) {
   Outputs first;
-  auto steps = walk(trial, first);
+  const auto steps = std::make_shared<std::deque<Step>>(walk(trial, first));
+  trial.further_trials = steps;
   trial.judge(first);
   bool varied = false;
-  for (Step& step : steps) {
+  for (Step& step : *steps) {
     if (trial.result.outcome == Outcome::fail) return;
     Result& result = step.trial.result;
     try {

@@ -37,6 +37,8 @@ class Trial {
   const Execution execution;
   Result result;
   std::shared_ptr<History> history;  // of the worker, before its latest calls for this trial
+  // Of the further cases that its property checked. The next kernel shares their references.
+  std::shared_ptr<void> further_trials;
 
   // They include what was observed, once `expected` has been called.
   const Arrays& inputs();

@@ -3,7 +3,7 @@
 
 #include <gmock/gmock.h>
 
-#include <atomic>
+#include <mutex>
 #include <set>
 
 #include "ctest/support/command.hpp"
@@ -16,13 +16,17 @@
 namespace attncheck::test {
 namespace {
 
-std::atomic<int> evaluations = 0;
+std::mutex counting;
+std::vector<std::string> evaluated;  // case lines
 
 const Operator& counting_operator() {
   static const Operator op = [] {
     Operator copy = find_operator("softmax_attention");
     copy.evaluate = [](const Case& c, const Arrays& inputs, const Numerics& numerics, int threads) {
-      ++evaluations;
+      {
+        const std::lock_guard lock(counting);
+        evaluated.push_back(c.line());
+      }
       return operator_of(c).evaluate(c, inputs, numerics, threads);
     };
     return copy;
@@ -60,6 +64,7 @@ struct Record {
   std::set<std::string> compared;                               // case lines
   std::set<std::string> properties;
   int evaluations = 0;
+  int references = 0;  // different ones, with those of the later calls of `history`
 };
 
 Record run(const std::vector<Kernel>& kernels, const Plan& plan) {
@@ -78,9 +83,10 @@ Record run(const std::vector<Kernel>& kernels, const Plan& plan) {
   std::vector<Task> tasks;
   tasks.reserve(kernels.size());
   for (const Kernel& kernel : kernels) tasks.push_back({kernel, plan, {.on_result = add}});
-  evaluations = 0;
+  evaluated.clear();
   verify(tasks);
-  record.evaluations = evaluations;
+  record.evaluations = int(evaluated.size());
+  record.references = int(std::set(evaluated.begin(), evaluated.end()).size());
   const auto lines = read_lines(scratch / "out/results.jsonl");
   for (size_t i = 0; i < places.size(); ++i) *places[i] = without_heat(lines.at(i));
   return record;
@@ -93,7 +99,7 @@ TEST(Sharing, KernelsOfOneProfileHaveOneReferenceAndTheirOwnResults) {
   for (const Kernel& kernel : kernels) {
     const Record own = run({kernel}, small_plan());
     EXPECT_EQ(own.properties.size(), all_properties().size() - 1);
-    EXPECT_EQ(own.evaluations, own.compared.size()) << "once, whatever the property";
+    EXPECT_EQ(own.evaluations, own.references) << "once, whatever the property";
     EXPECT_EQ(together.lines.at(kernel.name), own.lines.at(kernel.name));
     alone.push_back(own.evaluations);
   }
@@ -105,8 +111,8 @@ TEST(Sharing, KernelsStayInStepWhereAPropertyDoesNotApply) {
   std::vector kernels{load("flash"), load("flash_deterministic")};
   kernels[1].domain.push_back(parse_where(kernels[1].op->signature, "dropout=0").at(0));
   const Record together = run(kernels, small_plan());
-  EXPECT_EQ(together.evaluations, together.compared.size());
-  EXPECT_LT(together.evaluations, 80);
+  EXPECT_EQ(together.evaluations, together.references);
+  EXPECT_LT(together.compared.size(), 80);
 }
 
 TEST(Sharing, AKernelThatStopsDoesNotStopAnother) {
