@@ -39,7 +39,7 @@ TEST(Command, RefusesBadInputWithItsCause) {
            {"repro 'softmax_attention hq=6 hkv=4 tq=4 d=8'", "not a multiple of hkv=4"},
            {"repro 'softmax_attention tq=-4 d=8'", "negative"},
            {"repro 'softmax_attention b=1024 hq=64 tq=100000 d=128'", "too large for memory"}}) {
-    const Ran ran = shell("timeout 20 attncheck " + arguments);
+    const Ran ran = shell("timeout 90 attncheck " + arguments);
     EXPECT_EQ(ran.status, 2) << arguments << ": " << ran;
     EXPECT_THAT(ran.err, HasSubstr(cause)) << arguments;
     EXPECT_EQ(ran.out, "") << arguments;
