@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "cli/common/checksum.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/files/stored.hpp"
 
@@ -14,7 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kDigits = 16;
 // A seal lies within this many bytes of the start, so a model's weights are refused unread.
 constexpr int64_t kSealedHead = 1 << 16;
 
@@ -22,25 +22,20 @@ std::string label(const std::string& command) {
   return "written by attncheck " + command + ", checksum ";
 }
 
-// FNV-1a over all but the seal's own digits. It shows edits, and is no defence against forgery.
-std::string checksum(const std::string& bytes, size_t digits_at) {
-  uint64_t hash = 0xcbf29ce484222325;
-  const std::string_view all = bytes;
-  for (const auto part : {all.substr(0, digits_at), all.substr(digits_at + kDigits)}) {
-    for (const unsigned char byte : part) hash = (hash ^ byte) * 0x100000001b3;
-  }
-  return fmt::format("{:0{}x}", hash, kDigits);
+// Of all but the seal's own digits.
+std::string checksum_around(std::string_view bytes, size_t digits_at) {
+  return checksum({bytes.substr(0, digits_at), bytes.substr(digits_at + kChecksumDigits)});
 }
 
 }  // namespace
 
 std::string blank_seal(const std::string& command) {
-  return label(command) + std::string(kDigits, '0');
+  return label(command) + std::string(kChecksumDigits, '0');
 }
 
 std::string sealed(std::string bytes, const std::string& command) {
   const size_t at = bytes.find(blank_seal(command)) + label(command).size();
-  bytes.replace(at, kDigits, checksum(bytes, at));
+  bytes.replace(at, kChecksumDigits, checksum_around(bytes, at));
   return bytes;
 }
 
@@ -59,10 +54,10 @@ void require_replaceable(const std::string& path, const std::string& command) {
   const std::string head = read_bytes(path, 0, std::min(size, kSealedHead));
   const size_t found = head.find(label(command));
   const size_t at = found + label(command).size();
-  if (found == std::string::npos || at + kDigits > head.size()) {
+  if (found == std::string::npos || at + kChecksumDigits > head.size()) {
     throw refusal("does not have the mark of attncheck " + command);
   }
-  if (head.substr(at, kDigits) != checksum(read_bytes(path, 0, size), at)) {
+  if (head.substr(at, kChecksumDigits) != checksum_around(read_bytes(path, 0, size), at)) {
     throw refusal("was changed after attncheck wrote it");
   }
 }

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <filesystem>
 
+#include "cli/common/checksum.hpp"
 #include "cli/common/read_bytes.hpp"
 #include "fixtures/text.hpp"
 
@@ -51,11 +52,7 @@ std::string plugin_path(const std::string& kernel) {
 
 std::string build_digest(const std::string& kernel) {
   const std::string path = plugin_path(kernel);
-  if (path.empty()) return "";
-  // 64-bit FNV-1a. A baseline stores the result, so it must be the same in every release.
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const unsigned char byte : loaded_bytes(path)) hash = (hash ^ byte) * 0x100000001b3;
-  return fmt::format("{:016x}", hash);
+  return path.empty() ? "" : checksum({loaded_bytes(path)});
 }
 
 std::string loaded_code(const std::string& path) {
