@@ -32,7 +32,7 @@ double peak_bytes() {
 double bytes(const Array& array) { return double(array.size()) * sizeof(double); }
 
 double bytes(const Expected& x) {
-  return bytes(x.value) + bytes(x.sigma) + bytes(x.bias) + bytes(x.guess) +
+  return bytes(x.value) + bytes(x.sigma) + bytes(x.systematic) + bytes(x.guess) +
          double(x.coherence.size()) * sizeof(float);
 }
 
@@ -45,8 +45,8 @@ void require_evaluated(const std::string& name, const Expected& x, bool bounds) 
     };
     const auto blank = [&](const Array& all) { return std::ranges::count(of(all), 0.0) == width; };
     const bool first_token = x.value.shape[1] > 1 && unflatten(x.value.shape, row * width)[1] == 0;
-    if ((blank(bounds ? x.bias : x.value) && !first_token) ||
-        (bounds && std::ranges::count(of(x.bias), INFINITY) > 0)) {
+    if ((blank(bounds ? x.systematic : x.value) && !first_token) ||
+        (bounds && std::ranges::count(of(x.systematic), INFINITY) > 0)) {
       throw UsageError(fmt::format("row {} of {} was not evaluated: time a dense case", row, name));
     }
   }

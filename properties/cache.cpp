@@ -19,7 +19,7 @@ struct Entry {
 double bytes_of(const Array& x) { return 8 * double(x.size()); }
 
 double bytes_of(const Expected& x) {
-  return bytes_of(x.value) + bytes_of(x.sigma) + bytes_of(x.bias) + bytes_of(x.guess) +
+  return bytes_of(x.value) + bytes_of(x.sigma) + bytes_of(x.systematic) + bytes_of(x.guess) +
          4 * double(x.coherence.size());
 }
 

@@ -1,14 +1,59 @@
-// The list of operators.
+// The list of operators, and what an operator does by default.
 #include "reference/operator.hpp"
+
+#include <stdexcept>
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "reference/cosine/operator.hpp"
+#include "reference/equivalents.hpp"
 #include "reference/linear/operators.hpp"
+#include "reference/softmax/operator.hpp"
 
 namespace attncheck {
 
-const Operator& softmax_attention();
+double Operator::number(const Case& c, const Option& option) const {
+  return option.numeric ? c.real(option.name) : 0;
+}
+
+double Operator::work(const Case& c) const {
+  double product = 1;
+  for (const Dimension& dimension : signature.dimensions) product *= c.real(dimension.name);
+  return product;
+}
+
+std::vector<int64_t> Operator::future(const Case& c, const Operand& operand,
+                                      int64_t /*query*/) const {
+  const Index shape = c.shape(operand);
+  std::vector<int64_t> firsts(shape[0], shape[1]);
+  return firsts;
+}
+
+std::vector<Mistake> Operator::mistakes(const Case& c) const {
+  std::vector<Mistake> all;
+  for (const Option& option : signature.options) {
+    if (!option.of_inputs) add_ignored(all, c, {option.name});
+  }
+  return all;
+}
+
+std::vector<Equivalent> Operator::equivalents(const Case& c) const {
+  return sequence_equivalents(c);
+}
+
+Array Operator::observe(const Case& /*c*/, const Arrays& /*inputs*/,
+                        const RunKernel& /*run*/) const {
+  throw std::logic_error(signature.name + " has an observed operand, but no `observe`");
+}
+
+void add_ignored(std::vector<Mistake>& all, const Case& c,
+                 const std::vector<std::string>& options) {
+  for (const std::string& option : options) {
+    if (contains(names_of(c.signature->options), option) && c.meets({option})) {
+      all.push_back({"a kernel that ignores " + option, pruned(c.without(option))});
+    }
+  }
+}
 
 std::span<const Operator* const> operators() {
   static const std::vector<const Operator*> all = [] {

@@ -13,12 +13,12 @@
 
 namespace attncheck {
 
-// Before its last rounding, a right kernel's result lies within `bias` plus some `sigma`s of
-// `value`. An element that a sampled case leaves unchecked has an infinite bias.
+// Before its last rounding, a right kernel's result lies within `systematic` plus some `sigma`s of
+// `value`. An element that a sampled case leaves unchecked has an infinite `systematic`.
 struct Expected {
   Array value;
-  Array sigma;  // of the roundings that are independent of each other
-  Array bias;   // the worst-case sum of those that are not
+  Array sigma;       // of the roundings that are independent of each other
+  Array systematic;  // the worst-case sum of those that are not
   // For each row: the share of its variance that comes from roundings which can repeat in other
   // rows, and which therefore need not average out over the tensor.
   std::vector<float> coherence;
@@ -45,25 +45,44 @@ struct Equivalent {
   std::function<void(const RunKernel&, const Arrays& inputs, Arrays& results)> redo;
 };
 
-struct Operator {
-  Signature signature;
+// A new operator needs a signature and `evaluate`. The other methods let more be checked, or a
+// failure be explained better. They are called from several threads at once.
+class Operator {
+ public:
+  explicit Operator(Signature described, std::vector<std::string> names = {"varlen"})
+      : signature(std::move(described)), equivalent_names(std::move(names)) {}
+  Operator(const Operator&) = delete;  // cases point to its signature
+  Operator& operator=(const Operator&) = delete;
+  virtual ~Operator() = default;
+
   // Every output and wanted gradient, with 0 ± 0 for the tokens that no sequence uses. The result
   // does not depend on `threads`.
-  Expectations (*evaluate)(const Case& c, const Arrays& inputs, const Numerics& numerics,
-                           int threads);
+  [[nodiscard]] virtual Expectations evaluate(const Case& c, const Arrays& inputs,
+                                              const Numerics& numerics, int threads) const = 0;
   // The value of a numeric option, with its default worked out; 0 for any other option.
-  double (*number)(const Case& c, const Option& option);
-  // Roughly the multiply-adds of one of its matrix products.
-  double (*work)(const Case& c);
+  [[nodiscard]] virtual double number(const Case& c, const Option& option) const;
+  // Roughly the multiply-adds of one of its matrix products, which limits the size of drawn cases.
+  // By default, the product of all the dimensions.
+  [[nodiscard]] virtual double work(const Case& c) const;
   // For each sequence, the first token of this query, key or value tensor that no query before
-  // `query` may depend on.
-  std::vector<int64_t> (*future)(const Case& c, const Operand& operand, int64_t query);
-  std::vector<Mistake> (*mistakes)(const Case& c);
-  std::vector<Equivalent> (*equivalents)(const Case& c);
-  std::vector<std::string> equivalent_names;  // all that they can have, but "batch"
-  // Finds the operand whose role is `observed` by probing the kernel; null where there is none.
-  Array (*observe)(const Case& c, const Arrays& inputs, const RunKernel& run) = nullptr;
+  // `query` may depend on. By default there is none: every query may depend on every token.
+  [[nodiscard]] virtual std::vector<int64_t> future(const Case& c, const Operand& operand,
+                                                    int64_t query) const;
+  // What a failure is tried against, for a hint. By default, ignoring each option in turn.
+  [[nodiscard]] virtual std::vector<Mistake> mistakes(const Case& c) const;
+  // By default, `sequence_equivalents` of equivalents.hpp.
+  [[nodiscard]] virtual std::vector<Equivalent> equivalents(const Case& c) const;
+  // Finds the operand whose role is `observed` by calling the kernel on inputs of its own. Only an
+  // operator that has such an operand is asked.
+  [[nodiscard]] virtual Array observe(const Case& c, const Arrays& inputs,
+                                      const RunKernel& run) const;
+
+  const Signature signature;
+  const std::vector<std::string> equivalent_names;  // all that `equivalents` can give, but "batch"
 };
+
+// Appends the mistake of ignoring an option, for each of these that the case uses.
+void add_ignored(std::vector<Mistake>& all, const Case& c, const std::vector<std::string>& options);
 
 std::span<const Operator* const> operators();
 const Operator& find_operator(std::string_view name);

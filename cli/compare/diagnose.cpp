@@ -134,7 +134,7 @@ std::string diagnose_range(const Dump& dump, const Expectations& expected,
     const Array& got = outputs.values.at(name);
     const std::string lost = elements_where(c.axes(*operand), got, [&](int64_t i) {
       return !std::isfinite(got.values[i]) && std::isfinite(want.value.values[i]) &&
-             !std::isinf(want.bias.values[i]) && !is_unwritten(got.values[i]);
+             !std::isinf(want.systematic.values[i]) && !is_unwritten(got.values[i]);
     });
     if (lost.empty()) continue;
     return fmt::format(

@@ -55,8 +55,8 @@ std::string disagreement(const Case& c, const std::string& profile, int threads)
       const Expected& bound = fp32.at(name);
       if (got.shape != want.shape) return name + " has another shape";
       for (int64_t i = 0; i < want.size(); ++i) {
-        const double allowed =
-            std::min(limit, kShareOfFp32Bound * (bound.sigma.values[i] + bound.bias.values[i]));
+        const double allowed = std::min(
+            limit, kShareOfFp32Bound * (bound.sigma.values[i] + bound.systematic.values[i]));
         if (std::abs(got.values[i] - want.values[i]) <= allowed) continue;
         return fmt::format(
             "element {} of {} is {} in the driver ({}) and {} in the formula; {:.3g} is allowed", i,

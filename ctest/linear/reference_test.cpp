@@ -93,8 +93,8 @@ void expect_the_same_bits_on_three_threads(const Case& c) {
   for (const auto& [name, many] : evaluate(c, inputs, 3)) {
     const Expected& same = one.at(name);
     EXPECT_TRUE(many.value.values == same.value.values && many.sigma.values == same.sigma.values &&
-                many.bias.values == same.bias.values && many.coherence == same.coherence &&
-                many.may_overflow == same.may_overflow)
+                many.systematic.values == same.systematic.values &&
+                many.coherence == same.coherence && many.may_overflow == same.may_overflow)
         << c.line() << ": " << name;
   }
 }
@@ -151,7 +151,7 @@ TEST(LinearReference, BoundsAreFiniteAtEveryEdge) {
     for (const Case& c : cases) {
       for (const auto& [name, x] : evaluate(c, make_inputs(c))) {
         for (int64_t i = 0; i < x.value.size(); ++i) {
-          ASSERT_TRUE(std::isfinite(x.value.values[i] + x.sigma.values[i] + x.bias.values[i]))
+          ASSERT_TRUE(std::isfinite(x.value.values[i] + x.sigma.values[i] + x.systematic.values[i]))
               << c.line() << ": " << name;
         }
       }

@@ -67,7 +67,7 @@ TEST(Judge, GivesAnAtolThatCoversTheBoundAndNoMore) {
 }
 
 TEST(Judge, GivesNoCreditForAnElementWhoseBoundIsNaN) {
-  for (const auto part : {&Expected::sigma, &Expected::bias}) {
+  for (const auto part : {&Expected::sigma, &Expected::systematic}) {
     Ideal ideal("hq=2 tq=70 d=16");
     (ideal.expected("o").*part).values[600] = NAN;
     const Judgement judgement = ideal.judged();

@@ -10,6 +10,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/cache.hpp"
+#include "reference/softmax/operator.hpp"
 #include "runner/find_kernels.hpp"
 #include "runner/results/results_file.hpp"
 
@@ -19,18 +20,34 @@ namespace {
 std::mutex counting;
 std::vector<std::string> evaluated;  // case lines
 
+// Softmax attention, which notes each case that it evaluates.
+struct CountingOperator : Operator {
+  CountingOperator()
+      : Operator(softmax_attention().signature, softmax_attention().equivalent_names) {}
+
+  [[nodiscard]] Expectations evaluate(const Case& c, const Arrays& inputs, const Numerics& numerics,
+                                      int threads) const override {
+    {
+      const std::lock_guard lock(counting);
+      evaluated.push_back(c.line());
+    }
+    return softmax_attention().evaluate(c, inputs, numerics, threads);
+  }
+  [[nodiscard]] double number(const Case& c, const Option& option) const override {
+    return softmax_attention().number(c, option);
+  }
+  [[nodiscard]] double work(const Case& c) const override { return softmax_attention().work(c); }
+  [[nodiscard]] std::vector<int64_t> future(const Case& c, const Operand& operand,
+                                            int64_t query) const override {
+    return softmax_attention().future(c, operand, query);
+  }
+  [[nodiscard]] std::vector<Equivalent> equivalents(const Case& c) const override {
+    return softmax_attention().equivalents(c);
+  }
+};
+
 const Operator& counting_operator() {
-  static const Operator op = [] {
-    Operator copy = find_operator("softmax_attention");
-    copy.evaluate = [](const Case& c, const Arrays& inputs, const Numerics& numerics, int threads) {
-      {
-        const std::lock_guard lock(counting);
-        evaluated.push_back(c.line());
-      }
-      return operator_of(c).evaluate(c, inputs, numerics, threads);
-    };
-    return copy;
-  }();
+  static const CountingOperator op;
   return op;
 }
 

@@ -80,7 +80,8 @@ TEST(SoftmaxReference, GivesTheSameBitsOnAnyNumberOfThreads) {
       for (const auto& [name, many] : evaluate(c, inputs, threads)) {
         EXPECT_TRUE(many.value.values == one.at(name).value.values) << line << ": " << name;
         EXPECT_TRUE(many.sigma.values == one.at(name).sigma.values) << line << ": " << name;
-        EXPECT_TRUE(many.bias.values == one.at(name).bias.values) << line << ": " << name;
+        EXPECT_TRUE(many.systematic.values == one.at(name).systematic.values)
+            << line << ": " << name;
         EXPECT_TRUE(many.coherence == one.at(name).coherence) << line << ": " << name;
       }
     }
@@ -129,7 +130,7 @@ TEST(SoftmaxReference, ScalesItsBoundsWithTheValues) {
     const Expectations scaled = evaluate(c, inputs);
     for (const char* name : {"o", "dq", "dk"}) {
       for (int64_t i = 0; i < plain.at(name).value.size(); ++i) {
-        for (const auto part : {&Expected::sigma, &Expected::bias}) {
+        for (const auto part : {&Expected::sigma, &Expected::systematic}) {
           ASSERT_NEAR((scaled.at(name).*part).values[i] / (plain.at(name).*part).values[i] / gain,
                       1, 1e-4)
               << name << " at " << i << " times " << gain;
@@ -142,7 +143,8 @@ TEST(SoftmaxReference, ScalesItsBoundsWithTheValues) {
 TEST(SoftmaxReference, ChecksOnlySampledQueries) {
   const Case c = parse_case("softmax_attention hq=2 tq=50 tk=70 d=4 causal=bottom_right sample=7");
   const Expected o = evaluate(c, make_inputs(c)).at("o");
-  for (int64_t t = 0; t < 50; ++t) EXPECT_EQ(std::isinf(o.bias[{0, t, 1, 2}]), t % 7 != 0) << t;
+  for (int64_t t = 0; t < 50; ++t)
+    EXPECT_EQ(std::isinf(o.systematic[{0, t, 1, 2}]), t % 7 != 0) << t;
 }
 
 // The matrix of scores alone would take 128 MiB.

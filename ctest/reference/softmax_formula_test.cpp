@@ -76,8 +76,9 @@ std::string difference(const Case& c, const Arrays& inputs, const Arrays& want, 
       if (std::isfinite(x)) largest = std::max(largest, std::abs(x));
     }
     for (int64_t i = 0; i < wanted.size(); ++i) {
-      const double x = wanted.values[i], bound = expected.sigma.values[i] + expected.bias.values[i];
-      if (std::isinf(expected.bias.values[i])) {
+      const double x = wanted.values[i],
+                   bound = expected.sigma.values[i] + expected.systematic.values[i];
+      if (std::isinf(expected.systematic.values[i])) {
         if (may_be_unchecked(c, inputs, c.operand(name), unflatten(wanted.shape, i))) continue;
         return fmt::format("{}[{}] is left unchecked", name, i);
       }

@@ -18,7 +18,7 @@ TEST_P(Threads, ChangeNoBit) {
   for (const auto& [name, many] : operator_of(c).evaluate(c, inputs, numerics, 3)) {
     EXPECT_TRUE(many.value.values == one.at(name).value.values) << name;
     EXPECT_TRUE(many.sigma.values == one.at(name).sigma.values) << name;
-    EXPECT_TRUE(many.bias.values == one.at(name).bias.values) << name;
+    EXPECT_TRUE(many.systematic.values == one.at(name).systematic.values) << name;
   }
 }
 

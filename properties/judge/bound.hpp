@@ -24,8 +24,8 @@ struct Rule {
   Format through;
   double through_limit;  // on its spacing: 0 where there is no such format, else infinite
 
-  [[nodiscard]] double tolerance(double sigma, double bias) const {
-    const double sum = z * sigma + bias;
+  [[nodiscard]] double tolerance(double sigma, double systematic) const {
+    const double sum = z * sigma + systematic;
     return std::isnan(sum) ? INFINITY : sum;
   }
 
@@ -55,11 +55,13 @@ struct Comparison {
   Rule rule{threshold(got.size()), info(dtype).format, through.value_or(kFp32),
             through ? INFINITY : 0};
 
-  [[nodiscard]] bool is_checked(int64_t i) const { return !std::isinf(expected.bias.values[i]); }
+  [[nodiscard]] bool is_checked(int64_t i) const {
+    return !std::isinf(expected.systematic.values[i]);
+  }
 
   // The bound before the last rounding.
   [[nodiscard]] double tolerance(int64_t i) const {
-    return rule.tolerance(expected.sigma.values[i], expected.bias.values[i]);
+    return rule.tolerance(expected.sigma.values[i], expected.systematic.values[i]);
   }
 
   // The most that the last rounding can add.

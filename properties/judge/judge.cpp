@@ -60,7 +60,7 @@ double larger(double a, double b) { return a < b ? b : a; }
   const double* gots = x.got.values.data();
   const double* values = x.expected.value.values.data();
   const double* sigmas = x.expected.sigma.values.data();
-  const double* biases = x.expected.bias.values.data();
+  const double* systematics = x.expected.systematic.values.data();
   double count = 0;
   double reach = 0;
   double share = error.share;
@@ -77,11 +77,11 @@ double larger(double a, double b) { return a < b ? b : a; }
   for (int64_t i = begin; i < end; ++i) {
     const double got = gots[i];
     const double wanted = values[i];
-    const double tolerance = rule.tolerance(sigmas[i], biases[i]);
+    const double tolerance = rule.tolerance(sigmas[i], systematics[i]);
     const double whole_bound =
         smaller(tolerance + rule.last_rounding(wanted, tolerance), rule.own.max);
     const double own_share = smaller(rule.share(got, wanted, tolerance), kFp32.max);
-    const bool counts = !std::isinf(biases[i]) && std::isfinite(got) && std::isfinite(wanted);
+    const bool counts = !std::isinf(systematics[i]) && std::isfinite(got) && std::isfinite(wanted);
     const double want = counts ? std::abs(wanted) : 0;
     const double difference = counts ? std::abs(got - wanted) : 0;
     const double bound = counts ? whole_bound : 0;
@@ -162,7 +162,7 @@ int64_t count_unbounded(const Comparison& x) {
   int64_t count = 0;
   for (int64_t i = 0; i < x.got.size() && !e.may_overflow; ++i) {
     count += x.is_checked(i) && std::abs(e.value.values[i]) <= x.rule.range() &&
-             std::isnan(e.sigma.values[i] + e.bias.values[i]);
+             std::isnan(e.sigma.values[i] + e.systematic.values[i]);
   }
   return count;
 }

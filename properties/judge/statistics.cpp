@@ -13,7 +13,8 @@ namespace {
 // A row in which repeatable roundings hold more of the variance is left to the element test.
 constexpr double kMaxCoherence = 0.5;
 
-// Sums over elements, each in units of its σ: e is the error, b its bias bound and w the value.
+// Sums over elements, each in units of its σ: e is the error, b its systematic bound and w the
+// value.
 struct Moments {
   double count = 0;
   double excess2 = 0;  // Σ max(0, |e| − b)²
@@ -53,7 +54,7 @@ class Channels {
     const double* got = &x.got.values[start];
     const double* want = &x.expected.value.values[start];
     const double* sigma = &x.expected.sigma.values[start];
-    const double* bias = &x.expected.bias.values[start];
+    const double* systematic = &x.expected.systematic.values[start];
     const double draws = first ? 1 : 0;
     double* sums = sums_.data();
     double count = 0;
@@ -66,13 +67,13 @@ class Channels {
     double w2 = 0;
 #pragma omp simd reduction(+ : count, excess2, es, bs, ew, bw, ws, w2)
     for (int64_t i = 0; i < width; ++i) {
-      const double last = rule.last_rounding(want[i], rule.tolerance(sigma[i], bias[i]));
+      const double last = rule.last_rounding(want[i], rule.tolerance(sigma[i], systematic[i]));
       const double per_sigma = 1 / std::sqrt(sigma[i] * sigma[i] + last * last * (1.0 / 3));
       const double error = (got[i] - want[i]) * per_sigma;
-      const bool counts = std::isfinite(error + bias[i] * per_sigma + want[i] * per_sigma);
+      const bool counts = std::isfinite(error + systematic[i] * per_sigma + want[i] * per_sigma);
       const double one = counts ? 1 : 0;
       const double e = counts ? error : 0;
-      const double b = counts ? bias[i] * per_sigma : 0;
+      const double b = counts ? systematic[i] * per_sigma : 0;
       const double w = counts ? want[i] * per_sigma : 0;
       const double excess = std::abs(e) > b ? std::abs(e) - b : 0;
       const auto add = [=](int term, double value) {

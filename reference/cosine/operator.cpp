@@ -8,7 +8,6 @@
 #include <numeric>
 
 #include "reference/cosine/unit_vectors.hpp"
-#include "reference/equivalents.hpp"
 #include "reference/softmax/evaluation.hpp"
 #include "reference/softmax/signature.hpp"
 
@@ -43,10 +42,10 @@ void divide_by_norms(Expected& gradient, const Array& x, int64_t width, const Nu
       gradient.value.values[i] = any ? 0 : gradient.value.values[i] * per_norm;
       if (!numerics.bounds) continue;
       const double size = std::abs(x.values[i]);
-      const double bias = gradient.bias.values[i] * per_norm + kFp32.min_normal +
+      const double bias = gradient.systematic.values[i] * per_norm + kFp32.min_normal +
                           underflow * (2 + size + double(width) * size * per_norm);
       gradient.sigma.values[i] = any ? 0 : gradient.sigma.values[i] * per_norm;
-      gradient.bias.values[i] = any ? INFINITY : std::min(bias, DBL_MAX);
+      gradient.systematic.values[i] = any ? INFINITY : std::min(bias, DBL_MAX);
     }
   }
 }
@@ -55,41 +54,6 @@ Settings settings_of(const Case& c) {
   Settings settings{.scale = c.real("scale"), .fixed_shift = c.real("scale")};
   if (c.text("causal") != "none") settings.right = 0;
   return settings;
-}
-
-Expectations evaluate(const Case& c, const Arrays& inputs, const Numerics& numerics, int threads) {
-  const int64_t width = c.integer("d") / c.integer("groups");
-  Settings settings = settings_of(c);
-  settings.unit_width = width;
-  settings.operand_variance = softmax::normalising_variance(width, numerics);
-  Arrays unit = inputs;
-  for (const char* name : {"q", "k"}) normalise(unit.at(name), width);
-  Expectations results = evaluate_softmax(c, settings, unit, numerics, threads);
-  for (const std::string name : {"q", "k"}) {
-    const auto gradient = results.find("d" + name);
-    if (gradient != results.end())
-      divide_by_norms(gradient->second, inputs.at(name), width, numerics);
-  }
-  return results;
-}
-
-double number(const Case& c, const Option& option) {
-  return option.numeric ? c.real(option.name) : 0;
-}
-
-std::vector<int64_t> future(const Case& c, const Operand& operand, int64_t query) {
-  return softmax_future(c, settings_of(c), operand, query);
-}
-
-std::vector<Mistake> mistakes(const Case& c) {
-  const std::string causal = c.text("causal") == "none" ? "bottom_right" : "none";
-  std::vector<Mistake> all{{"causal=" + causal, c.with("causal", causal)}};
-  if (c.text("scale") != "1") all.push_back({"scale=1", c.with("scale", 1)});
-  for (const std::string option : {"scale", "groups", "mask", "bias"}) {
-    if (c.meets({option}))
-      all.push_back({"a kernel that ignores " + option, pruned(c.without(option))});
-  }
-  return all;
 }
 
 Signature cosine_signature() {
@@ -113,16 +77,46 @@ Signature cosine_signature() {
   return s;
 }
 
+struct CosineAttention : Operator {
+  CosineAttention() : Operator(cosine_signature(), {}) {}
+
+  [[nodiscard]] Expectations evaluate(const Case& c, const Arrays& inputs, const Numerics& numerics,
+                                      int threads) const override {
+    const int64_t width = c.integer("d") / c.integer("groups");
+    Settings settings = settings_of(c);
+    settings.unit_width = width;
+    settings.operand_variance = softmax::normalising_variance(width, numerics);
+    Arrays unit = inputs;
+    for (const char* name : {"q", "k"}) normalise(unit.at(name), width);
+    Expectations results = evaluate_softmax(c, settings, unit, numerics, threads);
+    for (const std::string name : {"q", "k"}) {
+      const auto gradient = results.find("d" + name);
+      if (gradient != results.end())
+        divide_by_norms(gradient->second, inputs.at(name), width, numerics);
+    }
+    return results;
+  }
+
+  [[nodiscard]] std::vector<int64_t> future(const Case& c, const Operand& operand,
+                                            int64_t query) const override {
+    return softmax_future(c, settings_of(c), operand, query);
+  }
+
+  [[nodiscard]] std::vector<Mistake> mistakes(const Case& c) const override {
+    const std::string causal = c.text("causal") == "none" ? "bottom_right" : "none";
+    std::vector<Mistake> all{{"causal=" + causal, c.with("causal", causal)}};
+    if (c.text("scale") != "1") all.push_back({"scale=1", c.with("scale", 1)});
+    add_ignored(all, c, {"scale", "groups", "mask", "bias"});
+    return all;
+  }
+
+  [[nodiscard]] double work(const Case& c) const override { return softmax_work(c); }
+};
+
 }  // namespace
 
 const Operator& cosine_attention() {
-  static const Operator op{.signature = cosine_signature(),
-                           .evaluate = evaluate,
-                           .number = number,
-                           .work = softmax_work,
-                           .future = future,
-                           .mistakes = mistakes,
-                           .equivalents = sequence_equivalents};
+  static const CosineAttention op;
   return op;
 }
 

@@ -2,6 +2,7 @@
 #include "reference/linear/operators.hpp"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "reference/equivalents.hpp"
@@ -15,10 +16,6 @@ namespace {
 
 bool has_option(const Case& c, const std::string& name) {
   return std::ranges::count(c.signature->options, name, &Option::name) > 0;
-}
-
-double number(const Case& c, const Option& option) {
-  return option.name == "scale" ? scale_of(c) : 0;
 }
 
 // One token of one head: passes over the state and over its two sides, and a kernel's barriers.
@@ -37,78 +34,82 @@ double gsa_work(const Case& c) {
   return scan_work(c, step_work(c.real("d"), c.real("m")) + step_work(c.real("m"), c.real("dv")));
 }
 
-std::vector<int64_t> future(const Case& c, const Operand& /*operand*/, int64_t query) {
-  std::vector<int64_t> firsts(c.integer("b"), query);
-  return firsts;
-}
+class LinearOperator : public Operator {
+ public:
+  LinearOperator(FastOperator fast, Signature described, double (*work)(const Case&) = matrix_work)
+      : Operator(std::move(described), {"varlen", "cut"}), fast_(fast), work_(work) {}
 
-std::vector<Mistake> mistakes(const Case& c) {
-  std::vector<Mistake> all{{"an output that reads the state on the wrong side of its token's step",
-                            c.with(kMisplacedReading, 1)}};
-  if (has_option(c, "gates") || c.signature->name == "retention") {
-    all.push_back({"a gate that also decays its own token", c.with(kDecaysOwnToken, 1)});
+  [[nodiscard]] Expectations evaluate(const Case& c, const Arrays& inputs, const Numerics& numerics,
+                                      int threads) const override {
+    return evaluate_slices(fast_, c, inputs, numerics, threads);
   }
-  if (has_option(c, "scale") && !c.meets({"normalize"})) {
-    if (c.text("scale") != "default") all.push_back({"scale=default", c.without("scale")});
-    if (scale_of(c) != 1) all.push_back({"scale=1", c.with("scale", 1)});
+
+  [[nodiscard]] double work(const Case& c) const override { return work_(c); }
+
+  [[nodiscard]] double number(const Case& c, const Option& option) const override {
+    return option.name == "scale" ? scale_of(c) : 0;
   }
-  for (const std::string option :
-       {"initial_state", "normalize", "beta_sigmoid", "D", "z", "delta_bias"}) {
-    if (has_option(c, option) && c.meets({option})) {
-      all.push_back({"a kernel that ignores " + option, pruned(c.without(option))});
+
+  [[nodiscard]] std::vector<int64_t> future(const Case& c, const Operand& /*operand*/,
+                                            int64_t query) const override {
+    std::vector<int64_t> firsts(c.integer("b"), query);
+    return firsts;
+  }
+
+  [[nodiscard]] std::vector<Mistake> mistakes(const Case& c) const override {
+    std::vector<Mistake> all{
+        {"an output that reads the state on the wrong side of its token's step",
+         c.with(kMisplacedReading, 1)}};
+    if (has_option(c, "gates") || c.signature->name == "retention") {
+      all.push_back({"a gate that also decays its own token", c.with(kDecaysOwnToken, 1)});
     }
+    if (has_option(c, "scale") && !c.meets({"normalize"})) {
+      if (c.text("scale") != "default") all.push_back({"scale=default", c.without("scale")});
+      if (scale_of(c) != 1) all.push_back({"scale=1", c.with("scale", 1)});
+    }
+    add_ignored(all, c, {"initial_state", "normalize", "beta_sigmoid", "D", "z", "delta_bias"});
+    if (has_option(c, "normalize") && !c.meets({"normalize"})) {
+      all.push_back({"normalize=yes", c.with("normalize", "yes")});
+    }
+    return all;
   }
-  if (has_option(c, "normalize") && !c.meets({"normalize"})) {
-    all.push_back({"normalize=yes", c.with("normalize", "yes")});
+
+  // The sum of the keys, by which `normalize` divides, is no part of the state.
+  [[nodiscard]] std::vector<Equivalent> equivalents(const Case& c) const override {
+    auto all = sequence_equivalents(c);
+    // A state in 16 bits would be rounded at the cut, which the bound of the whole lacks.
+    const bool exact_states = std::ranges::all_of(c.operands(), [&](const Operand* x) {
+      return x->name.find("_state") == std::string::npos || c.dtype(*x) == DType::fp32;
+    });
+    if (c.integer("t") > 1 && exact_states && !c.meets({"varlen", "normalize"}))
+      all.push_back(cut(c));
+    return all;
   }
-  return all;
-}
 
-// The sum of the keys, by which `normalize` divides, is no part of the state.
-std::vector<Equivalent> equivalents(const Case& c) {
-  auto all = sequence_equivalents(c);
-  // A state in 16 bits would be rounded at the cut, which the bound of the whole lacks.
-  const bool exact_states = std::ranges::all_of(c.operands(), [&](const Operand* x) {
-    return x->name.find("_state") == std::string::npos || c.dtype(*x) == DType::fp32;
-  });
-  if (c.integer("t") > 1 && exact_states && !c.meets({"varlen", "normalize"}))
-    all.push_back(cut(c));
-  return all;
-}
-
-template <FastOperator fast>
-Operator make(Signature&& signature, double (*work)(const Case&) = matrix_work) {
-  return {
-      .signature = std::move(signature),
-      .evaluate = [](const Case& c, const Arrays& inputs, const Numerics& numerics,
-                     int threads) { return evaluate_slices(fast, c, inputs, numerics, threads); },
-      .number = number,
-      .work = work,
-      .future = future,
-      .mistakes = mistakes,
-      .equivalents = equivalents,
-      .equivalent_names = {"varlen", "cut"}};
-}
+ private:
+  FastOperator fast_;
+  double (*work_)(const Case&);
+};
 
 }  // namespace
 }  // namespace linear
 
 std::vector<const Operator*> linear_operators() {
   using namespace linear;
-  static const std::vector<Operator> all{
-      make<linear_attention>(linear_attention_signature()),
-      make<retention>(retention_signature()),
-      make<gla>(simple_gla_signature()),
-      make<gla>(gla_signature()),
-      make<hgrn>(hgrn_signature(), hgrn_work),
-      make<delta_rule>(delta_signature("delta_rule", Gating::none)),
-      make<delta_rule>(delta_signature("gated_delta_rule", Gating::by_head)),
-      make<delta_rule>(delta_signature("kda", Gating::by_channel)),
-      make<rwkv6>(rwkv6_signature()),
-      make<rwkv7>(rwkv7_signature()),
-      make<gsa>(gsa_signature(), gsa_work),
-      make<selective_scan>(selective_scan_signature(), mamba_work),
-      make<ssd>(ssd_signature())};
+  static const std::array<LinearOperator, 13> all{
+      {{linear_attention, linear_attention_signature()},
+       {retention, retention_signature()},
+       {gla, simple_gla_signature()},
+       {gla, gla_signature()},
+       {hgrn, hgrn_signature(), hgrn_work},
+       {delta_rule, delta_signature("delta_rule", Gating::none)},
+       {delta_rule, delta_signature("gated_delta_rule", Gating::by_head)},
+       {delta_rule, delta_signature("kda", Gating::by_channel)},
+       {rwkv6, rwkv6_signature()},
+       {rwkv7, rwkv7_signature()},
+       {gsa, gsa_signature(), gsa_work},
+       {selective_scan, selective_scan_signature(), mamba_work},
+       {ssd, ssd_signature()}}};
   std::vector<const Operator*> list(all.size());
   std::ranges::transform(all, list.begin(), [](const Operator& op) { return &op; });
   return list;

@@ -93,7 +93,8 @@ class Evaluation {
     std::vector<std::pair<Array*, Index>> arrays;
     int64_t elements = 0;
     for (Result& r : results_) {
-      for (Array* x : {&r.all->value, &r.all->sigma, &r.all->bias}) arrays.emplace_back(x, r.shape);
+      for (Array* x : {&r.all->value, &r.all->sigma, &r.all->systematic})
+        arrays.emplace_back(x, r.shape);
       if (r.shared) arrays.emplace_back(&r.energies, r.shape);
       elements += element_count(r.shape);
     }
@@ -178,7 +179,7 @@ class Evaluation {
       const double* variance = row_of(e.variance, row);
       double* value = &all.value.values[first];
       double* sigma = &all.sigma.values[first];
-      double* bias = &all.bias.values[first];
+      double* bias = &all.systematic.values[first];
       double* energy = result.shared ? &result.energies.values[first] : nullptr;
       const auto copy = [=](auto step) {
         if (energy == nullptr) {

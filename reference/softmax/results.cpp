@@ -37,10 +37,10 @@ void leave_unchecked(Array& bias, const Pairs& pairs, int64_t sample) {
 // σ add.
 void accumulate(Expected& sum, int64_t i, const Scalar& term, double terms) {
   sum.value.values[i] += term.value;
-  if (sum.bias.values.empty()) return;
+  if (sum.systematic.values.empty()) return;
   sum.sigma.values[i] += std::sqrt(term.variance);
-  sum.bias.values[i] =
-      std::min(DBL_MAX, sum.bias.values[i] + term.bias + terms * kU * std::abs(term.value));
+  sum.systematic.values[i] =
+      std::min(DBL_MAX, sum.systematic.values[i] + term.bias + terms * kU * std::abs(term.value));
 }
 
 }  // namespace
@@ -61,13 +61,13 @@ Results::Results(const Case& c, const Pairs& pairs, bool bounds, int threads) : 
     plan(expected.value, shape);
     if (!bounds) continue;
     plan(expected.sigma, shape);
-    plan(expected.bias, shape);
+    plan(expected.systematic, shape);
     if (operand->name == "o") plan(expected.guess, shape);
-    if (!operand->is_backward()) of_forward.push_back(&expected.bias);
+    if (!operand->is_backward()) of_forward.push_back(&expected.systematic);
   }
   parallel_for(std::ssize(arrays), bytes > kHugePage ? threads : 1,
                [&](int64_t i) { fill_with_zeros(*arrays[i]); });
-  for (auto& [name, expected] : all_) expected.coherence.assign(expected.bias.rows(), 1);
+  for (auto& [name, expected] : all_) expected.coherence.assign(expected.systematic.rows(), 1);
   const int64_t sample = c.integer("sample");
   for (Array* bias : of_forward) leave_unchecked(*bias, pairs, sample);
 
@@ -115,7 +115,7 @@ void Results::scatter(const std::string& name, const Sums& sums, const Place& pl
     if (!bounds_) continue;
     std::transform(sums.variance.row(i), sums.variance.row(i) + width,
                    &expected.sigma.values[start], [](double x) { return std::sqrt(x); });
-    std::transform(sums.bias.row(i), sums.bias.row(i) + width, &expected.bias.values[start],
+    std::transform(sums.bias.row(i), sums.bias.row(i) + width, &expected.systematic.values[start],
                    [](double x) { return std::min(x, DBL_MAX); });
     expected.coherence[start / width] = float(sums.coherence[i]);
   }

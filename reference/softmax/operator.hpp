@@ -1,0 +1,10 @@
+// The operator softmax_attention. formula.cpp defines it.
+#pragma once
+
+#include "reference/operator.hpp"
+
+namespace attncheck {
+
+const Operator& softmax_attention();
+
+}  // namespace attncheck
