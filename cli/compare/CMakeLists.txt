@@ -16,24 +16,15 @@ const std::map<std::string, std::string>& attncheck::scripts() {
 }
 ]])
 
-# Each table is a Python dictionary of strings or of tuples of strings, rewritten as a C++ map.
-set(binding ${PROJECT_SOURCE_DIR}/python/attncheck/_binding.py)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${binding})
-file(READ ${binding} text)
-string(REGEX REPLACE "#[^\n]*" "" text "${text}")
-set(tables "")
-foreach(name _ALIASES TUPLES _TRUE_MEANS)
-  if(NOT text MATCHES "\n${name}[^=\n]*= {([^}]*)}")
-    message(FATAL_ERROR "${binding} has no dictionary ${name}, which `compare` reads too")
-  endif()
-  string(REGEX REPLACE "(\"[^\"]+\"): (\\([^)]*\\)|\"[^\"]+\")" "{\\1, {\\2}}" table "${CMAKE_MATCH_1}")
-  string(REGEX REPLACE "[()]" "" table "${table}")
-  string(APPEND tables "Spellings{${table}},\n")
-endforeach()
+set(spellings ${PROJECT_SOURCE_DIR}/python/attncheck/spellings.json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${spellings})
+file(READ ${spellings} text)
 file(CONFIGURE OUTPUT spellings.cpp @ONLY CONTENT [[
 #include "cli/compare/spellings.hpp"
+#include <nlohmann/json.hpp>
 const attncheck::LibrarySpellings& attncheck::library_spellings() {
-  static const LibrarySpellings all{@tables@};
+  static const auto file = nlohmann::json::parse(R"json(@text@)json");
+  static const LibrarySpellings all{file.at("aliases"), file.at("tuples"), file.at("true_means")};
   return all;
 }
 ]])

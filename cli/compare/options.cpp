@@ -44,10 +44,10 @@ std::vector<Assignment> assign(const Signature& signature, const Option& option,
   if (!option.numeric && !option.list) {
     if (contains({"false", "0"}, lower_case(text))) return {{option.name, option.choices[0]}};
     if (contains({"true", "1"}, lower_case(text))) {
-      const Spellings& meanings = library_spellings().true_means;
+      const auto& meanings = library_spellings().true_means;
       const bool special =
-          meanings.contains(spelling) && contains(option.choices, meanings.at(spelling)[0]);
-      return {{option.name, special ? meanings.at(spelling)[0] : option.choices[1], true}};
+          meanings.contains(spelling) && contains(option.choices, meanings.at(spelling));
+      return {{option.name, special ? meanings.at(spelling) : option.choices[1], true}};
     }
   }
   if (option.whole && text.ends_with(".0")) text.resize(text.size() - 2);

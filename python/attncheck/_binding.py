@@ -3,51 +3,22 @@
 from __future__ import annotations
 
 import inspect
+import json
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from attncheck._declare import UsageError
 from attncheck._operator import Operator
 
+# The libraries' names for tensors and options. `compare` is built with the same file.
+_SPELLINGS = json.loads(Path(__file__).with_name("spellings.json").read_bytes())
 # In lower case, and the likeliest first. A parameter that two names list serves both.
-_ALIASES = {
-    "q": ("query", "queries", "query_states", "xq"),
-    "k": ("key", "keys", "key_states", "xk"),
-    "v": ("value", "values", "value_states", "xv"),
-    "causal": ("is_causal",),
-    "scale": ("softmax_scale", "sm_scale", "scaling"),
-    "window_left": ("window_size_left",),
-    "window_right": ("window_size_right",),
-    "softcap": (
-        "soft_cap",
-        "logits_soft_cap",
-        "logit_softcap",
-        "logit_cap",
-        "attn_logits_soft_cap",
-    ),
-    "sinks": ("learnable_sink", "sink"),
-    "mask": ("attn_mask",),
-    "bias": ("attn_bias", "attn_mask"),
-    "dropout": ("dropout_p", "dropout_rate"),
-    "cu_seqlens_q": ("cu_seq_q", "cu_seqlens"),
-    "cu_seqlens_k": ("cu_seq_k", "cu_seqlens_kv", "cu_seqlens"),
-    "max_seqlen_q": ("max_q", "max_seqlen"),
-    "max_seqlen_k": ("max_k", "max_seqlen_kv", "max_seqlen"),
-    "seqused_q": ("query_seq_lengths",),
-    "seqused_k": ("cache_seqlens", "key_value_seq_lengths"),
-    "block_table": ("page_table", "block_tables"),
-    "page": ("page_size",),
-    "splits": ("num_splits",),
-    "seed": ("dropout_seed", "philox_seed"),
-    "rng": ("dropout_rng", "dropout_key", "rng_key", "prng_key", "generator"),
-    "g": ("gk",),
-    "initial_state": ("initial_states", "h0"),
-    "final_state": ("output_final_state", "return_final_states", "return_last_state"),
-    "transposed_state": ("state_v_first", "transpose_state_layout"),
-    "l2norm": ("use_qk_l2norm_in_kernel",),
-    "beta_sigmoid": ("use_beta_sigmoid_in_kernel",),
-    "gate_in_kernel": ("use_gate_in_kernel",),
-}
+_ALIASES: dict[str, list[str]] = _SPELLINGS["aliases"]
+# Parameters that take several values at once.
+TUPLES: dict[str, list[str]] = _SPELLINGS["tuples"]
+# What True means for a parameter of this name. For any other, it is the option's second choice.
+_TRUE_MEANS: dict[str, str] = _SPELLINGS["true_means"]
 # FLA's gk has a gate for each key channel, which the g of the other operators has not.
 _ONLY_IN = {"gk": ("gla", "kda")}
 _MAMBA_OPERATORS = ("ssd", "selective_scan")
@@ -59,16 +30,8 @@ _MAMBA_NAMES = (
     "return_varlen_states",
     "return_last_state",
 )
-# Parameters that take several values at once.
-TUPLES = {
-    "window_size": ("window_left", "window_right"),
-    "local_window_size": ("window_left", "window_right"),
-    "initial_state": ("initial_state_k", "initial_state_v"),
-}
 # Options that bring tensors, and that a function may want to be told all the same.
 _BESIDE_TENSORS = ("page", "gate_in_kernel")
-# What True means for a parameter of this name. For any other, it is the option's second choice.
-_TRUE_MEANS = {"is_causal": "top_left"}
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 

@@ -134,7 +134,7 @@ class Arguments:
         for spelling, names in shared.items():
             parts = [values[name] for name in names]
             present = [part for part in parts if part is not None]
-            if tuple(names) != TUPLES.get(spelling.lower()):
+            if names != TUPLES.get(spelling.lower()):
                 arguments[spelling] = present[0] if present else None
             elif self._binding.has_jax_window():
                 arguments[spelling] = self._jax_window()
