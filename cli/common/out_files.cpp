@@ -6,7 +6,7 @@
 #include <fstream>
 #include <regex>
 
-#include "cli/common/read_json.hpp"
+#include "fixtures/files/read_json.hpp"
 #include "fixtures/text.hpp"
 #include "runner/results/results_file.hpp"
 

@@ -30,7 +30,7 @@ const attncheck::LibrarySpellings& attncheck::library_spellings() {
 ]])
 
 target_sources(attncheck_cli PRIVATE
-  compare.cpp diagnose.cpp export.cpp extras.cpp layouts.cpp names.cpp tensor_files.cpp optional_tensors.cpp
-  options.cpp overflow.cpp saved_call.cpp replay.cpp seal.cpp
+  compare.cpp diagnose.cpp layouts.cpp names.cpp open_files.cpp optional_tensors.cpp options.cpp
+  other_entries.cpp overflow.cpp replay.cpp saved_call.cpp seal.cpp write_dump.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/scripts.cpp ${CMAKE_CURRENT_BINARY_DIR}/spellings.cpp)
 target_link_libraries(attncheck_cli PRIVATE attncheck_tensor_files)

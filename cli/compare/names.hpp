@@ -1,7 +1,7 @@
 // Tells which of an operator's tensors a name in a file stands for.
 #pragma once
 
-#include "fixtures/files/stored.hpp"
+#include "fixtures/files/tensor_file.hpp"
 #include "fixtures/signature.hpp"
 
 namespace attncheck {

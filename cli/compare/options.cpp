@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "cli/compare/extras.hpp"
 #include "cli/compare/names.hpp"
+#include "cli/compare/other_entries.hpp"
 #include "cli/compare/spellings.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"

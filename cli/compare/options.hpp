@@ -1,7 +1,7 @@
 // Reads options as the libraries spell them, such as is_causal=True, into the keys of a case.
 #pragma once
 
-#include "cli/compare/tensor_files.hpp"
+#include "cli/compare/open_files.hpp"
 #include "fixtures/case.hpp"
 
 namespace attncheck {

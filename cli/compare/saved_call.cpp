@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
-#include "cli/compare/extras.hpp"
 #include "cli/compare/optional_tensors.hpp"
 #include "cli/compare/options.hpp"
+#include "cli/compare/other_entries.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/inputs.hpp"
 #include "fixtures/quantised.hpp"

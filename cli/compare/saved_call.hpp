@@ -3,7 +3,7 @@
 
 #include "cli/common/command.hpp"
 #include "cli/compare/layouts.hpp"
-#include "cli/compare/tensor_files.hpp"
+#include "cli/compare/open_files.hpp"
 #include "properties/judge/judge.hpp"
 
 namespace attncheck {
@@ -47,7 +47,7 @@ struct Reading {
   std::string profile = "default";   // that the file names
   std::vector<std::string> options;  // those that the files gave, each with its source
   std::vector<std::string> unused;   // the names of all entries that had no part in the case
-  std::vector<std::string> unread;   // those of them that may matter: see extras.hpp
+  std::vector<std::string> unread;   // those of them that may matter: see other_entries.hpp
   bool has_idle_upstream = false;    // the files hold an upstream gradient, but no other gradient
 };
 

@@ -8,7 +8,7 @@
 
 #include "cli/common/checksum.hpp"
 #include "fixtures/errors.hpp"
-#include "fixtures/files/stored.hpp"
+#include "fixtures/files/tensor_file.hpp"
 
 namespace attncheck {
 namespace {

@@ -1,7 +1,7 @@
 // The report for programs, the Python package among them. docs/results.md gives the keys.
 #include <nlohmann/json.hpp>
 
-#include "cli/report/tables.hpp"
+#include "cli/report/tolerance_table.hpp"
 
 namespace attncheck {
 namespace {

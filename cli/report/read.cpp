@@ -5,10 +5,10 @@
 #include <set>
 #include <unordered_set>
 
-#include "cli/common/read_json.hpp"
 #include "cli/report/merge.hpp"
 #include "cli/report/result_lines.hpp"
 #include "fixtures/errors.hpp"
+#include "fixtures/files/read_json.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {

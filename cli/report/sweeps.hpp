@@ -1,7 +1,7 @@
 // Measurements, sorted into sweeps over batch and length, as the cells that every format shows.
 #pragma once
 
-#include "cli/report/tables.hpp"
+#include "cli/report/tolerance_table.hpp"
 
 namespace attncheck {
 

@@ -1,5 +1,5 @@
 // Reads safetensors and .npy files directly, and has Python unpack .npz and .pt archives.
-#include "cli/compare/tensor_files.hpp"
+#include "cli/compare/open_files.hpp"
 
 #include <fmt/core.h>
 #include <sys/mman.h>

@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-#include "fixtures/files/stored.hpp"
+#include "fixtures/files/tensor_file.hpp"
 #include "harness/channel.hpp"
 
 namespace attncheck {

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cli/compare/layouts.hpp"
-#include "cli/compare/tensor_files.hpp"
+#include "cli/compare/open_files.hpp"
 
 namespace attncheck {
 

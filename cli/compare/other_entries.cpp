@@ -1,5 +1,5 @@
 // Sorts a file's other entries into those that are harmless and those that may matter.
-#include "cli/compare/extras.hpp"
+#include "cli/compare/other_entries.hpp"
 
 #include <fmt/core.h>
 #include <fnmatch.h>

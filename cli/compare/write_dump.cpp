@@ -1,5 +1,5 @@
 // Writes safetensors files, and the script that goes with a dump.
-#include "cli/compare/export.hpp"
+#include "cli/compare/write_dump.hpp"
 
 #include <fmt/format.h>
 

@@ -1,5 +1,5 @@
 // The report for the terminal, and the tolerance table as CSV.
-#include "cli/report/tables.hpp"
+#include "cli/report/tolerance_table.hpp"
 
 #include <fmt/core.h>
 
