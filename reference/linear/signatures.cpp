@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "fixtures/sequences.hpp"
-#include "reference/linear/values.hpp"
+#include "fixtures/values/makers.hpp"
 
 namespace attncheck::linear {
 namespace {

@@ -3,8 +3,7 @@ set(linear_arithmetic
   linear/pace.cpp linear/rows.cpp linear/scan.cpp linear/slice.cpp linear/state.cpp
   linear/sweep.cpp linear/tape.cpp linear/walk.cpp linear/window.cpp)
 target_sources(attncheck_reference PRIVATE ${linear_arithmetic}
-  linear/cut.cpp linear/operators.cpp linear/signatures.cpp linear/values.cpp)
-set_source_files_properties(linear/values.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
+  linear/cut.cpp linear/operators.cpp linear/signatures.cpp)
 # Loops with a condition vectorise only where both of its sides may be computed. GCC 12 takes the
 # AVX-512 intrinsics in Eigen for uninitialised (its bug 105593).
 set_source_files_properties(${linear_arithmetic} PROPERTIES
