@@ -33,7 +33,7 @@ std::optional<Plan> own_plan(const Kernel& kernel, Plan plan, Where clauses) {
   const Signature& signature = kernel.op->signature;
   const bool names_dtypes = std::ranges::count(clauses, "dtype", &Clause::key) > 0;
   clauses.insert(clauses.end(), kernel.domain.begin(), kernel.domain.end());
-  auto dtypes = names_of(kDTypes);
+  auto dtypes = dtype_names();
   std::erase_if(dtypes, [&](const auto& x) { return !allows(clauses, signature, "dtype", x); });
   if (names_dtypes && !dtypes.empty()) plan.where += " dtype=" + join(dtypes, ",");
   return can_draw(kernel, plan) ? std::optional(plan) : std::nullopt;

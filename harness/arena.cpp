@@ -30,7 +30,13 @@ Arena::Arena(const Call& call, const Kernel& kernel, int threads)
     : call_(call), kernel_(kernel), threads_(threads), line_(call.c.line()) {
   for (const Operand* operand : call.c.operands()) {
     if (operand->role == Role::statistic && !kernel.has_lse) continue;
+    if (!operand->updates.empty()) {
+      std::ranges::find(slots_, &call.c.operand(operand->updates), &Slot::operand)->result =
+          operand;
+      continue;
+    }
     Slot slot{.operand = operand,
+              .result = operand->is_input() ? nullptr : operand,
               .placement = place(call.c, *operand, kernel.layout),
               .start = bytes_ + kGuardBytes};
     // The worker of a kernel that makes its own outputs copies them here, whatever their dtype.
@@ -57,7 +63,7 @@ Arena::Arena(const Call& call, const Kernel& kernel, int threads)
       std::memset(shared_->memory.data() + begin, call.fill, end - begin);
     }
     store(slot);
-    if (!slot.operand->is_input() || shared_->bytes < 2 * bytes_) continue;
+    if (slot.result != nullptr || shared_->bytes < 2 * bytes_) continue;
     for (const auto& [begin, end] : slot.extents) {
       std::byte* first = shared_->memory.data() + begin;
       std::memcpy(first + bytes_, first, end - begin);
@@ -185,14 +191,13 @@ void Arena::check_surroundings(const Slot& slot, std::vector<Finding>& findings)
 Outputs Arena::collect(std::vector<Finding>& findings) {
   Outputs outputs{.lse_empty = kernel_.lse_empty};
   for (const Slot& slot : slots_) {
-    const Operand& operand = *slot.operand;
-    if (!operand.is_input()) {
-      Array& array = outputs.values[operand.name] =
-          from_stored(call_.c, operand, slot.placement.load(storage(slot), threads_));
-      outputs.dtypes[operand.name] = call_.c.dtype(operand);
-      if (operand.role == Role::statistic) {
-        for (double& x : array.values) x = std::isnan(x) ? x : x * kernel_.lse_to_natural;
-      }
+    if (slot.result == nullptr) continue;
+    const Operand& operand = *slot.result;
+    Array& array = outputs.values[operand.name] =
+        from_stored(call_.c, *slot.operand, slot.placement.load(storage(slot), threads_));
+    outputs.dtypes[operand.name] = call_.c.dtype(operand);
+    if (operand.role == Role::statistic) {
+      for (double& x : array.values) x = std::isnan(x) ? x : x * kernel_.lse_to_natural;
     }
   }
   inspect(findings);
@@ -200,7 +205,7 @@ Outputs Arena::collect(std::vector<Finding>& findings) {
 }
 
 RowReader Arena::output(const Operand& operand) const {
-  const Slot& slot = *std::ranges::find(slots_, &operand, &Slot::operand);
+  const Slot& slot = *std::ranges::find(slots_, &operand, &Slot::result);
   return rows_in(slot.placement, storage(slot));
 }
 
@@ -210,16 +215,16 @@ void Arena::inspect(std::vector<Finding>& findings) {
     return std::memcmp(first + bytes_, first, x.end - x.begin) == 0;
   };
   for (const Slot& slot : slots_) {
-    const bool copied = slot.operand->is_input() && shared_->bytes >= 2 * bytes_;
+    const bool copied = slot.result == nullptr && shared_->bytes >= 2 * bytes_;
     if (copied && std::ranges::all_of(slot.extents, equals_its_copy)) continue;
-    if (slot.operand->is_input()) check_input(slot, findings);
+    if (slot.result == nullptr) check_input(slot, findings);
     check_surroundings(slot, findings);
   }
 }
 
 void Arena::reset() {
   for (const Slot& slot : slots_) {
-    if (!slot.solid || !slot.operand->is_input()) store(slot);
+    if (!slot.solid || slot.result != nullptr) store(slot);
   }
 }
 
@@ -238,7 +243,7 @@ double memory_needed(const Case& c) {
     const bool held = !operand->is_input() || is_held(c, *operand);
     const double elements = held ? double(element_count(c.shape(*operand))) : 0;
     // An input is held in fp64 twice, and three times more while the reference works on its head;
-    // an output has a value, a σ, a bias, a guess and what the kernel gave.
+    // an output has a value, a σ, a systematic term, a guess and what the kernel gave.
     const double heads = std::max<double>(1, double(p.shape[0] * p.shape[2]) / 32);
     bytes += elements * 8 * (operand->is_input() ? 2 + 3 / heads : 5);
     // Each run of elements in a sparse tensor has guard bands of its own.

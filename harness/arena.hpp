@@ -45,6 +45,7 @@ class Arena {
  private:
   struct Slot {
     const Operand* operand;
+    const Operand* result;  // what the kernel writes here: itself, an update in place, or null
     Placement placement;
     int64_t start;                // of its storage, in bytes
     std::vector<Extent> extents;  // in bytes, guard bands included

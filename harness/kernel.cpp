@@ -60,7 +60,7 @@ void read_options(const std::string& names, Kernel& kernel) {
       lacks += " " + option.name + "=" + option.choices[0];
   }
   for (const Operand& operand : signature.operands) {
-    for (const auto& dtype : operand.cache ? names_of(kCacheDTypes) : std::vector<std::string>{}) {
+    for (const auto& dtype : operand.narrow) {
       if (!contains(known, dtype)) known.push_back(dtype);
       if (!contains(kernel.options, dtype)) lacks += " " + operand.name + ".dtype!=" + dtype;
     }

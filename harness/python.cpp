@@ -89,7 +89,7 @@ json describe(const Signature& signature) {
                                 {"of_inputs", option.of_inputs}});
   }
   for (const Operand& operand : signature.operands) {
-    if (operand.is_backward()) continue;
+    if (operand.is_backward() || !operand.updates.empty()) continue;
     entry["tensors"].push_back({{"name", operand.name},
                                 {"role", role_name(operand)},
                                 {"needs", operand.needs},

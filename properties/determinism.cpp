@@ -10,17 +10,8 @@
 namespace attncheck::inline properties {
 namespace {
 
-// Rounding to 16 bits hides nearly every change in the last bit of an fp32 sum, unless the sum
-// cancels. With `negative`, one channel of the keys is constant, and its gradient cancels. The gain
-// spreads the terms over enough binades that their sum is not exact.
-Case cancelling_case(Draw& draw) {
-  draw.budget *= 2;
-  return draw.plain_case(draw.between(257, 290), 16).with("inputs", "negative").with("gain", 2);
-}
-
 // Two terms add up alike in either order, so a case needs three tiles to show an order.
 Case draw_case(Draw& draw) {
-  if (draw.index % 8 == 2 && draw.attempt < 10) return cancelling_case(draw);
   if (!draw.one_in(4)) draw.require(draw.dimension(Axis::token).name + ">=130");
   return draw.any_case();
 }

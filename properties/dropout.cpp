@@ -10,11 +10,13 @@
 namespace attncheck::inline properties {
 namespace {
 
+bool has_dropout(const Signature& signature) {
+  return std::ranges::count(signature.operands, Role::observed, &Operand::role) > 0;
+}
+
 Case draw_case(Draw& draw) {
-  const auto& operands = draw.signature.operands;
-  const auto observed = std::ranges::find(operands, Role::observed, &Operand::role);
-  // Without dropout, no case meets this.
-  draw.require(observed == operands.end() ? "seed<0" : observed->needs[0] + "!=0");
+  const auto observed = std::ranges::find(draw.signature.operands, Role::observed, &Operand::role);
+  draw.require(observed->needs[0] + "!=0");
   draw.budget *= 4;
   Case c = draw.one_in(2) ? draw.any_case() : draw.plain_case(1, 64);
   for (const auto& [name, axis, fallback] : draw.signature.dimensions) {
@@ -55,6 +57,7 @@ extern const Property kDropout{
     .summary = "the mask has its rate, is independent, follows the seed, and is backward's too",
     .weight = 1,
     .draw = draw_case,
-    .check = check_seeds};
+    .check = check_seeds,
+    .suits = has_dropout};
 
 }  // namespace attncheck::inline properties

@@ -66,7 +66,7 @@ std::vector<Change> changes_of_kind(const Kernel& kernel, const Case& c) {
   for (const Option& option : c.signature->options) {
     if (!option.list) changes.push_back({option.name, rotated(option.choices, c)});
   }
-  changes.push_back({"dtype", rotated(names_of(kDTypes), c)});
+  changes.push_back({"dtype", rotated(dtype_names(), c)});
   if (kernel.has_backward) changes.push_back({"grad", {"none", "all"}});
   for (const Operand* input : c.operands()) {
     if (!input->is_input() || input->role == Role::index) continue;

@@ -15,7 +15,7 @@ namespace {
 struct Declined {};
 
 Case draw_case(Draw& draw) {
-  if (draw.attempt < 20) draw.require(draw.dimension(Axis::batch).name + ">=2");
+  if (draw.attempt < kLongPatience) draw.require(draw.dimension(Axis::batch).name + ">=2");
   Case c = draw.any_case();
   // The options that have an equivalent, and ragged lengths, come more often than elsewhere.
   for (const Option& option : draw.signature.options) {
@@ -45,7 +45,7 @@ void judge_patched(Trial& trial, const Outputs& whole, Outputs patched, const st
 void change_future(const Trial& trial, const Operand& operand, int64_t cut, Array& array) {
   const Case& c = trial.c;
   const double max = std::min(info(c.dtype(operand)).format.max, kFp16.max);
-  const double factor = operand.maker != nullptr ? -1 : operand.role == Role::value ? -1024 : -4;
+  const double factor = !operand.maker.empty() ? -1 : operand.role == Role::value ? -1024 : -4;
   const auto firsts = trial.kernel.op->future(c, operand, cut);
   for (int64_t n = 0; n < array.rows(); ++n) {
     const Index at = unflatten(array.shape, n * array.shape[3]);
@@ -65,7 +65,7 @@ bool check_past(Trial& trial, const Outputs& whole) {
   Arrays inputs = trial.inputs();
   for (auto& [name, array] : inputs) {
     const Operand& operand = c.operand(name);
-    if (operand.role <= Role::value && c.text(name + ".stride_t") != "0") {
+    if (operand.is_qkv() && c.text(name + ".stride_t") != "0") {
       change_future(trial, operand, cut, array);
     }
   }

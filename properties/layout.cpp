@@ -45,7 +45,7 @@ Case draw_case(Draw& draw) {
   draw.require("contiguous=0");
   Case c = draw.settled(draw.any_case());
   // Every tensor at once, off its alignment, in each way in turn: no way is left to chance.
-  if (draw.index % 4 == 1 && draw.attempt < 10) {
+  if (draw.index % 4 == 1 && draw.attempt < kPatience) {
     for (const Operand* operand : draw.placed_operands(c)) {
       displace(c, *operand, draw.index / 4 % kWays, 1, draw);
     }

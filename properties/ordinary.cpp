@@ -38,7 +38,9 @@ bool is_ordinary(const Case& c) {
   const auto has_empty_sequence = [&](const Ragged& x) {
     return std::ranges::count(sequence_lengths(c, x.dimension), 0) > 0;
   };
-  const auto is_quantised = [&](const Operand* x) { return x->cache && !is_real(c.dtype(*x)); };
+  const auto is_quantised = [&](const Operand* x) {
+    return info(c.dtype(*x)).kind == DTypeKind::narrow;
+  };
   const bool positive_scale =
       !c.keys.contains("scale") || parse_real(c.text("scale")).value_or(1) > 0;
   return positive_scale && has_moderate_values(c) && is_plain(c) &&

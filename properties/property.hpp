@@ -15,6 +15,8 @@ struct Property {
   int weight;  // its share of a default run; 0: only when asked for
   Case (*draw)(Draw& draw);
   void (*check)(Trial& trial);
+  // Whether an operator has what the property is about. No case is drawn for another.
+  bool (*suits)(const Signature&) = [](const Signature&) { return true; };
   // Whether a case has what the property is about. No other is drawn.
   bool (*applies)(const Kernel&, const Case&) = [](const Kernel&, const Case&) { return true; };
 };

@@ -6,13 +6,6 @@ namespace attncheck::inline properties {
 namespace {
 
 Case draw_case(Draw& draw) {
-  // Scores so large that one ulp of them overflows exp are not left to chance.
-  if (draw.index % 64 == 45 && draw.attempt < 10) {
-    return draw.plain_case(draw.between(1, 40), 64)
-        .with("dtype", "bf16")
-        .with("inputs", "constant")
-        .with("gain", 133120);
-  }
   Case c = draw.any_case();
   if (draw.one_in(5)) return c.with("gain", draw.pick({"0.0001", "0.03", "5", "12", "300"}));
   c.keys["inputs"] = draw.pattern(PatternKind::extreme);

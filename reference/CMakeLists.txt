@@ -7,7 +7,5 @@ add_library(attncheck_reference STATIC
   softmax/sums.cpp softmax/tile.cpp softmax/weights.cpp)
 target_compile_options(attncheck_reference PRIVATE
   -O3 -fno-math-errno -fopenmp-simd ${ATTNCHECK_ARCH_FLAGS})
-# Signatures make input values, whose bytes contraction into fused multiply-adds would change.
-set_source_files_properties(softmax/signature.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(attncheck_reference PUBLIC attncheck_fixtures PRIVATE Eigen3::Eigen)
 include(linear/sources.cmake)

@@ -11,6 +11,18 @@
 #include "reference/softmax/operator.hpp"
 
 namespace attncheck {
+namespace {
+
+std::vector<const Operator*>& known_operators() {
+  static std::vector<const Operator*> all = [] {
+    std::vector<const Operator*> list{&softmax_attention(), &cosine_attention()};
+    for (const Operator* op : linear_operators()) list.push_back(op);
+    return list;
+  }();
+  return all;
+}
+
+}  // namespace
 
 double Operator::number(const Case& c, const Option& option) const {
   return option.numeric ? c.real(option.name) : 0;
@@ -55,13 +67,15 @@ void add_ignored(std::vector<Mistake>& all, const Case& c,
   }
 }
 
-std::span<const Operator* const> operators() {
-  static const std::vector<const Operator*> all = [] {
-    std::vector<const Operator*> list{&softmax_attention(), &cosine_attention()};
-    for (const Operator* op : linear_operators()) list.push_back(op);
-    return list;
-  }();
-  return all;
+std::span<const Operator* const> operators() { return known_operators(); }
+
+void add_operator(const Operator& op) {
+  validate(op.signature);
+  for (const Operator* other : operators()) {
+    if (other->signature.name == op.signature.name)
+      throw UsageError("there is already an operator " + op.signature.name);
+  }
+  known_operators().push_back(&op);
 }
 
 const Operator& find_operator(std::string_view name) {

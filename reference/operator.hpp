@@ -28,10 +28,14 @@ struct Expected {
 
 using Expectations = std::map<std::string, Expected>;
 
+using Evaluate =
+    std::function<Expectations(const Case&, const Arrays&, const Numerics&, int threads)>;
+
 // A mistake that kernels make, as the case for which their result would be the right one.
 struct Mistake {
   std::string description;
   Case instead;
+  Evaluate evaluate;  // a wrong reference, for a mistake that no case can express; else null
 };
 
 // Runs the kernel under test on other inputs, and returns what it gave.
@@ -85,6 +89,9 @@ class Operator {
 void add_ignored(std::vector<Mistake>& all, const Case& c, const std::vector<std::string>& options);
 
 std::span<const Operator* const> operators();
+// For an operator that is defined at run time. Call it before any case runs; `op` must stay alive.
+// Throws UsageError if its name is taken or its signature is unsound.
+void add_operator(const Operator& op);
 const Operator& find_operator(std::string_view name);
 inline const Operator& operator_of(const Case& c) { return find_operator(c.signature->name); }
 

@@ -43,14 +43,15 @@ class Trier {
     }
   }
 
-  [[nodiscard]] bool fits(const Dump& dump, const Case& c, const std::string& profile) const {
+  [[nodiscard]] bool fits(const Dump& dump, const Case& c, const std::string& profile,
+                          const Evaluate& wrong = nullptr) const {
     const double work = operator_of(c).work(c);
     if (work <= kMostHintWork) {
-      return attncheck::fits({dump.inputs, dump.outputs, findings_, threads_}, c, profile);
+      return attncheck::fits({dump.inputs, dump.outputs, findings_, threads_}, c, profile, wrong);
     }
     const int64_t sample = c.integer("sample") * int64_t(std::ceil(work / kMostHintWork));
     return attncheck::fits({forward_inputs(c, dump.inputs), dump.outputs, findings_, threads_},
-                           c.with("grad", "none").with("sample", sample), profile);
+                           c.with("grad", "none").with("sample", sample), profile, wrong);
   }
 
   bool useful;
@@ -152,7 +153,7 @@ std::vector<std::string> reference_hints(const Dump& dump, const std::vector<Fin
   const Trier trier(dump, findings, profile, threads);
   if (!trier.useful) return {};
   for (const auto& mistake : operator_of(dump.c).mistakes(dump.c)) {
-    if (trier.fits(dump, mistake.instead, profile))
+    if (trier.fits(dump, mistake.instead, profile, mistake.evaluate))
       return word_hints({mistake.description}, profile, {});
   }
   if (!may_be_rounding(findings.front())) return {};

@@ -175,7 +175,7 @@ DType dtype_of(const Case& given, const Operand& operand, const Stored& tensor) 
         tensor.name, operand.name));
   }
   const bool carried = tensor.type == "fp64" || tensor.type == "bits16";
-  const bool plain = contains(names_of(kDTypes), tensor.type);
+  const bool plain = contains(dtype_names(), tensor.type);
   if (!carried && !plain) {
     throw UsageError(fmt::format("{} is of type {}, and only fp32, fp16 and bf16 can be judged{}",
                                  tensor.name,

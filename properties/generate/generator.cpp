@@ -8,12 +8,17 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/placement.hpp"
 #include "fixtures/text.hpp"
+#include "properties/generate/scenarios.hpp"
 #include "properties/property.hpp"
 
 namespace attncheck::inline properties {
 namespace {
 
-constexpr int kAttempts = 300;
+constexpr int kAttempts = 300;  // after which a property has no case inside the conditions
+// The most Operator::work of an ordinary case: some milliseconds of reference on one core. The host
+// executor takes longer than the reference, so its cases are smaller.
+constexpr double kGpuBudget = 1.2e7;
+constexpr double kHostBudget = 4e6;
 
 int64_t length(Draw& draw) {
   const int64_t kind = draw.between(0, 19);
@@ -49,10 +54,10 @@ std::vector<const Dimension*> dimensions_along(const Signature& signature,
   return found;
 }
 
-// An option that can be as large as a size counts tokens. Half the time it then reaches from the
-// end of a sequence to the edge of a tile.
+// Half the time, an option that counts tokens reaches from the end of a sequence to the edge of a
+// tile.
 std::string other_value(Draw& draw, const Case& c, const Option& option) {
-  if (option.most == INT32_MAX && draw.one_in(2)) {
+  if (option.counts_tokens && draw.one_in(2)) {
     const int64_t tokens = c.integer(dimensions_along(draw.signature, {Axis::token}).back()->name);
     const int64_t edge = 64 * draw.between(1, std::max<int64_t>(tokens / 64, 1));
     if (tokens > edge + 2) return std::to_string(tokens - edge - draw.pick({0, 1, 1, 2}));
@@ -72,13 +77,16 @@ void draw_opt_ins(Draw& draw, Case& c) {
       c.keys[option.name] = draw.pick(option.choices);
     }
   }
-  auto dtypes = names_of(kCacheDTypes);
+  auto dtypes = dtype_names(DTypeKind::narrow);
   std::erase_if(dtypes, [&](const auto& name) { return !contains(taken, name); });
   if (dtypes.empty() || draw.one_in(2)) return;
   const std::string usual = draw.pick(dtypes);
   dtypes.push_back(c.text("dtype"));
   for (const Operand& operand : draw.signature.operands) {
-    if (operand.cache) c.keys[operand.name + ".dtype"] = draw.one_in(4) ? draw.pick(dtypes) : usual;
+    if (operand.narrow.empty()) continue;
+    const std::string dtype = draw.one_in(4) ? draw.pick(dtypes) : usual;
+    if (contains(operand.narrow, dtype) || dtype == dtypes.back())
+      c.keys[operand.name + ".dtype"] = dtype;
   }
 }
 
@@ -91,9 +99,10 @@ Draw::Draw(const Kernel& kernel, const Where& where, const rc::Random& random, i
       index(index),
       attempt(attempt),
       domain(kernel.domain),
-      budget(kernel.device == "host" ? 4e6 : 1.2e7),
+      budget(kernel.device == "host" ? kHostBudget : kGpuBudget),
       where_(where),
       random_(random) {
+  // A few cases are larger, to reach the paths that kernels take for long sequences.
   if (index % 16 == 15) budget *= 8;
   if (index % 256 == 255) budget *= 16;
 }
@@ -121,7 +130,7 @@ const Dimension& Draw::dimension(Axis axis) { return *pick(dimensions_along(sign
 const Dimension& Draw::in_turn(const std::vector<Axis>& axes, int64_t turn) {
   const auto candidates = dimensions_along(signature, axes);
   // After a few attempts, the conditions rule out the one whose turn it is.
-  return *(attempt < 10 ? candidates[turn % std::ssize(candidates)] : pick(candidates));
+  return *(attempt < kPatience ? candidates[turn % std::ssize(candidates)] : pick(candidates));
 }
 
 std::string Draw::pattern(PatternKind kind) {
@@ -135,7 +144,7 @@ std::string Draw::pattern(PatternKind kind) {
 std::vector<const Operand*> Draw::placed_operands(const Case& c) const {
   auto operands = c.operands();
   std::erase_if(operands, [&](const Operand* x) {
-    return x->role == Role::index || (kernel.allocates && !x->is_input());
+    return x->role == Role::index || !x->updates.empty() || (kernel.allocates && !x->is_input());
   });
   return operands;
 }
@@ -154,7 +163,7 @@ std::vector<const Operand*> Draw::optional_inputs() const {
 
 const Operand* Draw::optional_input(Case& c) {
   const auto inputs = optional_inputs();
-  if (inputs.empty() || attempt >= 10 || one_in(2)) return nullptr;
+  if (inputs.empty() || attempt >= kPatience || one_in(2)) return nullptr;
   const Operand* input = pick(inputs);
   c.keys[input->needs[0]] =
       other_value(*this, c, find_named(signature.options, "", input->needs[0]));
@@ -173,7 +182,7 @@ Case Draw::any_case() {
     if (option.opt_in || !option.needs.empty()) continue;
     if (!option.numeric || one_in(4)) c.keys[option.name] = pick(option.choices);
   }
-  c.keys["dtype"] = pick(kDTypes).name;
+  c.keys["dtype"] = pick(dtype_names());
   c.keys["grad"] = !kernel.has_backward ? "none" : one_in(5) ? wanted_gradients(*this) : "all";
   c.keys["inputs"] = one_in(4)   ? pick({"normal", "uniform"})
                      : one_in(3) ? pattern(PatternKind::probe)
@@ -194,6 +203,20 @@ Case Draw::plain_case(int64_t length, int64_t head_dim) {
                                                                  : head_dim);
   }
   return c;
+}
+
+Case Draw::small_case() {
+  Case c = plain_case(1, 16);
+  const Case any = any_case();
+  for (const auto& dimension : signature.dimensions) {
+    if (dimension.axis == Axis::token) c = c.with(dimension.name, between(1, 3));
+  }
+  for (const auto& option : signature.options) c.keys[option.name] = any.text(option.name);
+  return c.with("inputs", any.text("inputs"));
+}
+
+void Draw::pin(const std::string& dimension, int64_t size) {
+  require(dimension + "=" + std::to_string(size));
 }
 
 void Draw::require(const std::string& condition) {
@@ -238,13 +261,16 @@ void pad(Case& c, const Operand& operand, char axis, int64_t gap, const Kernel& 
 
 std::optional<Case> generate(const Kernel& kernel, const Property& property, const Where& where,
                              uint64_t seed, int64_t index) {
+  if (!property.suits(kernel.op->signature)) return std::nullopt;
   uint64_t stream = 0;
   for (const char c : property.name) stream = stream * 131 + c;
   std::optional<Case> smallest;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     Draw draw(kernel, where, rc::Random({seed, stream, uint64_t(index), uint64_t(attempt)}), index,
               attempt);
-    const Case c = draw.settled(property.draw(draw));
+    const Scenario* aim = scenario_for(property.name, draw);
+    const Case c =
+        draw.settled(aim != nullptr ? aim->draw(draw, index / aim->period) : property.draw(draw));
     if (!inconsistency(c).empty() || !holds(draw.conditions(), c) || !property.applies(kernel, c))
       continue;
     // Where the conditions force a case over the budget, it is the smallest of several.

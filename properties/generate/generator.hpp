@@ -12,6 +12,11 @@ namespace attncheck::inline properties {
 
 struct Property;
 
+// A draw that misses the kernel's domain or `--where` is made again. It gives up a special aim
+// after this many attempts, because the conditions then probably rule the aim out.
+inline constexpr int kPatience = 10;
+inline constexpr int kLongPatience = 2 * kPatience;  // for an aim that a property is all about
+
 // The random choices for one case, and what that case must satisfy.
 class Draw {
  public:
@@ -58,8 +63,11 @@ class Draw {
   Case any_case();
   // One head of one sequence, with default options, normal inputs and every gradient.
   Case plain_case(int64_t length, int64_t head_dim);
+  // The least that the domain allows of everything that no condition holds.
+  Case small_case();
   // Holds the finished case to a condition, as in "tq>=65".
   void require(const std::string& condition);
+  void pin(const std::string& dimension, int64_t size);
   // The case, changed to meet the domain, `where` and the budget as far as it can. A property
   // needs this only before it derives keys from the sizes or the dtype.
   Case settled(Case c);

@@ -52,6 +52,7 @@ struct Comparison {
   DType dtype;
   std::optional<Format> through;  // a format that it may have had before its own
   std::optional<double> empty;    // what stands for an LSE of −∞; unset: either infinity
+  bool is_lse = false;
   Rule rule{threshold(got.size()), info(dtype).format, through.value_or(kFp32),
             through ? INFINITY : 0};
 
@@ -81,8 +82,7 @@ struct Comparison {
     if (is_unwritten(value)) return INFINITY;
     if (!std::isfinite(value) && may_overflow(i)) return 0;
     // An unchecked LSE may be that of an empty row.
-    if (!is_checked(i))
-      return std::isfinite(value) || (std::isinf(value) && axes.size() < 4) ? 0 : INFINITY;
+    if (!is_checked(i)) return std::isfinite(value) || (std::isinf(value) && is_lse) ? 0 : INFINITY;
     if (std::isinf(want)) return (empty ? value == *empty : std::isinf(value)) ? 0 : INFINITY;
     return std::isfinite(value) ? rule.share(value, want, tolerance(i)) : INFINITY;
   }

@@ -214,7 +214,8 @@ Judgement judge(const Case& c, const Outputs& outputs, const Expectations& expec
                        .expected = expected.at(operand.name),
                        .dtype = dtype,
                        .through = passes_through(operand, dtype, numerics),
-                       .empty = outputs.lse_empty};
+                       .empty = outputs.lse_empty,
+                       .is_lse = operand.role == Role::statistic};
     TensorError& error = judgement.tensors[i];
     findings[i] = judge_tensor(x, error);
     if (const int64_t unbounded = error.weak ? count_unbounded(x) : 0; unbounded > 0) {

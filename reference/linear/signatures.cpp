@@ -11,7 +11,6 @@ namespace attncheck::linear {
 namespace {
 
 using Names = std::vector<std::string>;
-using Maker = RowMaker (*)(const Case&);
 
 Option flag(std::string name) {
   return {.name = std::move(name), .choices = {"no", "yes"}, .opt_in = true};
@@ -25,13 +24,13 @@ Option scale() {
 Option gates() { return {.name = "gates", .choices = gate_regimes(), .of_inputs = true}; }
 
 // [b, t, …]
-Operand by_token(std::string name, Names rest, Role role, Maker maker = nullptr) {
+Operand by_token(std::string name, Names rest, Role role, const char* maker = "") {
   rest.insert(rest.begin(), {"b", "t"});
   return {.name = std::move(name), .dimensions = std::move(rest), .role = role, .maker = maker};
 }
 
 // A parameter that all tokens and sequences share.
-Operand weight(std::string name, Names dimensions, Maker maker, Needs needs = {}) {
+Operand weight(std::string name, Names dimensions, const char* maker, Needs needs = {}) {
   return {.name = std::move(name),
           .dimensions = std::move(dimensions),
           .role = Role::parameter,
@@ -65,7 +64,7 @@ Signature finished(Signature s, const std::vector<Operand>& states) {
       state.role = end == "final_state" ? Role::output : Role::parameter;
       state.needs = {end};
       state.dtype = "fp32";
-      state.maker = normal_rows;
+      state.maker = "normal";
       s.operands.push_back(std::move(state));
     }
   }
@@ -108,7 +107,7 @@ Signature with_state(Signature s, const char* heads = "h") {
 }
 
 Signature rwkv(std::string name, std::vector<Operand> others) {
-  others.insert(others.begin(), by_token("w", {"h", "d"}, Role::parameter, gate_rows));
+  others.insert(others.begin(), by_token("w", {"h", "d"}, Role::parameter, "gate"));
   Signature s = gated(std::move(name), others);
   s.operands[0].name = "r";
   return with_state(std::move(s));
@@ -119,20 +118,20 @@ Signature rwkv(std::string name, std::vector<Operand> others) {
 Signature linear_attention_signature() {
   Signature s = attention("linear_attention", {});
   s.options.push_back(flag("normalize"));
-  s.operands[0].maker = s.operands[1].maker = feature_rows;
+  s.operands[0].maker = s.operands[1].maker = "feature";
   return with_state(std::move(s));
 }
 
 Signature retention_signature() { return with_state(attention("retention", {})); }
 
 Signature simple_gla_signature() {
-  return with_state(gated("simple_gla", {by_token("g", {"h"}, Role::parameter, gate_rows)}));
+  return with_state(gated("simple_gla", {by_token("g", {"h"}, Role::parameter, "gate")}));
 }
 
 Signature gla_signature() {
-  Signature s = gated("gla", {by_token("g", {"h", "d"}, Role::parameter, gate_rows)});
+  Signature s = gated("gla", {by_token("g", {"h", "d"}, Role::parameter, "gate")});
   s.options.push_back({.name = "hgrn2", .choices = {"no", "yes"}, .of_inputs = true});
-  s.operands[1].maker = gla_key_rows;
+  s.operands[1].maker = "gla_key";
   return with_state(std::move(s));
 }
 
@@ -141,51 +140,51 @@ Signature hgrn_signature() {
       {.name = "hgrn",
        .dimensions = {{"b", Axis::batch, "1"}, {"t", Axis::token, ""}, {"d", Axis::channel, ""}},
        .options = {gates()},
-       .operands = {by_token("x", {"d"}, Role::value, headless_rows),
-                    by_token("g", {"d"}, Role::parameter, gate_rows),
+       .operands = {by_token("x", {"d"}, Role::value, "headless"),
+                    by_token("g", {"d"}, Role::parameter, "gate"),
                     by_token("o", {"d"}, Role::output)}},
       {ordered({.dimensions = {"b", "d"}}, "bd")});
 }
 
 Signature delta_signature(std::string name, Gating gating) {
-  std::vector<Operand> others{by_token("beta", {"hv"}, Role::parameter, beta_rows)};
+  std::vector<Operand> others{by_token("beta", {"hv"}, Role::parameter, "beta")};
   if (gating != Gating::none) {
     const Names shape = gating == Gating::by_head ? Names{"hv"} : Names{"hv", "d"};
-    const Operand bias = weight("dt_bias", shape, gate_bias_rows, {"gate_in_kernel"});
-    others.insert(others.begin(), by_token("g", shape, Role::parameter, raw_gate_rows));
-    others.push_back(weight("A_log", {"hv"}, log_rate_rows, {"gate_in_kernel"}));
+    const Operand bias = weight("dt_bias", shape, "gate_bias", {"gate_in_kernel"});
+    others.insert(others.begin(), by_token("g", shape, Role::parameter, "raw_gate"));
+    others.push_back(weight("A_log", {"hv"}, "log_rate", {"gate_in_kernel"}));
     others.push_back(gating == Gating::by_head ? bias : ordered(bias, "hd"));
   }
   Signature s = attention(std::move(name), others, "hv");
   s.dimensions.insert(s.dimensions.begin() + 2, {"hv", Axis::head, "h"});
   s.constraints = "hv%h=0";
-  s.operands[1].maker = unit_key_rows;
+  s.operands[1].maker = "unit_key";
   s.options.insert(s.options.end(), {flag("l2norm"), flag("beta_sigmoid")});
   if (gating != Gating::none) s.options.insert(s.options.end(), {gates(), flag("gate_in_kernel")});
   return with_state(std::move(s), "hv");
 }
 
 Signature rwkv6_signature() {
-  Operand bonus = ordered(weight("u", {"h", "d"}, normal_rows), "hd");
+  Operand bonus = ordered(weight("u", {"h", "d"}, "normal"), "hd");
   bonus.dtype.clear();
   return rwkv("rwkv6", {bonus});
 }
 
 Signature rwkv7_signature() {
-  return rwkv("rwkv7", {by_token("a", {"h", "d"}, Role::parameter, rwkv7_a_rows),
-                        by_token("b", {"h", "d"}, Role::parameter, rwkv7_b_rows)});
+  return rwkv("rwkv7", {by_token("a", {"h", "d"}, Role::parameter, "rwkv7_a"),
+                        by_token("b", {"h", "d"}, Role::parameter, "rwkv7_b")});
 }
 
 Signature gsa_signature() {
-  Signature s = gated("gsa", {by_token("s", {"h", "m"}, Role::parameter, slot_rows),
-                              by_token("g", {"h", "m"}, Role::parameter, gate_rows)});
+  Signature s = gated("gsa", {by_token("s", {"h", "m"}, Role::parameter, "slot"),
+                              by_token("g", {"h", "m"}, Role::parameter, "gate")});
   s.dimensions.push_back({"m", Axis::channel, "64"});
   return finished(std::move(s),
                   {matrix_state("_k", "h", "d", "m"), matrix_state("_v", "h", "m", "dv")});
 }
 
 Signature selective_scan_signature() {
-  Operand gate = by_token("z", {"d"}, Role::parameter, normal_rows);
+  Operand gate = by_token("z", {"d"}, Role::parameter, "normal");
   gate.needs = {"z"};
   return finished(
       {.name = "selective_scan",
@@ -194,13 +193,13 @@ Signature selective_scan_signature() {
                       {"d", Axis::channel, ""},
                       {"n", Axis::channel, "16"}},
        .options = {gates(), flag("D"), flag("z"), flag("delta_bias"), flag("delta_softplus")},
-       .operands = {by_token("u", {"d"}, Role::value, headless_rows),
-                    by_token("delta", {"d"}, Role::parameter, raw_step_rows),
-                    ordered(weight("A", {"d", "n"}, rate_rows), "sd"),
-                    by_token("B", {"n"}, Role::key, headless_rows),
-                    by_token("C", {"n"}, Role::query, headless_rows),
-                    weight("D", {"d"}, normal_rows, {"D"}), gate,
-                    weight("delta_bias", {"d"}, step_bias_rows, {"delta_bias"}),
+       .operands = {by_token("u", {"d"}, Role::value, "headless"),
+                    by_token("delta", {"d"}, Role::parameter, "raw_step"),
+                    ordered(weight("A", {"d", "n"}, "rate"), "sd"),
+                    by_token("B", {"n"}, Role::key, "headless"),
+                    by_token("C", {"n"}, Role::query, "headless"),
+                    weight("D", {"d"}, "normal", {"D"}), gate,
+                    weight("delta_bias", {"d"}, "step_bias", {"delta_bias"}),
                     by_token("o", {"d"}, Role::output)}},
       {ordered({.dimensions = {"b", "d", "n"}}, "bsd")});
 }
@@ -216,8 +215,8 @@ Signature ssd_signature() {
                       {"dv", Axis::channel, "d"}},
        .options = {gates()},
        .operands = {by_token("x", {"h", "dv"}, Role::value),
-                    by_token("dt", {"h"}, Role::parameter, step_rows),
-                    weight("A", {"h"}, rate_rows), by_token("B", {"groups", "d"}, Role::key),
+                    by_token("dt", {"h"}, Role::parameter, "step"), weight("A", {"h"}, "rate"),
+                    by_token("B", {"groups", "d"}, Role::key),
                     by_token("C", {"groups", "d"}, Role::query),
                     by_token("o", {"h", "dv"}, Role::output)},
        .constraints = "h%groups=0"});

@@ -16,9 +16,10 @@
 namespace attncheck::inline runner {
 namespace {
 
-bool fits(Trial& trial, const Outputs& outputs, const Case& c, const std::string& profile) {
+bool fits(Trial& trial, const Outputs& outputs, const Case& c, const std::string& profile,
+          const Evaluate& wrong = nullptr) {
   return attncheck::fits({trial.inputs(), outputs, trial.result.findings, trial.execution.threads},
-                         c, profile);
+                         c, profile, wrong);
 }
 
 // Runs the kernel again, as it is or as it might be declared, on the cases of one failure.
@@ -85,7 +86,7 @@ class Inquiry {
         all_fitting(kernel_, names, [&](Trial& trial, const Outputs& outputs, const auto& x) {
           const auto all = kernel_.op->mistakes(trial.c);
           const auto same = std::ranges::find(all, x, &Mistake::description);
-          return same != all.end() && fits(trial, outputs, same->instead, profile);
+          return same != all.end() && fits(trial, outputs, same->instead, profile, same->evaluate);
         });
     if (fitting.empty()) return "";
     const std::string& name = fitting.front();
@@ -170,7 +171,7 @@ class Inquiry {
     const auto test = [](Trial& trial, const Outputs& outputs, const std::string& profile) {
       return fits(trial, outputs, trial.c, profile) ||
              std::ranges::any_of(trial.kernel.op->mistakes(trial.c), [&](const Mistake& mistake) {
-               return fits(trial, outputs, mistake.instead, profile);
+               return fits(trial, outputs, mistake.instead, profile, mistake.evaluate);
              });
     };
     return !all_fitting(declared, {lenient()}, test).empty();

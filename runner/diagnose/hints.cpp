@@ -7,9 +7,11 @@
 
 namespace attncheck::inline runner {
 
-bool fits(const FailedCall& call, const Case& c, const std::string& profile) {
+bool fits(const FailedCall& call, const Case& c, const std::string& profile,
+          const Evaluate& wrong) {
   const Numerics numerics = numerics_for(c, profile);
-  const auto expected = operator_of(c).evaluate(c, call.inputs, numerics, call.threads);
+  const auto expected = wrong ? wrong(c, call.inputs, numerics, call.threads)
+                              : operator_of(c).evaluate(c, call.inputs, numerics, call.threads);
   const Judgement judgement = judge(c, call.outputs, expected, numerics, call.threads);
   return judgement.findings.empty() &&
          std::ranges::all_of(judgement.tensors, [&](const TensorError& t) {

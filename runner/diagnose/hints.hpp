@@ -16,8 +16,9 @@ struct FailedCall {
   int threads = 1;
 };
 
-// Whether the outputs pass against that reference, and could have failed it.
-bool fits(const FailedCall& call, const Case& c, const std::string& profile);
+// Whether the outputs pass against that case's reference, or a wrong one, and could have failed it.
+bool fits(const FailedCall& call, const Case& c, const std::string& profile,
+          const Evaluate& wrong = nullptr);
 
 // No rounding multiplies a whole tensor by one factor.
 bool may_be_rounding(const Finding& finding);

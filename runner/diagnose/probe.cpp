@@ -233,7 +233,7 @@ class Probe {
 
   void find_limits() {
     Words dtypes;
-    for (const auto& dtype : kDTypes) dtypes.emplace_back(dtype.name);
+    std::ranges::copy(dtype_names(), std::back_inserter(dtypes));
     vary_word("dtype", dtypes, kernel_.declares_dtypes ? Words{} : dtypes);
     for (const Option& option : signature_.options) {
       if (option.of_inputs || takes_extremes(option)) continue;
@@ -276,10 +276,11 @@ class Probe {
     }
     if (!refuses(with_cache(plain_, plain_.text("dtype")), Excuse::feature)) {
       if (!refused) return;
-      std::ranges::copy(names_of(kDTypes), std::back_inserter(taken));
+      std::ranges::copy(dtype_names(), std::back_inserter(taken));
     }
     for (const Operand& operand : signature_.operands) {
-      if (operand.cache && !taken.empty()) narrow(operand.name + ".dtype=" + join(taken, ","));
+      if (!operand.narrow.empty() && !taken.empty())
+        narrow(operand.name + ".dtype=" + join(taken, ","));
     }
   }
 

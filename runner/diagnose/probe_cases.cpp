@@ -73,20 +73,21 @@ Sizes sizes_to_try(Axis axis, bool compiles) {
 bool brings(const Signature& signature, const Option& option, bool inputs) {
   return std::ranges::any_of(signature.operands, [&](const Operand& x) {
     const auto names_it = [&](const auto& need) { return split(need, "=")[0] == option.name; };
-    return (inputs ? x.role <= Role::index : x.role == Role::output) &&
+    return (inputs ? x.is_input() && !x.is_backward() && x.role != Role::observed
+                   : x.role == Role::output) &&
            std::ranges::any_of(x.needs, names_it);
   });
 }
 
 Words cache_dtypes(const Kernel& kernel) {
-  Words dtypes = names_of(kCacheDTypes);
+  Words dtypes = dtype_names(DTypeKind::narrow);
   std::erase_if(dtypes, [&](const auto& name) { return !contains(kernel.options, name); });
   return dtypes;
 }
 
 Case with_cache(Case c, const std::string& dtype) {
   for (const Operand& operand : c.signature->operands) {
-    if (operand.cache) c = c.with(operand.name + ".dtype", dtype);
+    if (contains(operand.narrow, dtype)) c = c.with(operand.name + ".dtype", dtype);
   }
   return c;
 }

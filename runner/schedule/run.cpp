@@ -74,7 +74,7 @@ void Run::note_omissions() {
   if (plan.sanitized_cases > 0) asked.properties.emplace_back("sanitizer");
   const bool names_dtypes = std::ranges::any_of(
       order.where, [](const Clause& x) { return x.key == "dtype" && x.relation == "="; });
-  for (const auto& name : names_of(kDTypes)) {
+  for (const auto& name : dtype_names()) {
     if (names_dtypes && allowed("dtype", name)) asked.dtypes.push_back(name);
   }
   // Another shard may hold it: `report` judges them together.
