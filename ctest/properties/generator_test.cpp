@@ -5,6 +5,7 @@
 
 #include "fixtures/placement.hpp"
 #include "fixtures/text.hpp"
+#include "properties/generate/scenarios.hpp"
 #include "properties/generate/shrink.hpp"
 #include "properties/property.hpp"
 
@@ -46,6 +47,19 @@ TEST(Generator, CombinesOptInOptions) {
                   "page!=0 unused=poison k.dtype=q4_0", "k.dtype=fp8 k_scale!=1 v.dtype!=fp8",
                   "softcap>0 bias=per_head bias.grad=1", "dropout>0 sinks=yes mask!=none",
                   "varlen=none page=0 bias=none mask=none dropout=0"});
+}
+
+TEST(Generator, GivesEveryScenarioATurnWithinItsPeriod) {
+  std::set<std::string_view> reached;
+  for (const char* name : {"softmax_attention", "gla"}) {
+    const Kernel kernel{.op = &find_operator(name), .device = "cuda", .options = split(kOptions)};
+    for (const Scenario& x : scenarios()) {
+      const Where anywhere;
+      const Draw draw(kernel, anywhere, rc::Random(), x.first, 0);
+      if (scenario_for(find_property(x.property).name, draw) == &x) reached.insert(x.name);
+    }
+  }
+  EXPECT_EQ(reached.size(), scenarios().size());
 }
 
 TEST(Generator, SwitchesOnWhatAConditionNeeds) {
