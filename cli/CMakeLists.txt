@@ -9,6 +9,6 @@ foreach(folder bench compare faults gate regress report)
   add_subdirectory(${folder})
 endforeach()
 
-add_executable(attncheck main.cpp)
+add_executable(attncheck command_line.cpp main.cpp)
 target_link_libraries(attncheck PRIVATE attncheck_cli CLI11::CLI11)
 set_target_properties(attncheck PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

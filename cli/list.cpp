@@ -3,7 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "cli/common/arguments.hpp"
+#include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
@@ -93,15 +93,9 @@ std::string as_text(const json& all) {
 
 }  // namespace
 
-Command list_command() {
-  const auto as_json = std::make_shared<bool>(false);
-  return {.name = "list",
-          .summary = "Show the operators, kernels, properties, profiles and input patterns",
-          .flags = {{"--json", as_json.get(), "As JSON"}},
-          .run = [as_json](const std::string&) {
-            print(*as_json ? catalogue().dump(2) + "\n" : as_text(catalogue()));
-            return 0;
-          }};
+int run_list(ListArguments& arguments, const std::string& /*command_line*/) {
+  print(arguments.as_json ? catalogue().dump(2) + "\n" : as_text(catalogue()));
+  return 0;
 }
 
 }  // namespace attncheck

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <utility>
 
-#include "cli/common/arguments.hpp"
+#include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
 #include "cli/compare/replay.hpp"
@@ -20,17 +20,6 @@
 
 namespace attncheck {
 namespace {
-
-struct Arguments {
-  std::vector<std::string> words;
-  KernelArguments kernel;
-  std::string property = "accuracy";
-  std::vector<std::string> after;
-  bool shrink = false;
-  std::string dump;
-  std::string save;
-  std::string out;
-};
 
 // One case on each line; # starts a comment.
 std::vector<Case> read_case_file(const std::string& path) {
@@ -121,7 +110,9 @@ void dump(const std::string& path, const Setting& setting, const Case& c,
   print(write_dump(path, last.dump, setting.kernel, threads, findings));
 }
 
-int run(Arguments& arguments, const std::string& command_line) {
+}  // namespace
+
+int run_repro(ReproArguments& arguments, const std::string& command_line) {
   const auto cases = read_cases(arguments.words);
   std::vector<Case> after(arguments.after.size());
   std::ranges::transform(arguments.after, after.begin(),
@@ -182,26 +173,6 @@ int run(Arguments& arguments, const std::string& command_line) {
   if (verdicts.empty()) return static_cast<int>(Verdict::unchecked);
   return static_cast<int>(
       std::accumulate(verdicts.begin(), verdicts.end(), Verdict::passed, worse));
-}
-
-}  // namespace
-
-Command repro_command() {
-  const auto a = std::make_shared<Arguments>();
-  return {.name = "repro",
-          .summary = "Run one case, or a file of cases",
-          .flags =
-              std::vector<Flag>{
-                  {"case", &a->words, "A case line, or a file with one on each line"},
-                  {"--kernel", &a->kernel.names, "The kernel (all the bundled ones)"},
-                  {"--property", &a->property, "The property (accuracy)"},
-                  {"--after", &a->after, "A case to call first in the same process"},
-                  {"--shrink", &a->shrink, "Shrink a case that fails"},
-                  {"--dump", &a->dump, "Save its tensors as .safetensors, with a PyTorch script"},
-                  {"--save", &a->save, "Write the first failure to regressions/NAME.toml"},
-                  {"--out", &a->out, "A folder for the results"}} +
-              a->kernel.flags(),
-          .run = [a](const std::string& command_line) { return run(*a, command_line); }};
 }
 
 }  // namespace attncheck

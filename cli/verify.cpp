@@ -6,7 +6,7 @@
 
 #include <deque>
 
-#include "cli/common/arguments.hpp"
+#include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
 #include "cli/common/progress.hpp"
@@ -20,12 +20,6 @@ namespace {
 constexpr size_t kManyKernels = 8;
 constexpr int64_t kBriefHostCases = 100;
 constexpr int64_t kBriefGpuCases = 500;
-
-struct Arguments {
-  KernelArguments kernel;
-  PlanArguments plan;
-  std::string out;
-};
 
 // A bundled kernel that nobody named is asked only for what it has: its own dtypes, and nothing
 // where the conditions speak of another operator's keys or leave it no case.
@@ -64,28 +58,6 @@ std::vector<Verification> pick_bundled(const std::vector<Kernel>& kernels, const
     }
   }
   return picked;
-}
-
-int run(const Arguments& arguments, const std::string& command_line) {
-  const Plan plan = arguments.plan.plan(arguments.kernel.execution());
-  const std::vector<Kernel> found = load_kernels(arguments.kernel, true);
-  std::vector<Verification> all;
-  if (arguments.kernel.names.empty()) {
-    all = pick_bundled(found, plan);
-  } else {
-    for (const Kernel& kernel : found) all.push_back({kernel, plan});
-  }
-  std::vector<Kernel> kernels(all.size());
-  std::ranges::transform(all, kernels.begin(), [](const auto& x) { return x.kernel; });
-  ResultsFolder folder(arguments.out,
-                       {command_line, ATTNCHECK_VERSION, plan.seed, plan.shard, plan.shards,
-                        describe_selection(plan)},
-                       kernels);
-  Verdict verdict = Verdict::passed;
-  for (const Summary& summary : verify_aloud(all, folder))
-    verdict = worse(verdict, summary.verdict());
-  write_reports(folder);
-  return static_cast<int>(verdict);
 }
 
 // Prints and records what one kernel's run gives.
@@ -164,15 +136,26 @@ std::vector<Summary> verify_aloud(const std::vector<Verification>& all, ResultsF
   return summaries;
 }
 
-Command verify_command() {
-  const auto a = std::make_shared<Arguments>();
-  return {.name = "verify",
-          .summary = "Draw cases, and hold kernels against the reference",
-          .flags = std::vector<Flag>{{"kernel", &a->kernel.names,
-                                      "Bundled names or plugins (all the bundled ones)"},
-                                     {"--out", &a->out, "A folder for the results"}} +
-                   a->plan.flags() + a->kernel.flags(),
-          .run = [a](const std::string& command_line) { return run(*a, command_line); }};
+int run_verify(VerifyArguments& arguments, const std::string& command_line) {
+  const Plan plan = arguments.plan.plan(arguments.kernel.execution());
+  const std::vector<Kernel> found = load_kernels(arguments.kernel, true);
+  std::vector<Verification> all;
+  if (arguments.kernel.names.empty()) {
+    all = pick_bundled(found, plan);
+  } else {
+    for (const Kernel& kernel : found) all.push_back({kernel, plan});
+  }
+  std::vector<Kernel> kernels(all.size());
+  std::ranges::transform(all, kernels.begin(), [](const auto& x) { return x.kernel; });
+  ResultsFolder folder(arguments.out,
+                       {command_line, ATTNCHECK_VERSION, plan.seed, plan.shard, plan.shards,
+                        describe_selection(plan)},
+                       kernels);
+  Verdict verdict = Verdict::passed;
+  for (const Summary& summary : verify_aloud(all, folder))
+    verdict = worse(verdict, summary.verdict());
+  write_reports(folder);
+  return static_cast<int>(verdict);
 }
 
 }  // namespace attncheck

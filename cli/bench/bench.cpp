@@ -3,7 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "cli/bench/table.hpp"
-#include "cli/common/arguments.hpp"
+#include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
 #include "cli/common/progress.hpp"
@@ -15,16 +15,6 @@
 
 namespace attncheck {
 namespace {
-
-struct Arguments {
-  KernelArguments kernel;
-  SweepArguments sweep;
-  std::string time;
-  int64_t rounds = 1;
-  std::string memory_limit;
-  bool check_all = false;
-  std::string out;
-};
 
 // Kernels that stand side by side.
 struct Group {
@@ -65,13 +55,13 @@ std::vector<Group> grouped(const std::vector<Kernel>& kernels, bool named) {
 }
 
 // A bundled kernel that nobody named is left out where the sweep has nothing that it takes.
-std::vector<Group> planned(const Arguments& arguments, const std::vector<Kernel>& kernels) {
+std::vector<Group> planned(const BenchArguments& arguments, const std::vector<Kernel>& kernels) {
   const bool named = !arguments.kernel.names.empty();
   std::vector<Group> groups = grouped(kernels, named);
   std::string complaint;
   for (Group& group : groups) {
     try {
-      group.series = arguments.sweep.series(group.kernels);
+      group.series = series_to_time(arguments, group.kernels);
     } catch (const UsageError& error) {
       if (named) throw;
       if (complaint.empty()) complaint = error.what();
@@ -92,7 +82,7 @@ std::vector<Group> planned(const Arguments& arguments, const std::vector<Kernel>
   if (groups.empty()) {
     throw UsageError(complaint.empty() ? "no bundled kernel takes these cases" : complaint);
   }
-  for (const std::string& line : arguments.sweep.cases) {
+  for (const std::string& line : arguments.cases) {
     const Operator* op = named_operator(line);
     const auto computes = [&](const Group& group) { return group.kernels[0]->op == op; };
     if (op != nullptr && std::ranges::none_of(groups, computes))
@@ -195,7 +185,9 @@ class Bench {
   std::vector<std::string> copied_on_;
 };
 
-int run(const Arguments& arguments, const std::string& command_line) {
+}  // namespace
+
+int run_bench(BenchArguments& arguments, const std::string& command_line) {
   MeasureOptions options{.execution = arguments.kernel.execution(),
                          .check_all = arguments.check_all};
   if (!arguments.time.empty()) options.seconds = parse_seconds("--time", arguments.time, true);
@@ -221,26 +213,6 @@ int run(const Arguments& arguments, const std::string& command_line) {
   });
   write_reports(folder);
   return static_cast<int>(verdict);
-}
-
-}  // namespace
-
-Command bench_command() {
-  const auto a = std::make_shared<Arguments>();
-  return {.name = "bench",
-          .summary = "Time kernels side by side, at cases that they pass",
-          .flags = std::vector<Flag>{{"kernel", &a->kernel.names,
-                                      "Speeds are relative to the first (all bundled ones)"}} +
-                   a->sweep.flags() +
-                   std::vector<Flag>{
-                       {"--time", &a->time, "Repeat each pass for about this long (100ms)"},
-                       {"--rounds", &a->rounds, "How many turns each kernel gets at a case (1)", 1},
-                       {"--memory-limit", &a->memory_limit,
-                        "A greater peak is out of memory, as in 24GiB"},
-                       {"--check-all", &a->check_all, "Compare all of a large case, and no sample"},
-                       {"--out", &a->out, "A folder for the results"}} +
-                   a->kernel.flags(),
-          .run = [a](const std::string& command_line) { return run(*a, command_line); }};
 }
 
 }  // namespace attncheck

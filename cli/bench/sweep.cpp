@@ -104,7 +104,7 @@ std::vector<Keys> crossed(const std::vector<Keys>& bases, const Signature& signa
 
 class Sweeper {
  public:
-  Sweeper(const SweepArguments& arguments, const std::vector<const Kernel*>& kernels)
+  Sweeper(const BenchArguments& arguments, const std::vector<const Kernel*>& kernels)
       : arguments_(arguments),
         kernels_(kernels),
         signature_(kernels[0]->op->signature),
@@ -228,7 +228,7 @@ class Sweeper {
     series->points.push_back({.c = c, .batch = c.integer(batch), .length = length});
   }
 
-  const SweepArguments& arguments_;
+  const BenchArguments& arguments_;
   const std::vector<const Kernel*>& kernels_;
   const Signature& signature_;
   Defaults defaults_;
@@ -238,21 +238,13 @@ class Sweeper {
 
 }  // namespace
 
-std::vector<Flag> SweepArguments::flags() {
-  return {{"--case", &cases, "A case, whole or without its batch and length: 'hq=32 d=128'"},
-          {"--batch", &batches, "Batch sizes, as in 1,4,16"},
-          {"--length", &lengths, "Lengths, as in 512,2k or, doubling, 512..32k"},
-          {"--tokens", &tokens, "In place of --batch: as many sequences as make this many tokens"},
-          {"--dtype", &dtypes, "Dtypes, as in fp16,bf16"},
-          {"--sweep", &sweeps, "Values of any other key, as in causal=none,bottom_right"},
-          {"--forward-only", &forward_only, "Ask for no gradient, as in inference"}};
-}
-
-std::vector<Series> SweepArguments::series(const std::vector<const Kernel*>& kernels) const {
-  if (!tokens.empty() && (!batches.empty() || parse_sizes("--tokens", {tokens}).size() > 1)) {
+std::vector<Series> series_to_time(const BenchArguments& arguments,
+                                   const std::vector<const Kernel*>& kernels) {
+  if (!arguments.tokens.empty() &&
+      (!arguments.batches.empty() || parse_sizes("--tokens", {arguments.tokens}).size() > 1)) {
     throw UsageError("--tokens takes one size, and sets the batch in place of --batch");
   }
-  return Sweeper(*this, kernels).series();
+  return Sweeper(arguments, kernels).series();
 }
 
 const Operator* named_operator(const std::string& line) {

@@ -1,8 +1,7 @@
-// The flags that say at which cases to time kernels, and the cases that they give.
+// The cases at which the flags of `bench` ask for kernels to be timed.
 #pragma once
 
-#include "cli/common/command.hpp"
-#include "harness/kernel.hpp"
+#include "cli/commands.hpp"
 
 namespace attncheck {
 
@@ -18,19 +17,9 @@ struct Series {
   std::vector<Point> points;
 };
 
-struct SweepArguments {
-  std::vector<std::string> cases;
-  std::vector<std::string> batches;
-  std::vector<std::string> lengths;
-  std::string tokens;
-  std::vector<std::string> dtypes;
-  std::vector<std::string> sweeps;
-  bool forward_only = false;
-
-  std::vector<Flag> flags();
-  // For kernels of one operator; empty if every --case names another. Throws UsageError.
-  [[nodiscard]] std::vector<Series> series(const std::vector<const Kernel*>& kernels) const;
-};
+// For kernels of one operator; empty if every --case names another. Throws UsageError.
+std::vector<Series> series_to_time(const BenchArguments& arguments,
+                                   const std::vector<const Kernel*>& kernels);
 
 // Null for a case line that leaves its operator out. Throws UsageError.
 const Operator* named_operator(const std::string& line);

@@ -1,4 +1,4 @@
-// Reads the flags that several commands share.
+// Turns the arguments that several commands share into kernels and a plan.
 #include "cli/common/arguments.hpp"
 
 #include <fmt/core.h>
@@ -65,18 +65,6 @@ double parse_bytes(const char* flag, const std::string& text) {
     throw UsageError(fmt::format("{} {}: give a size such as 512MiB, 24GiB or 80GB", flag, text));
   }
   return *bytes;
-}
-
-std::vector<Flag> KernelArguments::flags() {
-  return {
-      {"--op", &op, "The operator"},
-      {"--device", &device, "auto, cuda or host"},
-      {"--profile", &profile, "Hold the kernel to this numerics profile, not to its own"},
-      {"--schedule", &schedule, "Another order of threads on the host executor"},
-      {"--timeout", &timeout, "After this long, a small case counts as a hang (20s)"},
-      {"--threads", &threads, "How many to use (all cores)", 1},
-      {"--declare", &declarations, "A convention or limit of a Python function: layout=bhtd"},
-      {"--no-probe", &no_probe, "Do not call a Python function to find what it left undeclared"}};
 }
 
 void KernelArguments::check_device() const {
@@ -150,19 +138,6 @@ Execution KernelArguments::execution() const {
   return execution;
 }
 
-std::vector<Flag> PlanArguments::flags() {
-  return {{"--dtype", &dtypes, "Only these dtypes"},
-          {"--property", &properties, "Only these properties"},
-          {"--where", &where, "Only cases that meet conditions, as in 'tq<=2 d=128 tk%256=0'"},
-          {"--seed", &seed, "Which cases to draw (0)"},
-          {"--cases", &cases, "How many for each kernel (500 on the host, 2000 on a GPU)", 1},
-          {"--time", &time, "Draw cases for this long for each kernel, as in 60s"},
-          {"--shard", &shard, "I/N: only every Nth case, starting with the Ith"},
-          {"--sanitize", &sanitize, "Also run some cases under compute-sanitizer"},
-          {"--max-failures", &max_failures, "Leave a kernel after this many failing cases (20)", 1},
-          {"--shrink-time", &shrink_time, "The most time to spend on shrinking one failure (30s)"}};
-}
-
 Plan PlanArguments::plan(const Execution& execution) const {
   Plan plan{.properties = split(join(properties, ","), ","),
             .where = join(where, " "),
@@ -180,11 +155,6 @@ Plan PlanArguments::plan(const Execution& execution) const {
   if (!shrink_time.empty()) plan.shrink_seconds = parse_seconds("--shrink-time", shrink_time, true);
   if (!shard.empty()) parse_shard(shard, plan);
   return plan;
-}
-
-std::vector<Flag> operator+(std::vector<Flag> first, const std::vector<Flag>& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
 }
 
 std::string own_executable() { return std::filesystem::read_symlink("/proc/self/exe"); }

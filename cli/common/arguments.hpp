@@ -1,7 +1,6 @@
-// The flags that several commands share.
+// The arguments that several commands share.
 #pragma once
 
-#include "cli/common/command.hpp"
 #include "runner/runner.hpp"
 
 namespace attncheck {
@@ -18,8 +17,6 @@ struct KernelArguments {
   std::vector<std::string> declarations;
   bool no_probe = false;
 
-  // All but the one for `names`.
-  std::vector<Flag> flags();
   // Throws UsageError.
   void check_device() const;
   // Of kernels that nobody named, all but the GPU-only ones that cannot run here, which it logs,
@@ -43,11 +40,8 @@ struct PlanArguments {
   int64_t max_failures = Plan{}.max_failures;
   std::string shrink_time;
 
-  std::vector<Flag> flags();
   [[nodiscard]] Plan plan(const Execution& execution) const;
 };
-
-std::vector<Flag> operator+(std::vector<Flag> first, const std::vector<Flag>& second);
 
 // As in "90s" and "24GiB". They throw UsageError, which names the flag.
 double parse_seconds(const char* flag, const std::string& text, bool may_be_zero = false);

@@ -42,11 +42,6 @@ bool names_nothing(const std::string& name) {
   return !fs::exists(file, not_there) && !contains(bundled_kernel_names(), name);
 }
 
-std::string value_of(const Command& command, const char* name) {
-  const auto flag = std::ranges::find(command.flags, name, &Flag::name);
-  return flag == command.flags.end() ? "" : *std::get<std::string*>(flag->target);
-}
-
 // The words of a command line, without those that change when a program repeats the command: the
 // temporary folder of a Python closure, and the seed and base revision that CI gives to each gate.
 Strings lasting_words(const std::string& command_line) {
@@ -91,7 +86,7 @@ class LockedFolder {
 };
 
 void require_same_kind(const fs::path& folder, const std::optional<StoredRun>& earlier,
-                       const Command& command) {
+                       const std::string& command, const std::string& shard) {
   const auto refuse = [&](const std::string& what) {
     throw UsageError(fmt::format("--out {} holds {}: give another folder; `report` joins several",
                                  folder.string(), what));
@@ -102,8 +97,7 @@ void require_same_kind(const fs::path& folder, const std::optional<StoredRun>& e
     }
     return;
   }
-  const std::string shard = value_of(command, "--shard");
-  const bool same_kind = earlier->command_line.starts_with("attncheck " + command.name + " ") &&
+  const bool same_kind = earlier->command_line.starts_with("attncheck " + command + " ") &&
                          earlier->shard == (shard.empty() ? "1/1" : shard);
   if (!same_kind && !earlier->kernels.empty())
     refuse("the results of `" + earlier->command_line + "`");
@@ -211,27 +205,27 @@ class EarlierRun {
 
 }  // namespace
 
-int run_in_out_folder(const Command& command, const std::string& command_line) {
-  const fs::path folder = value_of(command, "--out");
-  if (folder.empty()) return command.run(command_line);
+int run_in_out_folder(const fs::path& folder, const std::string& command, const std::string& shard,
+                      const std::string& command_line, const std::function<int()>& run) {
+  if (folder.empty()) return run();
   const LockedFolder lock(folder);
   // These two write only reports there. A campaign gives up the lock as it hands over to Python.
-  if (contains({"report", "campaign"}, command.name)) {
+  if (contains({"report", "campaign"}, command)) {
     require_own_reports(folder);
-    return command.run(command_line);
+    return run();
   }
   require_own_files(folder);
   const auto stored = stored_run(folder);
-  require_same_kind(folder, stored, command);
+  require_same_kind(folder, stored, command, shard);
   if (!stored) {
     // A run that was killed as it opened the folder has left it, empty.
     fs::remove(folder / kResultsFile);
-    return command.run(command_line);
+    return run();
   }
   const EarlierRun earlier(folder, *stored, command_line);
   int status = 0;
   try {
-    status = command.run(command_line);
+    status = run();
   } catch (const std::exception& error) {
     earlier.after_error(error);
     throw;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "cli/common/arguments.hpp"
+#include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
 #include "cli/compare/diagnose.hpp"
@@ -22,17 +22,9 @@ namespace {
 
 constexpr double kSlowWork = 5e10;  // in the units of Operator::work
 
-struct Arguments {
-  FileArguments file;
-  KernelArguments kernel;
-  std::string name;
-  std::string dump;
-  std::string out;
-};
-
 // One run of `compare`.
 struct Session {
-  const Arguments& arguments;
+  const CompareArguments& arguments;
   const std::string& command_line;
   const Reading& reading;
   const Dump& dump;
@@ -191,14 +183,16 @@ Verdict judge_all(const Session& session, const std::vector<Kernel>& kernels) {
   return verdict;
 }
 
-std::string profile_for(const Arguments& arguments, const Reading& reading) {
+std::string profile_for(const CompareArguments& arguments, const Reading& reading) {
   std::string profile =
       arguments.kernel.profile.empty() ? reading.profile : arguments.kernel.profile;
   parse_profile(profile);
   return profile;
 }
 
-int compare(Arguments& arguments, const std::string& command_line) {
+}  // namespace
+
+int run_compare(CompareArguments& arguments, const std::string& command_line) {
   const Execution execution = arguments.kernel.execution();
   const Reading reading(arguments.file, arguments.kernel.op);
   const Kernel saved{
@@ -233,7 +227,7 @@ int compare(Arguments& arguments, const std::string& command_line) {
   return static_cast<int>(verdict);
 }
 
-int reference(const Arguments& arguments) {
+int run_reference(CompareArguments& arguments, const std::string& /*command_line*/) {
   const Reading reading(arguments.file, arguments.kernel.op);
   require_dump_path(arguments.dump, "reference", reading.files.paths);
   if (!reading.unread.empty()) throw UsageError(describe_unread(reading.unread));
@@ -246,38 +240,6 @@ int reference(const Arguments& arguments) {
   if (arguments.dump == kStandardOutput) return 0;
   print("wrote " + arguments.dump + "\n" + field("case", dump.c.line()) + describe_files(reading));
   return 0;
-}
-
-}  // namespace
-
-Command compare_command() {
-  const auto a = std::make_shared<Arguments>();
-  return {
-      .name = "compare",
-      .summary = "Judge tensors that were saved elsewhere, or run a kernel on saved inputs",
-      .flags =
-          a->file.flags() +
-          std::vector<Flag>{
-              {"--kernel", &a->kernel.names, "Run it on the inputs, and slice them if it fails"},
-              {"--dump", &a->dump, "Save the kernel's smallest failing slice, with a script"},
-              {"--name", &a->name, "What to call the saved outputs (the files' names)"},
-              {"--out", &a->out, "A folder for the results"}} +
-          a->kernel.flags(),
-      .run = [a](const std::string& command_line) { return compare(*a, command_line); }};
-}
-
-Command reference_command() {
-  const auto a = std::make_shared<Arguments>();
-  auto shared = a->kernel.flags();
-  std::erase_if(
-      shared, [](const Flag& x) { return !contains({"--op", "--profile", "--threads"}, x.name); });
-  return {.name = "reference",
-          .summary = "Write the fp64 results and their bounds for saved inputs",
-          .flags = a->file.flags() +
-                   std::vector<Flag>{
-                       {"--dump", &a->dump, "The .safetensors file to write, or - for stdout"}} +
-                   shared,
-          .run = [a](const std::string&) { return reference(*a); }};
 }
 
 }  // namespace attncheck

@@ -224,16 +224,6 @@ void require_consistent(const Case& c, const Named& named) {
 
 }  // namespace
 
-std::vector<Flag> FileArguments::flags() {
-  return {
-      {"file", &files, ".safetensors, .npy, .npz or .pt; NAME=FILE names a file's one tensor"},
-      {"--case", &case_words, "What the files do not say, as in 'causal=bottom_right scale=0.1'"},
-      {"--layout", &layouts, "The order of the axes, as in bhtd; lse=bht for one tensor"},
-      {"--use", &uses, "Read an entry under a known name, as in dq=dq_triton"},
-      {"--ignore", &ignored, "Entries that do not matter to this call, as in 'out_ref,mlp.*'"},
-      {"--strict", &strict, "Refuse a tensor that would not be used, even a harmless one"}};
-}
-
 Reading::Reading(const FileArguments& arguments, const std::string& op) {
   if (arguments.files.empty()) throw UsageError("give a .safetensors, .npy, .npz or .pt file");
   for (const auto& word : arguments.files) files.add(word);

@@ -1,7 +1,7 @@
 // Turns tensor files into a case with its inputs and outputs.
 #pragma once
 
-#include "cli/common/command.hpp"
+#include "cli/commands.hpp"
 #include "cli/compare/layouts.hpp"
 #include "cli/compare/open_files.hpp"
 #include "properties/judge/judge.hpp"
@@ -12,18 +12,6 @@ namespace attncheck {
 inline constexpr const char* kDumpFormatKey = "attncheck_format";
 inline constexpr int kDumpFormat = 1;
 inline constexpr const char* kDumpSealKey = "attncheck_seal";
-
-// What `compare` and `reference` are told about their files.
-struct FileArguments {
-  std::vector<std::string> files;
-  std::string case_words;
-  std::vector<std::string> layouts;
-  std::vector<std::string> uses;
-  std::vector<std::string> ignored;
-  bool strict = false;
-
-  std::vector<Flag> flags();
-};
 
 // One call of an operator, with the values that it had.
 struct Dump {

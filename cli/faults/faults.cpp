@@ -1,7 +1,7 @@
 // attncheck faults: how many seeded faults the suite catches.
 #include <fmt/core.h>
 
-#include "cli/common/arguments.hpp"
+#include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/progress.hpp"
 #include "cli/faults/catalogue.hpp"
@@ -11,14 +11,6 @@
 
 namespace attncheck {
 namespace {
-
-struct Arguments {
-  std::vector<std::string> names;
-  bool replay = false;
-  bool list = false;
-  KernelArguments kernel;
-  PlanArguments plan;
-};
 
 // The first failure of an ordinary run, and the number of cases that the run took.
 struct Hunt {
@@ -146,7 +138,9 @@ bool verify_controls(const std::vector<SeededFault>& faults, const Plan& plan) {
   return passed;
 }
 
-int run(const Arguments& arguments) {
+}  // namespace
+
+int run_faults(FaultsArguments& arguments, const std::string& /*command_line*/) {
   const auto faults = select_faults(arguments.names);
   Plan plan = arguments.plan.plan(arguments.kernel.execution());
   plan.max_failures = 1;
@@ -160,26 +154,6 @@ int run(const Arguments& arguments) {
   bool passed = arguments.replay ? replay_all(faults, plan.execution) : hunt_all(faults, plan);
   if (!arguments.replay && arguments.names.empty()) passed &= verify_controls(faults, plan);
   return static_cast<int>(passed ? Verdict::passed : Verdict::failed);
-}
-
-}  // namespace
-
-Command faults_command() {
-  const auto a = std::make_shared<Arguments>();
-  std::vector<Flag> flags{
-      {"name", &a->names, "Faults or categories (all, and then their controls)"},
-      {"--replay", &a->replay, "Run each fault's stored case instead of hunting it"},
-      {"--list", &a->list, "Only say what the faults are"}};
-  for (const Flag& flag : a->plan.flags() + a->kernel.flags()) {
-    if (contains({"--seed", "--cases", "--shrink-time", "--schedule", "--timeout", "--threads"},
-                 flag.name)) {
-      flags.push_back(flag);
-    }
-  }
-  return {.name = "faults",
-          .summary = "Measure how many seeded faults the suite catches",
-          .flags = flags,
-          .run = [a](const std::string& /*command_line*/) { return run(*a); }};
 }
 
 }  // namespace attncheck

@@ -1,7 +1,7 @@
 // attncheck gate: holds kernels against a baseline and their previous build, for CI.
 #include <fmt/core.h>
 
-#include "cli/common/arguments.hpp"
+#include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
 #include "cli/gate/changes.hpp"
@@ -15,21 +15,11 @@
 namespace attncheck {
 namespace {
 
-struct Arguments {
-  KernelArguments kernel;
-  PlanArguments plan;
-  SpeedArguments speed;
-  std::string baseline;
-  bool update = false;
-  std::string changed_since;
-  std::string out;
-};
-
-Baseline open_baseline(const Arguments& arguments) {
+Baseline open_baseline(const GateArguments& arguments) {
   const std::filesystem::path path = arguments.baseline;
   if (path.empty()) {
     if (arguments.update) throw UsageError("--update needs --baseline FILE");
-    if (arguments.speed.previous.empty())
+    if (arguments.previous.empty())
       throw UsageError("gate needs --baseline FILE, --previous BUILD, or both");
     return {};
   }
@@ -68,7 +58,9 @@ std::vector<Kernel> find_vanished(const Baseline& baseline, const std::vector<st
   return vanished;
 }
 
-int run(Arguments& arguments, const std::string& command_line) {
+}  // namespace
+
+int run_gate(GateArguments& arguments, const std::string& command_line) {
   const Baseline baseline = open_baseline(arguments);
   const Plan plan = arguments.plan.plan(arguments.kernel.execution());
   auto& names = arguments.kernel.names;
@@ -81,7 +73,7 @@ int run(Arguments& arguments, const std::string& command_line) {
   // A mistake in the file shows before any kernel runs.
   for (const Kernel& kernel : kernels) static_cast<void>(KnownFailures(baseline.known, kernel));
   const auto vanished = find_vanished(baseline, names, kernels);
-  const SpeedGate speed(arguments.speed, arguments.kernel, kernels);
+  const SpeedGate speed(arguments, kernels);
 
   RunInfo info{.command = command_line, .version = ATTNCHECK_VERSION, .seed = plan.seed};
   if (!arguments.changed_since.empty()) {
@@ -137,27 +129,6 @@ int run(Arguments& arguments, const std::string& command_line) {
     print(baseline.path + " was NOT updated: only a run that passes is recorded\n");
   }
   return static_cast<int>(verdict);
-}
-
-}  // namespace
-
-Command gate_command() {
-  const auto a = std::make_shared<Arguments>();
-  auto plan_flags = a->plan.flags();
-  // A shard would replay only a part of the baseline.
-  std::erase_if(plan_flags, [](const Flag& flag) { return flag.name == "--shard"; });
-  return {.name = "gate",
-          .summary = "Fail on a new failure, lost coverage, grown errors or a slowdown",
-          .flags =
-              std::vector<Flag>{
-                  {"kernel", &a->kernel.names, "The kernels (those in the baseline)"},
-                  {"--baseline", &a->baseline, "The file to compare with"},
-                  {"--update", &a->update, "Record this run in the baseline, if it passes"},
-                  {"--changed-since", &a->changed_since,
-                   "Only kernels that changes since this git revision can touch"},
-                  {"--out", &a->out, "A folder for the results"}} +
-              a->speed.flags() + plan_flags + a->kernel.flags(),
-          .run = [a](const std::string& command_line) { return run(*a, command_line); }};
 }
 
 }  // namespace attncheck

@@ -5,9 +5,6 @@
 
 namespace attncheck {
 
-inline constexpr const char* kPreviousHelp =
-    "The build to time against: a plugin, a Python file, or another attncheck executable";
-
 struct Peer {
   std::optional<Kernel> kernel;
   std::string gap;  // why there is none

@@ -28,27 +28,19 @@ std::string under(const Case& c, const std::string& text) {
 
 }  // namespace
 
-std::vector<Flag> SpeedArguments::flags() {
-  return {{"--previous", &previous, kPreviousHelp},
-          {"--timed-case", &cases, "A case to time both at (a long sequence, and one query row)"},
-          {"--max-slowdown", &max_slowdown, "How much longer a pass may take (10%)"},
-          {"--max-memory-growth", &max_memory_growth, "How much its peak may grow (10%)"}};
-}
-
-SpeedGate::SpeedGate(const SpeedArguments& arguments, const KernelArguments& kernel_arguments,
-                     const std::vector<Kernel>& kernels)
+SpeedGate::SpeedGate(const GateArguments& arguments, const std::vector<Kernel>& kernels)
     : arguments_(arguments),
-      kernel_arguments_(kernel_arguments),
       allowance_{.time = parse_growth("--max-slowdown", arguments.max_slowdown, Allowance{}.time),
                  .memory = parse_growth("--max-memory-growth", arguments.max_memory_growth,
                                         Allowance{}.memory)} {
   if (arguments.previous.empty()) {
-    if (arguments.cases.empty() && (arguments.max_slowdown + arguments.max_memory_growth).empty())
+    if (arguments.timed_cases.empty() &&
+        (arguments.max_slowdown + arguments.max_memory_growth).empty())
       return;
     throw UsageError("time and memory are compared only with a build that --previous names");
   }
-  check_previous(arguments.previous, kernels, kernel_arguments);
-  for (const auto& line : arguments.cases) {
+  check_previous(arguments.previous, kernels, arguments.kernel);
+  for (const auto& line : arguments.timed_cases) {
     const bool named = named_operator(line) != nullptr;
     if (!named && std::ranges::count(kernels, kernels[0].op, &Kernel::op) < std::ssize(kernels)) {
       throw UsageError(fmt::format(
@@ -87,7 +79,7 @@ std::function<void(Summary&)> SpeedGate::run(const Kernel& kernel, ResultsFolder
   if (arguments_.previous.empty()) return [](Summary&) {};
   Summary found;
   std::vector<Measurement> measurements;
-  const auto [peer, no_peer] = find_previous(arguments_.previous, kernel, kernel_arguments_);
+  const auto [peer, no_peer] = find_previous(arguments_.previous, kernel, arguments_.kernel);
   bool compared = false;
   if (peer) {
     auto cases = cases_;
@@ -99,7 +91,7 @@ std::function<void(Summary&)> SpeedGate::run(const Kernel& kernel, ResultsFolder
                    c.line());
       folder.open();
       const CostComparison costs =
-          compare_costs(kernel, *peer, c, allowance_, kernel_arguments_.execution());
+          compare_costs(kernel, *peer, c, allowance_, arguments_.kernel.execution());
       folder.add_peer(kernel, costs.peer);
       folder.add(measurements.emplace_back(costs.own));
       compared |= costs.timed();

@@ -3,7 +3,7 @@
 
 #include <chrono>
 
-#include "cli/common/arguments.hpp"
+#include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
 #include "cli/gate/previous.hpp"
@@ -16,14 +16,6 @@
 
 namespace attncheck {
 namespace {
-
-struct Arguments {
-  std::vector<std::string> words;
-  KernelArguments kernel;
-  std::string previous;
-  bool list = false;
-  std::string out;
-};
 
 // `repro` knows nothing of a file's demands, so where there are some the file is the reproducer.
 Failure explain_failure(const Regression& regression, const Setting& setting, const Result& result,
@@ -47,7 +39,7 @@ Failure explain_failure(const Regression& regression, const Setting& setting, co
 // One kernel's regressions.
 class KernelRun {
  public:
-  KernelRun(const Kernel& kernel, const Arguments& arguments, ResultsFolder& folder)
+  KernelRun(const Kernel& kernel, const RegressArguments& arguments, ResultsFolder& folder)
       : kernel_(kernel), arguments_(arguments), folder_(folder) {
     print(fmt::format("{}  {}\n", kernel.name, kernel.place()));
   }
@@ -167,7 +159,7 @@ class KernelRun {
   }
 
   const Kernel& kernel_;
-  const Arguments& arguments_;
+  const RegressArguments& arguments_;
   ResultsFolder& folder_;
   Summary summary_;
   std::map<Verdict, int> counts_;
@@ -182,7 +174,9 @@ void list(const std::vector<Regression>& regressions) {
   }
 }
 
-int run(const Arguments& arguments, const std::string& command_line) {
+}  // namespace
+
+int run_regress(RegressArguments& arguments, const std::string& command_line) {
   const auto regressions = select_regressions(arguments.words);
   if (arguments.list) {
     list(regressions);
@@ -237,23 +231,6 @@ int run(const Arguments& arguments, const std::string& command_line) {
                       alone ? "; --previous names a build to time against" : ""));
   }
   return static_cast<int>(verdict);
-}
-
-}  // namespace
-
-Command regress_command() {
-  const auto a = std::make_shared<Arguments>();
-  return {.name = "regress",
-          .summary = "Run reported bugs on a kernel",
-          .flags =
-              std::vector<Flag>{{"name", &a->words,
-                                 "Bundled regressions, files or folders (all the bundled ones)"},
-                                {"--kernel", &a->kernel.names, "The kernel (all the bundled ones)"},
-                                {"--previous", &a->previous, kPreviousHelp},
-                                {"--list", &a->list, "Only say what the regressions are"},
-                                {"--out", &a->out, "A folder for the results"}} +
-              a->kernel.flags(),
-          .run = [a](const std::string& command_line) { return run(*a, command_line); }};
 }
 
 }  // namespace attncheck

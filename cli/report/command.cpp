@@ -1,12 +1,10 @@
 // attncheck report, and the reports that every run leaves in its folder.
-#include "cli/common/command.hpp"
-
 #include <fmt/core.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <memory>
 
+#include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
@@ -28,12 +26,6 @@ constexpr std::array<Form, 6> kForms{{{"terminal", nullptr, to_terminal},
                                       {"html", kPageFile, to_html},
                                       {"json", nullptr, to_json}}};
 
-struct Arguments {
-  std::vector<std::string> folders;
-  std::string format = "terminal";
-  std::string out;
-};
-
 void write_files(const Report& report, const std::filesystem::path& folder) {
   for (const Form& form : kForms) {
     if (form.file) write_atomically(folder / form.file, form.render(report));
@@ -48,7 +40,7 @@ void report_abandoned(ResultsFolder& folder, const std::string& cause) try {
   spdlog::warn("the reports are missing: {}", printable(error.what()));
 }
 
-void require_no_other_run(const Arguments& arguments) {
+void require_no_other_run(const ReportArguments& arguments) {
   const std::filesystem::path out = arguments.out;
   std::error_code not_there;
   const auto is_out = [&](const std::string& folder) {
@@ -65,16 +57,6 @@ void require_no_other_run(const Arguments& arguments) {
     return;
   throw UsageError(
       fmt::format("--out {} holds another run and its reports: give another folder", out.string()));
-}
-
-int run(const Arguments& arguments) {
-  const Form& form = find_named(kForms, "format", arguments.format);
-  if (arguments.folders.empty()) throw UsageError("report needs a folder that --out has filled");
-  require_no_other_run(arguments);
-  const Report report = read_report(arguments.folders);
-  if (!arguments.out.empty()) write_files(report, arguments.out);
-  print(form.render(report));
-  return static_cast<int>(report.verdict());
 }
 
 }  // namespace
@@ -113,14 +95,14 @@ void report_on_error(ResultsFolder& folder, const std::function<void()>& part) t
   throw;
 }
 
-Command report_command() {
-  const auto a = std::make_shared<Arguments>();
-  return {.name = "report",
-          .summary = "Merge the results of runs, and give tolerances for each dtype",
-          .flags = {{"folder", &a->folders, "Folders that --out has filled"},
-                    {"--format", &a->format, "terminal, markdown, csv, junit, html or json"},
-                    {"--out", &a->out, "A folder for the report as markdown, csv, junit and html"}},
-          .run = [a](const std::string&) { return run(*a); }};
+int run_report(ReportArguments& arguments, const std::string& /*command_line*/) {
+  const Form& form = find_named(kForms, "format", arguments.format);
+  if (arguments.folders.empty()) throw UsageError("report needs a folder that --out has filled");
+  require_no_other_run(arguments);
+  const Report report = read_report(arguments.folders);
+  if (!arguments.out.empty()) write_files(report, arguments.out);
+  print(form.render(report));
+  return static_cast<int>(report.verdict());
 }
 
 }  // namespace attncheck

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -108,24 +109,9 @@ def campaign(
         return _verify.read_result(folder.path, status, report, folder.scratch)
 
 
-def main(
-    shards: str,
-    out: str,
-    address: str,
-    cpus: str,
-    gpus: str,
-    retries: str,
-    device: str,
-    *words: str,
-) -> int:
-    """The command, from flags that the executable has read. One that was not given is empty."""
-    needs = Needs(
-        address or None,
-        int(cpus) if cpus else None,
-        float(gpus) if gpus else None,
-        int(retries or Needs.retries),
-        device,
-    )
+def main(shards: str, out: str, needs_as_json: str, *words: str) -> int:
+    """The command, whose flags the executable has read. `words` are for each shard's `verify`."""
+    needs = Needs(**json.loads(needs_as_json))
     try:
         _require_sense(int(shards), needs)
         with claimed(Path(out)) as folder:
