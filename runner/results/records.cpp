@@ -1,5 +1,5 @@
 // Reads one line of results.jsonl or measurements.jsonl.
-#include "cli/report/result_lines.hpp"
+#include "runner/results/records.hpp"
 
 #include <fmt/core.h>
 

@@ -6,7 +6,7 @@
 #include <unordered_set>
 
 #include "cli/report/merge.hpp"
-#include "cli/report/result_lines.hpp"
+#include "runner/results/records.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/files/read_json.hpp"
 #include "fixtures/text.hpp"
