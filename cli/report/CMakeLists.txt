@@ -5,6 +5,6 @@ add_custom_command(OUTPUT page.cpp DEPENDS embed.cmake ${page}
 add_library(attncheck_page OBJECT ${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
 
 target_sources(attncheck_cli PRIVATE
-  command.cpp figures.cpp html.cpp json.cpp junit.cpp ../../runner/results/records.cpp markdown.cpp merge.cpp ../../runner/results/read_folder.cpp
+  command.cpp distinct_failures.cpp figures.cpp html.cpp json.cpp junit.cpp markdown.cpp merge.cpp
   recommendation.cpp sweeps.cpp tolerance_table.cpp
   $<TARGET_OBJECTS:attncheck_page>)

@@ -8,12 +8,6 @@ namespace {
 
 using json = nlohmann::ordered_json;
 
-json list_of(const std::vector<Remark>& remarks) {
-  json list = json::array();
-  for (const auto& [kind, text] : remarks) list.push_back({{"kind", kind}, {"text", text}});
-  return list;
-}
-
 // The rows of the CSV. A cell that is a word there is a string here.
 json list_of(const std::map<ToleranceKey, Tolerance>& tolerances) {
   json list = json::array();
@@ -34,13 +28,12 @@ json list_of(const std::map<ToleranceKey, Tolerance>& tolerances) {
 std::string to_json(const Report& report) {
   json all{{"format", kResultsFormat},
            {"verdict", recorded_name(report.verdict())},
-           {"remarks", list_of(report.remarks)},
+           {"remarks", as_json(report.remarks)},
            {"kernels", json::array()}};
   for (const auto& [kernel, domain, summary, figures] : report.kernels) {
     const Tally& cases = summary.cases;
     json failures = json::array();
-    for (const Failure& failure : summary.failures)
-      failures.push_back(json::parse(failure_line(failure)));
+    for (const Failure& failure : summary.failures) failures.push_back(as_json(failure));
     all["kernels"].push_back({{"name", kernel.name},
                               {"device", kernel.device},
                               {"device_name", kernel.device_name},
@@ -54,20 +47,20 @@ std::string to_json(const Report& report) {
                                 {"unsupported", cases.unsupported},
                                 {"out_of_memory", cases.out_of_memory}}},
                               {"failures", failures},
-                              {"alarms", list_of(summary.alarms)},
-                              {"remarks", list_of(summary.remarks)},
+                              {"alarms", as_json(summary.alarms)},
+                              {"remarks", as_json(summary.remarks)},
                               {"tolerances", list_of(figures.tolerances)},
                               {"measurements", json::array()}});
   }
   for (const Measured& measured : report.measurements) {
     json& kernel = all["kernels"][measured.kernel];
-    json line = json::parse(measurement_line(measured.measurement));
+    json line = as_json(MeasurementRecord{measured.measurement});
     if (measured.peer) line["peer"] = measured.measurement.kernel;
     line["kernel"] = kernel["name"];
     line["folder"] = measured.folder;
     kernel["measurements"].push_back(std::move(line));
   }
-  return all.dump(-1, ' ', false, json::error_handler_t::replace) + "\n";
+  return json_text(all);
 }
 
 }  // namespace attncheck

@@ -1,189 +1,216 @@
-// Shows a failure that several folders hold once, and judges the shards of a run together.
+// Makes one report of several folders: whole runs, shards, retries and copies.
 #include "cli/report/merge.hpp"
 
-#include <fmt/core.h>
+#include <fmt/ranges.h>
+
+#include <nlohmann/json.hpp>
+#include <unordered_set>
 
 #include "cli/common/console.hpp"
 #include "fixtures/text.hpp"
-#include "runner/diagnose/causes.hpp"
-#include "runner/results/formatting.hpp"
+#include "runner/results/read_folder.hpp"
 
 namespace attncheck {
 namespace {
 
 using Strings = std::vector<std::string>;
+namespace fs = std::filesystem;
 
-// For each kernel.
-constexpr size_t kMostFailures = 40;
-constexpr size_t kMostUnshrunk = 3;
-constexpr size_t kMostShardsNamed = 10;
+constexpr size_t kMostShardsNamed = 10;  // a run may be split into a million
 
-Failure unshrunk(const Kernel& kernel, const Result& result) {
-  return {
-      .result = result,
-      .original = result.c,
-      .after = result.after,
-      .hints = {result.after.empty() ? "the run did not shrink this case; --shrink does"
-                                     : "the run did not shrink this case"},
-      .reproduce = reproducer(kernel, {}, result.c,
-                              result.after.empty() ? result.property : "accuracy", result.after)};
-}
-
-struct Sighting {
-  const FolderPart* part;
-  Failure failure;
-  const Result* first;  // as it was found
+// The shards of one run.
+struct SplitRun {
+  std::vector<const FolderPart*> shards;
+  Summary whole;  // of all their results
 };
 
-std::vector<Sighting> sightings(const std::vector<FolderPart>& parts, size_t index,
-                                const Kernel& kernel) {
-  std::vector<Sighting> all;
-  for (const FolderPart& part : parts) {
-    if (part.kernel != index) continue;
-    for (const Failure& failure : part.failures) {
-      const auto first = std::ranges::find(part.failed, failure.result.index, &Result::index);
-      all.push_back({&part, failure, first == part.failed.end() ? &failure.result : &*first});
-    }
-    for (size_t i = 0; part.failures.empty() && i < std::min(part.failed.size(), kMostUnshrunk);
-         ++i)
-      all.push_back({&part, unshrunk(kernel, part.failed[i]), &part.failed[i]});
+// The folder itself, or the shards that a campaign has put into it.
+std::set<fs::path> runs_in(const fs::path& folder) {
+  if (!fs::is_directory(folder) || fs::exists(folder / kRunFile)) return {folder};
+  std::set<fs::path> shards;
+  for (const fs::path& path : fs::directory_iterator(folder)) {
+    if (path.filename().string().starts_with("shard-") && fs::exists(path / kRunFile))
+      shards.insert(path);
   }
-  // The earliest case stands for its cause, as in a run that was not split.
-  std::ranges::stable_sort(all, {}, [](const Sighting& x) {
-    return std::pair(x.part->failures.empty(), x.first->index);
-  });
-  return all;
+  return shards.empty() ? std::set{folder} : shards;
 }
 
-// Each folder has grouped its own failures already.
-bool belongs(const Sighting& x, const std::vector<const Sighting*>& group) {
-  const Sighting& leader = *group[0];
-  const bool shrunk = x.failure.runs > 1 && leader.failure.runs > 1;
-  if (shrunk && x.part != leader.part && have_one_cause(leader.failure, x.failure)) return true;
-  return std::ranges::any_of(group, [&](const Sighting* y) {
-    return x.failure.reproduce == y->failure.reproduce ||
-           (x.part != y->part && x.part->shards > 1 && look_alike(*x.first, *y->first) &&
-            x.part->plan == y->part->plan);
-  });
-}
-
-// Shards and plans add up. A copy, a retry or another split of one plan holds the same cases again.
-int64_t count_cases(const std::vector<const Sighting*>& group) {
-  std::map<std::string, std::map<int64_t, std::map<int64_t, int64_t>>> plans;
-  for (const Sighting* x : group) {
-    int64_t& cases = plans[x->part->plan][x->part->shards][x->part->shard];
-    cases = std::max(cases, x->failure.cases);
-  }
-  int64_t total = 0;
-  for (const auto& [plan, splits] : plans) {
-    int64_t most = 0;
-    for (const auto& [count, shards] : splits) {
-      int64_t sum = 0;
-      for (const auto& [shard, cases] : shards) sum += cases;
-      most = std::max(most, sum);
-    }
-    total += most;
-  }
-  return total;
-}
-
-std::vector<Failure> distinct_failures(const std::vector<Sighting>& all) {
-  std::vector<std::vector<const Sighting*>> groups;
-  for (const Sighting& x : all) {
-    const auto group = std::ranges::find_if(groups, [&](const auto& g) { return belongs(x, g); });
-    if (group != groups.end()) {
-      group->push_back(&x);
-    } else if (groups.size() < kMostFailures) {
-      groups.push_back({&x});
-    }
-  }
-  std::vector<Failure> failures;
-  for (const auto& group : groups)
-    failures.emplace_back(group[0]->failure).cases = count_cases(group);
-  return failures;
+// All that decides which cases are drawn and how they are judged. Shards may differ in their GPU.
+std::string plan_of(const RunInfo& run, const KernelRecord& record) {
+  const Kernel& k = record.kernel;
+  return nlohmann::json{run.seed, run.selection, run.version,   k.name,    k.op->signature.name,
+                        k.device, k.profile,     record.domain, k.options, k.flags}
+      .dump();
 }
 
 std::string incomplete(const FolderPart& part) {
-  const std::string shard = fmt::format("shard {}/{}", part.shard, part.shards);
-  const std::string what = (part.shards > 1 ? shard : "the run") + " in " + part.folder;
-  return part.verdict == "unfinished" ? what + " did not finish"
-                                      : fmt::format("{} holds {} of its {}", what, part.results,
-                                                    counted(part.recorded, "result"));
+  const std::string shard = fmt::format("shard {}/{}", part.run.shard + 1, part.run.shards);
+  const std::string what = (part.run.shards > 1 ? shard : "the run") + " in " + part.folder;
+  if (part.ending.is_unfinished()) return what + " did not finish";
+  return fmt::format("{} holds {} of its {}", what, part.lines, counted(part.due(), "result"));
 }
 
 void take_verdict(const FolderPart& part, Summary& summary) {
-  if (part.fresh > 0) summary.seconds += part.seconds;
-  if (part.shards == 1 && !part.complete()) add_once(summary.omissions, incomplete(part));
-  if (part.verdict == "fail" && summary.verdict() != Verdict::failed) {
+  const Ending& ending = part.ending;
+  if (part.fresh_lines > 0) summary.seconds += ending.summary.seconds;
+  if (part.run.shards == 1 && !part.complete()) add_once(summary.omissions, incomplete(part));
+  // Any gap of a shard but its omissions may be filled by the other shards.
+  const std::string gap = ending.asked ? join(ending.summary.omissions, "\n") : ending.gap;
+  if (ending.asked && ending.verdict == "unchecked" && gap.empty()) return;
+  if (ending.verdict == "fail" && summary.verdict() != Verdict::failed) {
     summary.alarms.push_back({"failed", "the run in " + part.folder + " recorded a failure"});
-  } else if (!contains({"pass", "fail", "unfinished"}, part.verdict)) {
-    add_once(summary.omissions,
-             part.gap.empty() ? "the run's verdict was " + part.verdict : part.gap);
+  } else if (!contains({"pass", "fail", "unfinished"}, ending.verdict)) {
+    add_once(summary.omissions, gap.empty() ? "the run's verdict was " + ending.verdict : gap);
   }
 }
 
-// `shards` belong to one run, and `whole` holds their results. A shard that was tried again needs
-// to be complete only once.
-Strings gaps_of_split(const std::vector<const FolderPart*>& shards, Summary& whole,
-                      const Signature& signature, bool name_the_run) {
+// A shard that was tried again needs to be complete only once.
+Strings gaps_of(SplitRun& split, const Signature& signature, bool name_the_run) {
+  auto& [shards, whole] = split;
   std::set<int64_t> present;
   std::set<int64_t> complete;
   for (const FolderPart* part : shards) {
-    present.insert(part->shard);
+    present.insert(part->run.shard);
     if (!part->complete()) continue;
-    complete.insert(part->shard);
-    whole.asked = part->asked;
+    complete.insert(part->run.shard);
+    whole.asked = part->ending.asked.value_or(Asked());
   }
   Strings gaps;
   for (const FolderPart* part : shards) {
-    if (!complete.contains(part->shard)) gaps.push_back(incomplete(*part));
+    if (!complete.contains(part->run.shard)) gaps.push_back(incomplete(*part));
   }
-  const int64_t count = shards[0]->shards;
+  const int64_t count = shards[0]->run.shards;
   Strings missing;
-  for (int64_t i = 1; i <= count && missing.size() <= kMostShardsNamed; ++i) {
+  for (int64_t i = 0; i < count && missing.size() <= kMostShardsNamed; ++i) {
     if (present.contains(i)) continue;
-    missing.push_back(missing.size() < kMostShardsNamed ? fmt::format("{}/{}", i, count)
+    missing.push_back(missing.size() < kMostShardsNamed ? fmt::format("{}/{}", i + 1, count)
                                                         : "and more");
   }
   if (!missing.empty()) {
     gaps.push_back((missing.size() == 1 ? "missing shard: " : "missing shards: ") +
                    join(missing, ", ") +
-                   (name_the_run ? ", to go with `" + shards[0]->command + "`" : ""));
+                   (name_the_run ? ", to go with `" + shards[0]->run.command + "`" : ""));
   }
   whole.hold_to_asked(signature);
   if (gaps.empty() && whole.verdict() == Verdict::unchecked) gaps.push_back(whole.gap());
   return gaps;
 }
 
-}  // namespace
-
-void merge(const std::vector<FolderPart>& parts, Wholes wholes, Report& report) {
-  std::map<Wholes::key_type, std::vector<const FolderPart*>> splits;
-  std::map<std::string, int> splits_of_kernel;
-  for (const FolderPart& part : parts) {
-    KernelReport& entry = report.kernels[part.kernel];
-    take_verdict(part, entry.summary);
-    if (part.shards == 1) continue;
-    auto& shards = splits[{part.plan, part.shards}];
-    splits_of_kernel[entry.kernel.name] += shards.empty();
-    shards.push_back(&part);
+class Merger {
+ public:
+  void add(const fs::path& folder) {
+    const RunRecord run = read_run(folder);
+    add_once(report_.commands, run.info.command);
+    for (const Remark& remark : run.info.remarks) add_once(report_.remarks, remark);
+    current_.clear();
+    for (const KernelRecord& record : run.kernels) {
+      current_[record.kernel.name] = {.folder = folder,
+                                      .kernel = add_kernel(record),
+                                      .plan = plan_of(run.info, record),
+                                      .run = run.info,
+                                      .ending = record.ending};
+    }
+    read_records(folder, run, [&](const LineRecord& line) {
+      std::visit([&](const auto& record) { this->add_line(record); }, line);
+    });
+    for (auto& [name, part] : current_) parts_.push_back(std::move(part));
   }
-  for (const auto& [key, shards] : splits) {
-    const Kernel& kernel = report.kernels[shards[0]->kernel].kernel;
-    const Strings gaps =
-        gaps_of_split(shards, wholes[key], kernel.op->signature, splits_of_kernel[kernel.name] > 1);
-    std::set<size_t> entries;
-    for (const FolderPart* part : shards) entries.insert(part->kernel);
-    for (const size_t i : entries) {
-      for (const auto& gap : gaps) add_once(report.kernels[i].summary.omissions, gap);
+
+  Report finish() && {
+    for (const FolderPart& part : parts_) take_verdict(part, report_.kernels[part.kernel].summary);
+    judge_split_runs();
+    for (size_t i = 0; i < report_.kernels.size(); ++i) {
+      KernelReport& entry = report_.kernels[i];
+      entry.summary.failures = distinct_failures(parts_, i, entry.kernel);
+      // Each run has been judged by itself on whether its weak tensors leave a gap.
+      entry.summary.evidence.clear();
+    }
+    return std::move(report_);
+  }
+
+ private:
+  // Returns its place in the report, where an earlier folder may have put it.
+  size_t add_kernel(const KernelRecord& record) {
+    const auto identity = [](const Kernel& k) {
+      return std::tie(k.name, k.op, k.device, k.device_name, k.versions, k.profile);
+    };
+    auto& kernels = report_.kernels;
+    auto entry = std::ranges::find_if(
+        kernels, [&](const auto& x) { return identity(x.kernel) == identity(record.kernel); });
+    if (entry == kernels.end()) entry = kernels.insert(entry, {record.kernel, record.domain});
+    const Summary& recorded = record.ending.summary;
+    for (const auto& x : recorded.alarms) add_once(entry->summary.alarms, x);
+    for (const auto& x : recorded.remarks) add_once(entry->summary.remarks, x);
+    for (const auto& x : recorded.inapplicable) add_once(entry->summary.inapplicable, x);
+    return entry - kernels.begin();
+  }
+
+  // Counts a line, and returns whether it is the first of its kernel with that identity.
+  bool count_line(FolderPart& part, const std::string& identity) {
+    const bool fresh = seen_.insert(fmt::format("{} {}", part.kernel, identity)).second;
+    ++part.lines;
+    part.fresh_lines += fresh;
+    return fresh;
+  }
+
+  void add_line(const Result& result) {
+    FolderPart& part = current_.at(result.kernel);
+    KernelReport& entry = report_.kernels[part.kernel];
+    const bool fresh = count_line(part, fmt::format("{} {} {} {}", result.index, result.property,
+                                                    to_string(result.outcome), result.c.keys));
+    entry.figures.add(result, !fresh);
+    if (fresh) entry.summary.add(result);
+    if (part.run.shards > 1) splits_[{part.plan, part.run.shards}].whole.add(result);
+    if (result.outcome == Outcome::fail) part.failed.push_back(result);
+  }
+
+  void add_line(const Failure& failure) {
+    current_.at(failure.result.kernel).failures.push_back(failure);
+  }
+
+  void add_line(const MeasurementRecord& record) {
+    Measurement m = record.measurement;
+    FolderPart& part = current_.at(m.kernel);
+    if (!count_line(part, as_json(record).dump())) return;
+    if (record.peer) m.kernel = *record.peer;
+    if (!record.peer) report_.kernels[part.kernel].summary.add(m);
+    report_.measurements.push_back({part.kernel, record.peer.has_value(), part.folder, m});
+  }
+
+  void judge_split_runs() {
+    std::map<std::string, int> splits_of_kernel;
+    for (const FolderPart& part : parts_) {
+      if (part.run.shards == 1) continue;
+      auto& shards = splits_[{part.plan, part.run.shards}].shards;
+      splits_of_kernel[report_.kernels[part.kernel].kernel.name] += shards.empty();
+      shards.push_back(&part);
+    }
+    for (auto& [key, split] : splits_) {
+      const Kernel& kernel = report_.kernels[split.shards[0]->kernel].kernel;
+      const Strings gaps = gaps_of(split, kernel.op->signature, splits_of_kernel[kernel.name] > 1);
+      std::set<size_t> entries;
+      for (const FolderPart* part : split.shards) entries.insert(part->kernel);
+      for (const size_t i : entries) {
+        for (const auto& gap : gaps) add_once(report_.kernels[i].summary.omissions, gap);
+      }
     }
   }
-  for (size_t i = 0; i < report.kernels.size(); ++i) {
-    KernelReport& entry = report.kernels[i];
-    entry.summary.failures = distinct_failures(sightings(parts, i, entry.kernel));
-    // Each run has been judged by itself on whether its weak tensors leave a gap.
-    entry.summary.evidence.clear();
+
+  Report report_;
+  std::map<std::string, FolderPart> current_;  // of the folder being read, by the kernel's name
+  std::vector<FolderPart> parts_;              // of the folders before it
+  std::unordered_set<std::string> seen_;
+  std::map<std::pair<std::string, int64_t>, SplitRun> splits_;  // by plan and number of shards
+};
+
+}  // namespace
+
+Report read_report(const std::vector<std::string>& folders) {
+  Merger merger;
+  for (const auto& folder : folders) {
+    for (const auto& run : runs_in(folder)) merger.add(run);
   }
+  return std::move(merger).finish();
 }
 
 }  // namespace attncheck

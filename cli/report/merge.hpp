@@ -1,4 +1,4 @@
-// Makes one report of the folders that were read: whole runs, shards, retries and copies.
+// What the two halves of merging share. `read_report` of report.hpp is the way in.
 #pragma once
 
 #include <algorithm>
@@ -12,27 +12,21 @@ struct FolderPart {
   std::string folder;
   size_t kernel;     // its place in the report
   std::string plan;  // equal where the same cases were asked of the same kernel
-  std::string command;
-  int64_t shard;  // from 1
-  int64_t shards;
-  std::string verdict;
-  std::string gap;
-  Asked asked;       // of a shard
-  int64_t recorded;  // how many results and measurements run.json says that there are
-  double seconds;
-  int64_t results = 0;
-  int64_t fresh = 0;  // those that no earlier folder had
+  RunInfo run;
+  Ending ending;
+  int64_t lines = 0;        // of results and measurements
+  int64_t fresh_lines = 0;  // those that no earlier folder had
   std::vector<Result> failed;
   std::vector<Failure> failures;
 
-  [[nodiscard]] bool complete() const { return verdict != "unfinished" && results >= recorded; }
+  // The lines that run.json says that there are.
+  [[nodiscard]] int64_t due() const { return ending.results + ending.measurements; }
+  [[nodiscard]] bool complete() const { return !ending.is_unfinished() && lines >= due(); }
 };
 
-// The results of all shards of a run, by its plan and their number.
-using Wholes = std::map<std::pair<std::string, int64_t>, Summary>;
-
-// Gives the report's kernels, which hold the results already, their failures and their gaps.
-void merge(const std::vector<FolderPart>& parts, Wholes wholes, Report& report);
+// One for each cause, of the kernel that has the place `index` in the report.
+std::vector<Failure> distinct_failures(const std::vector<FolderPart>& parts, size_t index,
+                                       const Kernel& kernel);
 
 template <class T>
 void add_once(std::vector<T>& list, const T& item) {

@@ -6,13 +6,10 @@
 #include <fstream>
 
 #include "fixtures/errors.hpp"
-#include "harness/kernel.hpp"
-#include "runner/results/summary.hpp"
+#include "runner/results/records.hpp"
 #include "runner/results/write_file.hpp"
 
 namespace attncheck::inline runner {
-
-inline constexpr int kResultsFormat = 1;
 
 inline constexpr const char* kRunFile = "run.json";
 inline constexpr const char* kResultsFile = "results.jsonl";
@@ -24,16 +21,6 @@ inline constexpr const char* kPageFile = "report.html";
 inline constexpr const char* kMarkdownFile = "report.md";
 inline constexpr const char* kCsvFile = "tolerances.csv";
 inline constexpr std::array kReportFiles{kJunitFile, kMarkdownFile, kPageFile, kCsvFile};
-
-struct RunInfo {
-  std::string command;
-  std::string version;  // of attncheck
-  uint64_t seed = 0;
-  int64_t shard = 0;
-  int64_t shards = 1;
-  std::string selection;  // which cases were asked for: the same in all shards of one run
-  std::vector<Remark> remarks;
-};
 
 // The .jsonl files get each line as it comes, so that a killed run loses nothing; run.json is
 // replaced whenever a kernel ends. With an empty path, nothing is written.
@@ -58,24 +45,18 @@ class ResultsFolder {
   [[nodiscard]] const std::filesystem::path& path() const { return folder_; }
 
  private:
-  void append(std::ofstream& file, const char* name, const std::string& line);
+  void append(std::ofstream& file, const char* name, const nlohmann::ordered_json& line);
   void write_run();
 
   std::filesystem::path folder_;
   RunInfo info_;
   std::vector<Kernel> kernels_;
-  std::map<std::string, Summary> finished_;
-  std::map<std::string, Tally> written_;
-  std::map<std::string, int64_t> measured_;
+  std::map<std::string, Ending> endings_;  // by the kernel's name
+  std::set<std::string> failed_;           // the kernels of which a failing case is written
   std::ofstream results_;
   std::ofstream measurements_;
   bool has_failure_ = false;
 };
-
-// As the files have them.
-const char* recorded_name(Verdict verdict);
-std::string failure_line(const Failure& failure);
-std::string measurement_line(const Measurement& measurement);
 
 UsageError folder_in_use(const std::filesystem::path& folder);
 
