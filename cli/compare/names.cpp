@@ -4,13 +4,17 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
-#include "cli/compare/spellings.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
 namespace {
+
+const std::map<std::string, std::string> kSpellingsFile{
+#include "spellings.inc"
+};
 
 std::vector<std::string> spellings(const Signature& signature, const Operand& operand) {
   // Names that files have, and no function's parameters.
@@ -53,6 +57,12 @@ std::vector<const Operand*> operands_named(const Signature& signature, const Sto
 }
 
 }  // namespace
+
+const LibrarySpellings& library_spellings() {
+  static const auto file = nlohmann::json::parse(kSpellingsFile.at("spellings.json"));
+  static const LibrarySpellings all{file.at("aliases"), file.at("tuples"), file.at("true_means")};
+  return all;
+}
 
 std::string lower_case(std::string text) {
   for (char& letter : text) letter = char(std::tolower(static_cast<unsigned char>(letter)));

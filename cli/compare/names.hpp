@@ -6,6 +6,18 @@
 
 namespace attncheck {
 
+using Spellings = std::map<std::string, std::vector<std::string>>;
+
+// The libraries' names for tensors and options. They come from python/attncheck/spellings.json, so
+// a name means the same in a file as in a function's parameters.
+struct LibrarySpellings {
+  Spellings aliases;  // for each of our names, the others, in lower case
+  Spellings tuples;   // for a name such as window_size, the options that it holds
+  std::map<std::string, std::string> true_means;  // for is_causal, the choice that True stands for
+};
+
+const LibrarySpellings& library_spellings();
+
 struct Named {
   std::map<std::string, Stored> operands;  // by the signature's names
   std::vector<std::string> unknown;

@@ -8,7 +8,6 @@
 #include <algorithm>
 
 #include "cli/compare/names.hpp"
-#include "cli/compare/scripts.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "harness/arena.hpp"
@@ -20,6 +19,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
+const std::map<std::string, std::string> kUnpacker{
+#include "unpacker.inc"
+};
+
+// Only a Python that hangs takes this long: an archive must fit in half of the memory.
 constexpr double kMostUnpackingSeconds = 3600;
 
 constexpr std::string_view kLfsPointer = "version https://git-lfs";
@@ -84,7 +88,7 @@ TensorFile OpenFiles::unpack(const fs::path& path) {
       unpacked_.emplace_back(memfd_create("attncheck-unpacked", MFD_CLOEXEC), "memfd_create").get();
   // Like -P of newer Pythons: a torch.py or json.py beside the user's dump is not ours to run.
   const std::string script =
-      "import sys; sys.path = [p for p in sys.path if p]\n" + scripts().at("_tensor_files");
+      "import sys; sys.path = [p for p in sys.path if p]\n" + kUnpacker.at("_tensor_files.py");
   Process python(
       {python_interpreter(), "-c", script, path, fmt::format("{:.0f}", memory_available() / 2)});
   python.channel().send("", file);

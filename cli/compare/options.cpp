@@ -7,7 +7,6 @@
 
 #include "cli/compare/names.hpp"
 #include "cli/compare/other_entries.hpp"
-#include "cli/compare/spellings.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"

@@ -9,7 +9,6 @@
 #include <set>
 
 #include "cli/common/console.hpp"
-#include "cli/compare/scripts.hpp"
 #include "cli/compare/seal.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/placement.hpp"
@@ -24,6 +23,11 @@ namespace attncheck {
 namespace {
 
 namespace fs = std::filesystem;
+
+// script.py.in, and a formula for it under the name of each operator that has one.
+const std::map<std::string, std::string> kScripts{
+#include "scripts.inc"
+};
 
 constexpr const char* kReference = "reference";  // the one subcommand that writes no script
 
@@ -226,13 +230,13 @@ std::string write_dump(const std::string& path, const Dump& dump, const Kernel& 
   const std::string bytes =
       with_reference(tensors, whole, expected, layout, kernel.profile, command);
 
-  std::string script = "# " + blank_seal(command) + "\n" + scripts().at("script");
-  const auto formula = scripts().find(c.signature->name);
+  std::string script = "# " + blank_seal(command) + "\n" + kScripts.at("script.py.in");
+  const auto formula = kScripts.find(c.signature->name + ".py.in");
   const std::string mark = "# CASE AND FORMULA\n";
   script.replace(script.find(mark), mark.size(),
                  script_constants(path, c, kernel) + "\n" +
                      script_doubts(dump, expected, kernel, findings, threads) + "\n\n\n" +
-                     (formula == scripts().end() ? "formula = kernel = None\n" : formula->second));
+                     (formula == kScripts.end() ? "formula = kernel = None\n" : formula->second));
   const std::string script_path = script_path_of(path);
   require_dump_path(path, command);  // again, as a file may have appeared since the start
   write_atomically(path, bytes);

@@ -7,12 +7,13 @@
 #include "fixtures/text.hpp"
 
 namespace attncheck {
-
-const char* page_template();  // written by embed.cmake
-
 namespace {
 
 using nlohmann::json;
+
+const std::map<std::string, std::string> kPageParts{
+#include "page.inc"
+};
 
 double brief(double x) { return parse_real(rounded_up(x)).value_or(0); }
 
@@ -165,10 +166,13 @@ std::string to_html(const Report& report) {
   std::string text;
   for (const char c : data.dump(-1, ' ', false, json::error_handler_t::replace))
     text += c == '<' ? "\\u003c" : std::string(1, c);
-  std::string page = page_template();
+  std::string page = kPageParts.at("page.html");
   const auto fill = [&](std::string_view slot, const std::string& value) {
     page.replace(page.find(slot), slot.size(), value);
   };
+  for (const auto& [name, part] : kPageParts) {
+    if (name != "page.html") fill("/* " + name + " */", part);
+  }
   fill("{{verdict}}", verdict_word(report.verdict()) + ": " + report.headline());
   fill("{{data}}", text);
   return page;
