@@ -26,49 +26,57 @@ std::string elements_where(const std::string& axes, const Array& array, Test tes
                      describe_element(axes, array.shape, first), array.values[first]);
 }
 
-// Tries other references on one call. A large call is cut down to a sample of its forward pass,
-// which is evidence only if that sample fails as it stands.
-class Trier {
- public:
-  Trier(const Dump& dump, const std::vector<Finding>& findings, const std::string& profile,
-        int threads)
-      : findings_(findings), threads_(threads) {
-    const auto wrong_value = [](const Finding& f) {
-      return f.symptom == Symptom::out_of_bound || f.symptom == Symptom::systematic;
+// Whether a call that failed would pass against another reference. A large call is cut down to a
+// sample of its forward pass.
+bool sample_fits(const FailedCall& call, const Case& c, const std::string& profile,
+                 const Evaluate& wrong = nullptr) {
+  const double work = operator_of(c).work(c);
+  if (work <= kMostHintWork) return fits(call, c, profile, wrong);
+  const int64_t sample = c.integer("sample") * int64_t(std::ceil(work / kMostHintWork));
+  return fits({forward_inputs(c, call.inputs), call.outputs, call.findings, call.threads},
+              c.with("grad", "none").with("sample", sample), profile, wrong);
+}
+
+// Another layout, dtype or LSE base with which the files' outputs would pass; else empty.
+std::string other_reading(const SavedCall& source, const Dump& dump,
+                          const std::vector<Finding>& findings, const std::string& profile,
+                          int threads) {
+  const auto passes = [&](const Dump& x) {
+    return sample_fits({x.inputs, x.outputs, findings, threads}, x.c, profile);
+  };
+  const Operand& first = dump.c.operand(findings.front().tensor);
+  if (first.role == Role::statistic) {
+    Dump natural = dump;
+    for (double& x : natural.outputs.values.at(first.name).values) x *= std::numbers::ln2;
+    if (passes(natural)) return fmt::format("an {} in base 2: multiply it by ln 2", first.name);
+  }
+  for (const Layout& layout : usual_layouts(source.named, source.given)) {
+    if (layout.orders == source.layout.orders || dump.c.integer("sample") > 1) continue;
+    if (passes(source.load(layout))) return "the layout " + layout.words;
+  }
+  // NumPy has no bf16, so many people widen their tensors in order to save them.
+  for (const DType dtype : {DType::bf16, DType::fp16}) {
+    if (dump.c.text("dtype") != "fp32") break;
+    Dump narrow = dump;
+    narrow.c.keys["dtype"] = info(dtype).name;
+    const auto narrows = [&](const auto& entry) {
+      if (narrow.c.dtype(dump.c.operand(entry.first)) != dtype) return true;
+      if (narrow.outputs.dtypes.contains(entry.first)) narrow.outputs.dtypes[entry.first] = dtype;
+      return is_representable(entry.second, dtype);
     };
-    useful = std::ranges::all_of(findings, wrong_value);
-    if (useful && operator_of(dump.c).work(dump.c) > kMostHintWork) {
-      useful =
-          !dump.c.operand(findings.front().tensor).is_backward() && !fits(dump, dump.c, profile);
+    if (std::ranges::all_of(dump.inputs, narrows) &&
+        std::ranges::all_of(dump.outputs.values, narrows) && passes(narrow)) {
+      return fmt::format("dtype={}, which has every one of these values", info(dtype).name);
     }
   }
-
-  [[nodiscard]] bool fits(const Dump& dump, const Case& c, const std::string& profile,
-                          const Evaluate& wrong = nullptr) const {
-    const double work = operator_of(c).work(c);
-    if (work <= kMostHintWork) {
-      return attncheck::fits({dump.inputs, dump.outputs, findings_, threads_}, c, profile, wrong);
-    }
-    const int64_t sample = c.integer("sample") * int64_t(std::ceil(work / kMostHintWork));
-    return attncheck::fits({forward_inputs(c, dump.inputs), dump.outputs, findings_, threads_},
-                           c.with("grad", "none").with("sample", sample), profile, wrong);
-  }
-
-  bool useful;
-
- private:
-  const std::vector<Finding>& findings_;
-  int threads_;
-};
+  return "";
+}
 
 // The first looser profile under which the outputs pass, as an intermediate value may overflow.
 std::string profile_that_overflows(const Dump& dump, const std::string& profile, int threads) {
-  const Operator& op = operator_of(dump.c);
-  if (op.work(dump.c) > kMostHintWork) return "";
+  if (operator_of(dump.c).work(dump.c) > kMostHintWork) return "";
   for (const auto& looser : looser_profiles(profile)) {
-    const Numerics numerics = numerics_for(dump.c, looser);
-    const auto expected = op.evaluate(dump.c, dump.inputs, numerics, threads);
-    if (judge(dump.c, dump.outputs, expected, numerics, threads).findings.empty()) return looser;
+    if (fits({dump.inputs, dump.outputs, {}, threads}, dump.c, looser)) return looser;
   }
   return "";
 }
@@ -148,55 +156,29 @@ std::string diagnose_range(const Dump& dump, const Expectations& expected,
   return "";
 }
 
-std::vector<std::string> reference_hints(const Dump& dump, const std::vector<Finding>& findings,
-                                         const std::string& profile, int threads) {
-  const Trier trier(dump, findings, profile, threads);
-  if (!trier.useful) return {};
-  for (const auto& mistake : operator_of(dump.c).mistakes(dump.c)) {
-    if (trier.fits(dump, mistake.instead, profile, mistake.evaluate))
+std::vector<std::string> find_hints(const Dump& dump, const std::vector<Finding>& findings,
+                                    const std::string& profile, int threads,
+                                    const SavedCall* source) {
+  const auto wrong_value = [](const Finding& f) {
+    return f.symptom == Symptom::out_of_bound || f.symptom == Symptom::systematic;
+  };
+  if (!std::ranges::all_of(findings, wrong_value)) return {};
+  const Case& c = dump.c;
+  const FailedCall call{dump.inputs, dump.outputs, findings, threads};
+  // A sample is evidence only if it fails as it stands.
+  if (operator_of(c).work(c) > kMostHintWork &&
+      (c.operand(findings.front().tensor).is_backward() || sample_fits(call, c, profile))) {
+    return {};
+  }
+  const auto change = source ? other_reading(*source, dump, findings, profile, threads) : "";
+  if (!change.empty()) return word_hints({change}, profile, {});
+  for (const auto& mistake : operator_of(c).mistakes(c)) {
+    if (sample_fits(call, mistake.instead, profile, mistake.evaluate))
       return word_hints({mistake.description}, profile, {});
   }
   if (!may_be_rounding(findings.front())) return {};
   for (const auto& looser : looser_profiles(profile)) {
-    if (trier.fits(dump, dump.c, looser)) return word_hints({}, profile, {looser});
-  }
-  return {};
-}
-
-std::vector<std::string> reading_hints(const Reading& reading, const Dump& dump,
-                                       const std::vector<Finding>& findings,
-                                       const std::string& profile, int threads) {
-  const Trier trier(dump, findings, profile, threads);
-  if (!trier.useful) return {};
-  const auto hint = [&](const std::string& change) { return word_hints({change}, profile, {}); };
-  const Operand& first = dump.c.operand(findings.front().tensor);
-  if (first.role == Role::statistic) {
-    Dump natural = dump;
-    for (double& x : natural.outputs.values.at(first.name).values) x *= std::numbers::ln2;
-    if (trier.fits(natural, dump.c, profile)) {
-      return hint(fmt::format("an {} in base 2: multiply it by ln 2", first.name));
-    }
-  }
-  for (const Layout& layout : usual_layouts(reading.named, reading.given)) {
-    if (layout.orders == reading.layout.orders || dump.c.integer("sample") > 1) continue;
-    const Dump other = reading.load(layout);
-    if (trier.fits(other, other.c, profile)) return hint("the layout " + layout.words);
-  }
-  // NumPy has no bf16, so many people widen their tensors in order to save them.
-  for (const DType dtype : {DType::bf16, DType::fp16}) {
-    if (dump.c.text("dtype") != "fp32") break;
-    Dump narrow = dump;
-    narrow.c.keys["dtype"] = info(dtype).name;
-    const auto narrows = [&](const auto& entry) {
-      if (narrow.c.dtype(dump.c.operand(entry.first)) != dtype) return true;
-      if (narrow.outputs.dtypes.contains(entry.first)) narrow.outputs.dtypes[entry.first] = dtype;
-      return is_representable(entry.second, dtype);
-    };
-    if (std::ranges::all_of(dump.inputs, narrows) &&
-        std::ranges::all_of(dump.outputs.values, narrows) &&
-        trier.fits(narrow, narrow.c, profile)) {
-      return hint(fmt::format("dtype={}, which has every one of these values", info(dtype).name));
-    }
+    if (sample_fits(call, c, looser)) return word_hints({}, profile, {looser});
   }
   return {};
 }

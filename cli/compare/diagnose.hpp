@@ -14,13 +14,10 @@ std::string diagnose_range(const Dump& dump, const Expectations& expected,
                            const std::vector<Finding>& findings, const std::string& profile,
                            int threads);
 
-// Another convention or a looser profile with which the outputs would pass.
-std::vector<std::string> reference_hints(const Dump& dump, const std::vector<Finding>& findings,
-                                         const std::string& profile, int threads);
-
-// Another layout, dtype or LSE base with which the file's outputs would pass.
-std::vector<std::string> reading_hints(const Reading& reading, const Dump& dump,
-                                       const std::vector<Finding>& findings,
-                                       const std::string& profile, int threads);
+// Another convention or a looser profile with which the outputs would pass. Where they come from
+// the files of `source`, other ways to read those are tried first.
+std::vector<std::string> find_hints(const Dump& dump, const std::vector<Finding>& findings,
+                                    const std::string& profile, int threads,
+                                    const SavedCall* source = nullptr);
 
 }  // namespace attncheck

@@ -39,8 +39,8 @@ Orders parse_orders(const Signature& signature, const std::string& text) {
 
 // A statistic has heads before tokens in FlashAttention and PyTorch, whatever the layout of q.
 // A mask or a bias may lack its first axes, as in broadcasting.
-std::vector<std::string> orders_for(const Case& c, const Named& named, const Operand& operand,
-                                    const Orders& asked) {
+std::vector<std::string> orders_for(const Case& c, const NamedTensors& named,
+                                    const Operand& operand, const Orders& asked) {
   if (!operand.order.empty() || operand.role == Role::index || operand.dimensions.size() == 1) {
     const std::string own = shown_order(c, operand, "bthd");
     const auto saved = named.operands.find(operand.name);
@@ -60,10 +60,10 @@ std::vector<std::string> orders_for(const Case& c, const Named& named, const Ope
 }
 
 // Adds the sizes of one tensor to the case, or says why they do not fit.
-std::string add_sizes(Case& c, const Named& named, const Operand& operand,
+std::string add_sizes(Case& c, const NamedTensors& named, const Operand& operand,
                       const std::string& order) {
   if (operand.role == Role::index) return "";
-  const Stored& tensor = named.operands.at(operand.name);
+  const FileTensor& tensor = named.operands.at(operand.name);
   const std::string axes = c.axes(operand);
   const std::string shown = fmt::format("{} [{}]", tensor.name, fmt::join(tensor.shape, ", "));
   // A reduction may have kept the channel axis, with a size of 1.
@@ -92,13 +92,13 @@ std::string add_sizes(Case& c, const Named& named, const Operand& operand,
 
 // Whether a mask of two axes is [b, tk], and not [tq, tk]. An attention_mask, as transformers calls
 // it, is so even where both would fit.
-bool has_row_per_sequence(const Case& c, const Stored& mask) {
+bool has_row_per_sequence(const Case& c, const FileTensor& mask) {
   return mask.shape[0] == c.integer("b") &&
          (mask.shape[0] != c.integer("tq") || last_word(mask.name) == "attention_mask");
 }
 
 // An axis of size 1 may stand anywhere.
-bool reads_alike(const Named& named, const Layout& a, const Layout& b) {
+bool reads_alike(const NamedTensors& named, const Layout& a, const Layout& b) {
   const auto long_axes = [&](const Layout& layout) {
     std::string letters;
     for (const auto& [name, tensor] : named.operands) {
@@ -113,7 +113,7 @@ bool reads_alike(const Named& named, const Layout& a, const Layout& b) {
 }
 
 // Adds the layouts that follow `asked` and fit. Returns why the first that did not fit did not.
-std::string add_layouts(const Named& named, const Case& given, const Orders& asked,
+std::string add_layouts(const NamedTensors& named, const Case& given, const Orders& asked,
                         std::vector<Layout>& found) {
   std::vector<Layout> partial{
       {.words = asked.at(""),
@@ -164,8 +164,8 @@ std::string add_layouts(const Named& named, const Case& given, const Orders& ask
   return "";
 }
 
-std::vector<std::string> usual_orders(const Named& named, const Case& given) {
-  const Stored& first = named.operands.at(given.signature->operands.front().name);
+std::vector<std::string> usual_orders(const NamedTensors& named, const Case& given) {
+  const FileTensor& first = named.operands.at(given.signature->operands.front().name);
   if (first.shape.size() == 2) return {"td"};
   const Operand& operand = given.signature->operands.front();
   if (operand.dimensions.size() == 3) return {"bthd", "bhdt"};
@@ -198,7 +198,7 @@ std::string as_order(const std::string& word) {
   return valid ? order : "";
 }
 
-std::vector<Layout> usual_layouts(const Named& named, const Case& given) {
+std::vector<Layout> usual_layouts(const NamedTensors& named, const Case& given) {
   std::vector<Layout> found;
   for (const auto& order : usual_orders(named, given)) {
     add_layouts(named, given, {{"", order}}, found);
@@ -208,7 +208,7 @@ std::vector<Layout> usual_layouts(const Named& named, const Case& given) {
   return found;
 }
 
-Layout choose_layout(const Named& named, const Case& given, const std::string& asked) {
+Layout choose_layout(const NamedTensors& named, const Case& given, const std::string& asked) {
   Orders orders = parse_orders(*given.signature, asked);
   std::vector<Layout> found;
   std::vector<std::string> misfits;

@@ -19,9 +19,9 @@ std::string as_order(const std::string& word);
 
 // The one layout that fits the shapes, the sizes in `given`, and `asked`, which is the text of
 // --layout. Throws UsageError if there is none or more than one.
-Layout choose_layout(const Named& named, const Case& given, const std::string& asked);
+Layout choose_layout(const NamedTensors& named, const Case& given, const std::string& asked);
 
 // Every usual layout that fits the shapes and the sizes in `given`.
-std::vector<Layout> usual_layouts(const Named& named, const Case& given);
+std::vector<Layout> usual_layouts(const NamedTensors& named, const Case& given);
 
 }  // namespace attncheck

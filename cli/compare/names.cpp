@@ -44,7 +44,7 @@ std::vector<std::string> spellings(const Signature& signature, const Operand& op
 }
 
 // One cu_seqlens or seqused serves queries and keys alike.
-std::vector<const Operand*> operands_named(const Signature& signature, const Stored& tensor) {
+std::vector<const Operand*> operands_named(const Signature& signature, const FileTensor& tensor) {
   std::vector<const Operand*> all;
   if (tensor.shape.empty() && !tensor.is_float()) return all;  // a size or a flag, as in b=2
   for (const Ragged& ragged : signature.ragged) {
@@ -84,9 +84,9 @@ const Operand* recognise(const Signature& signature, const std::string& name) {
   return nullptr;
 }
 
-Named name_tensors(const Signature& signature, const std::vector<Stored>& tensors) {
-  Named named;
-  for (const Stored& tensor : tensors) {
+NamedTensors name_tensors(const Signature& signature, const std::vector<FileTensor>& tensors) {
+  NamedTensors named;
+  for (const FileTensor& tensor : tensors) {
     const auto operands = operands_named(signature, tensor);
     if (operands.empty()) named.unknown.push_back(tensor.name);
     for (const Operand* operand : operands) {

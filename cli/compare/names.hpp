@@ -18,8 +18,8 @@ struct LibrarySpellings {
 
 const LibrarySpellings& library_spellings();
 
-struct Named {
-  std::map<std::string, Stored> operands;  // by the signature's names
+struct NamedTensors {
+  std::map<std::string, FileTensor> operands;  // by the signature's names
   std::vector<std::string> unknown;
 };
 
@@ -31,6 +31,6 @@ std::string last_word(const std::string& name);
 const Operand* recognise(const Signature& signature, const std::string& name);
 
 // Throws UsageError where two tensors claim one name.
-Named name_tensors(const Signature& signature, const std::vector<Stored>& tensors);
+NamedTensors name_tensors(const Signature& signature, const std::vector<FileTensor>& tensors);
 
 }  // namespace attncheck

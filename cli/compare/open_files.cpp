@@ -29,7 +29,7 @@ constexpr double kMostUnpackingSeconds = 3600;
 constexpr std::string_view kLfsPointer = "version https://git-lfs";
 
 // Text and Python objects, such as None or a dictionary.
-bool needs_python(const Stored& npy) {
+bool needs_python(const FileTensor& npy) {
   return npy.type.starts_with("NumPy's ") && npy.type.find_first_of("USO") != std::string::npos;
 }
 
@@ -72,10 +72,10 @@ TensorFile OpenFiles::open(const fs::path& path) {
   if (head.starts_with("PK\x03\x04")) return unpack(path);
   const std::string extension = lower_case(path.extension());
   if (head.starts_with("\x93NUMPY") || extension == ".npy") {
-    const Stored tensor = open_npy(path);
+    const FileTensor tensor = open_npy(path);
     return needs_python(tensor) ? unpack(path) : TensorFile{.tensors = {tensor}};
   }
-  constexpr size_t kHeaderStart = 8;
+  constexpr size_t kHeaderStart = 8;  // of a safetensors file
   if (head.find('{', kHeaderStart) == kHeaderStart || extension == ".safetensors") {
     return open_safetensors(path);
   }
@@ -99,7 +99,7 @@ TensorFile OpenFiles::unpack(const fs::path& path) {
                                        said.empty() ? "Python " + describe_status(status) : said));
   }
   TensorFile all = open_safetensors(fmt::format("/proc/self/fd/{}", file));
-  for (Stored& tensor : all.tensors) {
+  for (FileTensor& tensor : all.tensors) {
     if (tensor.type != "NPY") continue;
     const std::string name = tensor.name;
     tensor = open_npy(tensor.path, tensor.start);

@@ -20,7 +20,7 @@ class OpenFiles {
   // A path, or NAME=PATH for a file of one entry. Throws UsageError and EnvironmentError.
   void add(const std::string& word);
 
-  std::vector<Stored> tensors;
+  std::vector<FileTensor> tensors;
   std::vector<SavedValue> values;
   std::vector<std::filesystem::path> paths;
 

@@ -14,7 +14,7 @@
 namespace attncheck {
 namespace {
 
-Array load_index(const Stored& tensor, size_t rank) {
+Array load_index(const FileTensor& tensor, size_t rank) {
   if ((tensor.type != "int32" && tensor.type != "int64") || tensor.shape.size() != rank) {
     throw UsageError(fmt::format("{} must be int32 or int64, with {} ax{}s", tensor.name, rank,
                                  rank == 1 ? "i" : "e"));
@@ -23,18 +23,18 @@ Array load_index(const Stored& tensor, size_t rank) {
   return load(tensor, axes, axes, DType::int32);
 }
 
-void settle(Case& c, const std::string& key, int64_t size, const Stored& tensor) {
+void settle(Case& c, const std::string& key, int64_t size, const FileTensor& tensor) {
   if (c.keys.emplace(key, std::to_string(size)).first->second != std::to_string(size)) {
     throw UsageError(
         fmt::format("{} has {}={}, which is {} elsewhere", tensor.name, key, size, c.text(key)));
   }
 }
 
-void adopt_lengths(Case& c, const Named& named, const Ragged& ragged) {
+void adopt_lengths(Case& c, const NamedTensors& named, const Ragged& ragged) {
   const bool counts = named.operands.contains("seqused" + ragged.suffix);
   const auto found = named.operands.find((counts ? "seqused" : "cu_seqlens") + ragged.suffix);
   if (found == named.operands.end()) return;
-  const Stored& tensor = found->second;
+  const FileTensor& tensor = found->second;
   auto lengths = load_index(tensor, 1).values;
   if (!counts) {
     if (lengths.empty() || lengths[0] != 0) throw UsageError(tensor.name + " must start at 0");
@@ -58,14 +58,14 @@ void adopt_lengths(Case& c, const Named& named, const Ragged& ragged) {
 }
 
 // transformers also takes its [b, tk] mask of ones and zeros as floats.
-bool is_padding_mask(const Stored& mask) {
+bool is_padding_mask(const FileTensor& mask) {
   if (mask.shape.size() != 2 || last_word(mask.name) != "attention_mask") return false;
   const Array values = load(mask, "bd", "bd", DType::fp32);
   return is_boolean(values) && std::ranges::count(values.values, 1) > 0;
 }
 
 // Any other mask of floats is added to the scores, as in PyTorch.
-void rename_additive_mask(const Signature& signature, Named& named) {
+void rename_additive_mask(const Signature& signature, NamedTensors& named) {
   const auto mask = named.operands.find("mask");
   if (mask == named.operands.end() || !mask->second.is_float()) return;
   if (is_padding_mask(mask->second)) return;
@@ -103,12 +103,12 @@ bool is_boolean(const Array& array) {
   return std::ranges::all_of(array.values, [](double x) { return x == 0 || x == 1; });
 }
 
-void adopt_optional(Case& given, Named& named) {
+void adopt_optional(Case& given, NamedTensors& named) {
   const Signature& signature = *given.signature;
   rename_additive_mask(signature, named);
   for (const Operand& operand : signature.operands) {
     if (!named.operands.contains(operand.name)) continue;
-    const Stored& tensor = named.operands.at(operand.name);
+    const FileTensor& tensor = named.operands.at(operand.name);
     if (operand.cache && tensor.type == "fp8") given.keys.emplace(operand.name + ".dtype", "fp8");
     // Mamba-2's initial_states and final_states are [b, h, headdim, dstate].
     if (signature.name == "ssd" && !operand.transposed.empty() &&
@@ -128,7 +128,7 @@ void adopt_optional(Case& given, Named& named) {
   for (const Ragged& ragged : signature.ragged) adopt_lengths(given, named, ragged);
 }
 
-bool is_saved_rearranged(const Case& c, const Named& named, const Operand& operand) {
+bool is_saved_rearranged(const Case& c, const NamedTensors& named, const Operand& operand) {
   const Ragged* ragged = ragged_of(*c.signature, operand);
   return ragged != nullptr && (named.operands.contains("cu_seqlens" + ragged->suffix) ||
                                (operand.cache && named.operands.contains("block_table")));
@@ -148,8 +148,8 @@ Case with_saved_shape(const Case& c, const Operand& operand, const Index& saved)
       fmt::format("the shape of {} does not broadcast to [b, h, tq, tk]", operand.name));
 }
 
-Array as_padded(const Case& c, const Named& named, const Operand& operand, Array saved) {
-  const Stored& tensor = named.operands.at(operand.name);
+Array as_padded(const Case& c, const NamedTensors& named, const Operand& operand, Array saved) {
+  const FileTensor& tensor = named.operands.at(operand.name);
   const Index shape = c.shape(operand);
   if (!is_saved_rearranged(c, named, operand)) {
     if (saved.shape != shape && !(operand.is_input() && broadcasts(saved.shape, shape))) {

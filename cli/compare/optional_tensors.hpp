@@ -12,16 +12,16 @@ bool is_boolean(const Array& array);
 // All of these throw UsageError.
 
 // Switches on the options whose tensors are there, and takes the lengths from the index tensors.
-void adopt_optional(Case& given, Named& named);
+void adopt_optional(Case& given, NamedTensors& named);
 
 // Whether the file holds it packed or paged. Without index tensors, it holds it padded.
-bool is_saved_rearranged(const Case& c, const Named& named, const Operand& operand);
+bool is_saved_rearranged(const Case& c, const NamedTensors& named, const Operand& operand);
 
 // Of an option such as `bias`, the value under which its tensor has the saved shape, or else one
 // to which that shape broadcasts.
 Case with_saved_shape(const Case& c, const Operand& operand, const Index& saved);
 
 // From the tensor as it was saved to what the reference takes.
-Array as_padded(const Case& c, const Named& named, const Operand& operand, Array saved);
+Array as_padded(const Case& c, const NamedTensors& named, const Operand& operand, Array saved);
 
 }  // namespace attncheck

@@ -19,6 +19,7 @@ using Words = std::vector<std::string>;
 constexpr const char* kJaxWindow = "local_window_size";
 constexpr const char* kSlidingWindow = "sliding_window";  // of transformers and vLLM
 constexpr double kSameNumber = 1e-6;  // relative: a saved number may have been rounded to fp32
+constexpr int kLongestShown = 80;     // characters of a value in a message: a line
 
 struct Assignment {
   std::string key;
@@ -111,7 +112,7 @@ void OptionReader::read_words(const Words& words) {
   for (const auto& word : words) {
     const auto parts = split(word, "=");
     if (parts.size() != 2) {
-      throw UsageError(fmt::format("'{:.80}' is not of the form key=value", word));
+      throw UsageError(fmt::format("'{:.{}}' is not of the form key=value", word, kLongestShown));
     }
     const std::string& name = parts[0];
     const bool is_size = contains(names_of(signature.dimensions), name);  // d, and not Mamba's D
@@ -129,7 +130,8 @@ void OptionReader::read_words(const Words& words) {
 bool OptionReader::read_saved(const SavedValue& value) {
   const Signature& signature = *c_.signature;
   const std::string spelling = last_word(value.name);
-  const std::string source = fmt::format("the saved {}={:.80}", value.name, value.text);
+  const std::string source =
+      fmt::format("the saved {}={:.{}}", value.name, value.text, kLongestShown);
   const std::string remedy = fmt::format("--ignore {} leaves it out", shell_quote(value.name));
   std::optional<std::vector<Assignment>> all;
   try {

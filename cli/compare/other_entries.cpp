@@ -22,6 +22,10 @@ bool matches(const Words& patterns, const std::string& name) {
   });
 }
 
+Words shown_of(const Words& names) {
+  return {names.begin(), names.begin() + int64_t(std::min(names.size(), kMostNamesShown))};
+}
+
 }  // namespace
 
 Words select_entries(OpenFiles& files, const Words& uses, const Words& patterns) {
@@ -69,7 +73,7 @@ bool changes_no_result(const std::string& name) {
 }
 
 bool may_be_a_result(const OpenFiles& files, const std::string& name) {
-  return std::ranges::any_of(files.tensors, [&](const Stored& x) {
+  return std::ranges::any_of(files.tensors, [&](const FileTensor& x) {
     return x.name == name && x.is_float() && x.shape.size() > 1;
   });
 }
@@ -86,16 +90,18 @@ bool repeats_the_shapes(const SavedValue& value, const Layout& layout) {
          });
 }
 
+std::string some_names(const Words& names) {
+  const size_t more = names.size() - shown_of(names).size();
+  return join(shown_of(names), ", ") + (more > 0 ? fmt::format(" and {} more", more) : "");
+}
+
 std::string describe_unread(const Words& names) {
-  const Words shown(names.begin(),
-                    names.begin() + int64_t(std::min(names.size(), kMostNamesShown)));
-  const size_t more = names.size() - shown.size();
   return fmt::format(
-      "attncheck did not judge or read {}{}, which may be a result or an option of this call\n"
+      "attncheck did not judge or read {}, which may be a result or an option of this call\n"
       "to have an entry read, give it a known name: --use NAME={}\n"
       "if it does not matter to this call: --ignore {}{}",
-      join(shown, ", "), more > 0 ? fmt::format(" and {} more", more) : "", shell_quote(names[0]),
-      shell_quote(join(shown, ",")), more > 0 ? ", or a pattern such as 'mlp.*'" : "");
+      some_names(names), shell_quote(names[0]), shell_quote(join(shown_of(names), ",")),
+      names.size() > kMostNamesShown ? ", or a pattern such as 'mlp.*'" : "");
 }
 
 }  // namespace attncheck

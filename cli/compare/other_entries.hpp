@@ -22,6 +22,9 @@ bool may_be_a_result(const OpenFiles& files, const std::string& name);
 // Whether it is a size or a layout, and the one that the tensors have.
 bool repeats_the_shapes(const SavedValue& value, const Layout& layout);
 
+// The first few, as in "a, b and 7 more".
+std::string some_names(const std::vector<std::string>& names);
+
 // Names them, and says what to do about them.
 std::string describe_unread(const std::vector<std::string>& names);
 

@@ -23,7 +23,7 @@ constexpr int64_t kLongestOption = 2;  // in elements: the two sides of a window
 
 // The operator that knows the most names, among those whose inputs are all there if any are. q, k
 // and v alone are softmax attention.
-const Operator& guess_operator(const std::vector<Stored>& tensors) {
+const Operator& guess_operator(const std::vector<FileTensor>& tensors) {
   std::map<std::pair<bool, size_t>, std::vector<std::string>> by_score;
   for (const Operator* op : operators()) {
     const auto known = name_tensors(op->signature, tensors).operands;
@@ -62,14 +62,15 @@ Metadata take_own_entries(OpenFiles& files) {
   if (parse_integer(own.at(kDumpFormatKey)) != kDumpFormat) {
     throw UsageError("the file was written by a later release of attncheck");
   }
-  std::erase_if(files.tensors, [](const Stored& x) {
+  std::erase_if(files.tensors, [](const FileTensor& x) {
     return x.name.ends_with(".want") || x.name.ends_with(".bound");
   });
   return own;
 }
 
 // Whether it only says which dtype the first tensor has. Others, such as a bias, may differ.
-bool repeats_the_dtype(const SavedValue& value, const Signature& signature, const Named& named) {
+bool repeats_the_dtype(const SavedValue& value, const Signature& signature,
+                       const NamedTensors& named) {
   const auto first = named.operands.find(signature.operands[0].name);
   if (last_word(value.name) != "dtype" || first == named.operands.end()) return false;
   try {
@@ -82,9 +83,9 @@ bool repeats_the_dtype(const SavedValue& value, const Signature& signature, cons
 // Reads the options among the values and the smallest tensors. Returns all other entries that are
 // no operands; a larger tensor has no text.
 std::vector<SavedValue> read_options(const OpenFiles& files, const Signature& signature,
-                                     Named& named, OptionReader& reader) {
+                                     NamedTensors& named, OptionReader& reader) {
   auto entries = files.values;
-  for (const Stored& tensor : files.tensors) {
+  for (const FileTensor& tensor : files.tensors) {
     if (!std::ranges::binary_search(named.unknown, tensor.name)) continue;
     const bool small =
         tensor.shape.empty() || (tensor.shape.size() == 1 && tensor.shape[0] <= kLongestOption);
@@ -103,22 +104,22 @@ std::vector<SavedValue> read_options(const OpenFiles& files, const Signature& si
 
 // The text of --layout, or else what the files say.
 std::string asked_layout(const FileArguments& arguments, const Metadata& own,
-                         const std::vector<SavedValue>& extras) {
+                         const std::vector<SavedValue>& others) {
   if (!arguments.layouts.empty()) return join(arguments.layouts, ",");
   if (own.contains("layout")) return own.at("layout");
   const auto saved =
-      std::ranges::find(extras, "layout", [](const auto& x) { return last_word(x.name); });
-  return saved == extras.end() ? "" : as_order(saved->text);
+      std::ranges::find(others, "layout", [](const auto& x) { return last_word(x.name); });
+  return saved == others.end() ? "" : as_order(saved->text);
 }
 
-void require_inputs(const Case& given, const Named& named) {
+void require_inputs(const Case& given, const NamedTensors& named) {
   const auto& unknown = named.unknown;
   // As numpy.savez and torch.save number what they are given without names.
   if (named.operands.empty() && (contains(unknown, "arr_0") || contains(unknown, "0"))) {
     throw UsageError(fmt::format(
-        "the tensors were saved by position, without names ({:.300}): save them by name, as in "
+        "the tensors were saved by position, without names ({}): save them by name, as in "
         "numpy.savez(file, q=q, k=k, v=v, o=o), or name each, as in --use q={}",
-        join(unknown, ", "), contains(unknown, "0") ? "0" : "arr_0"));
+        some_names(unknown), contains(unknown, "0") ? "0" : "arr_0"));
   }
   for (const Operand& operand : given.signature->operands) {
     // A second upstream gradient that is left out is 0.
@@ -129,11 +130,10 @@ void require_inputs(const Case& given, const Named& named) {
     const std::string option = operand.needs.empty() ? "" : split(operand.needs[0], "=")[0];
     throw UsageError(fmt::format(
         "{0}{1} needs the input {2}, and no tensor has that name{3}; --use {2}=ENTRY names an "
-        "entry "
-        "of a file, and {2}=FILE a file's one tensor",
+        "entry of a file, and {2}=FILE a file's one tensor",
         given.signature->name,
         option.empty() ? "" : fmt::format(" with {}={}", option, given.text(option)), operand.name,
-        unknown.empty() ? "" : fmt::format(" (not recognised: {:.300})", join(unknown, ", "))));
+        unknown.empty() ? "" : " (not recognised: " + some_names(unknown) + ")"));
   }
 }
 
@@ -144,7 +144,7 @@ bool is_switched_off(const Case& told, const Operand& operand) {
 }
 
 // Gradients are checked if, and only if, the upstream gradient is there.
-void settle_gradients(Case& c, const Named& named) {
+void settle_gradients(Case& c, const NamedTensors& named) {
   const auto& operands = c.signature->operands;
   const auto present = [&](const Operand& x) { return named.operands.contains(x.name); };
   const auto upstream = std::ranges::find(operands, Role::upstream, &Operand::role);
@@ -159,7 +159,7 @@ void settle_gradients(Case& c, const Named& named) {
 }
 
 // The dtype that the kernel saw: the file's, unless the case says that the file only carries it.
-DType dtype_of(const Case& given, const Operand& operand, const Stored& tensor) {
+DType dtype_of(const Case& given, const Operand& operand, const FileTensor& tensor) {
   if (operand.dtype == "bool") {
     const bool holds_numbers =
         tensor.is_float() || contains({"bool", "bits8", "int32", "int64"}, tensor.type);
@@ -208,7 +208,7 @@ void refuse_unused(const Case& given, const std::vector<std::string>& names) {
 }
 
 // A case line cuts lengths to their dimension, but a file's must fit.
-void require_consistent(const Case& c, const Named& named) {
+void require_consistent(const Case& c, const NamedTensors& named) {
   if (const auto cause = inconsistency(c); !cause.empty()) throw UsageError(cause);
   for (const auto& [dimension, suffix] : c.signature->ragged) {
     if (!named.operands.contains("seqused" + suffix) &&
@@ -224,12 +224,15 @@ void require_consistent(const Case& c, const Named& named) {
 
 }  // namespace
 
-Reading::Reading(const FileArguments& arguments, const std::string& op) {
+SavedCall::SavedCall(const FileArguments& arguments, const std::string& op,
+                     const std::string& asked_profile) {
   if (arguments.files.empty()) throw UsageError("give a .safetensors, .npy, .npz or .pt file");
   for (const auto& word : arguments.files) files.add(word);
   Metadata metadata = take_own_entries(files);
   unused = select_entries(files, arguments.uses, arguments.ignored);
   if (metadata.contains("profile")) profile = metadata.at("profile");
+  if (!asked_profile.empty()) profile = asked_profile;
+  parse_profile(profile);
 
   std::string name = op;
   auto told = split(arguments.case_words);
@@ -252,7 +255,7 @@ Reading::Reading(const FileArguments& arguments, const std::string& op) {
   given.keys.merge(as_recorded.keys);
 
   named = name_tensors(signature, files.tensors);
-  const auto extras = read_options(files, signature, named, reader);
+  const auto others = read_options(files, signature, named, reader);
   options = reader.saved;
   adopt_optional(given, named);
   settle_gradients(given, named);
@@ -272,9 +275,9 @@ Reading::Reading(const FileArguments& arguments, const std::string& op) {
   }
   has_idle_upstream = given.has_backward() && !has_gradient;
   if (arguments.strict) refuse_unused(given, named.unknown);
-  layout = choose_layout(named, given, asked_layout(arguments, metadata, extras));
+  layout = choose_layout(named, given, asked_layout(arguments, metadata, others));
   reader.require_same_meaning(layout.c);
-  for (const SavedValue& x : extras) {
+  for (const SavedValue& x : others) {
     if (repeats_the_shapes(x, layout)) continue;
     unused.push_back(x.name);
     if (!changes_no_result(x.name) || may_be_a_result(files, x.name)) unread.push_back(x.name);
@@ -284,13 +287,13 @@ Reading::Reading(const FileArguments& arguments, const std::string& op) {
   if (arguments.strict) refuse_unused(given, unread);
 }
 
-Dump Reading::load(const Layout& as) const {
+Dump SavedCall::load(const Layout& as) const {
   Dump dump{.c = as.c};
   Case& c = dump.c;
   std::map<const Operand*, DType> dtypes;  // in the order of the signature
   for (const Operand& operand : c.signature->operands) {
     if (!named.operands.contains(operand.name) || operand.role == Role::index) continue;
-    const Stored& tensor = named.operands.at(operand.name);
+    const FileTensor& tensor = named.operands.at(operand.name);
     const DType dtype = dtypes[&operand] = dtype_of(given, operand, tensor);
     if (dtypes.size() == 1) c.keys.emplace("dtype", info(dtype).name);
     if (operand.role != Role::statistic && dtype != DType::boolean) {
@@ -304,7 +307,7 @@ Dump Reading::load(const Layout& as) const {
     if (operand->role == Role::upstream) dump.inputs[operand->name] = Array(c.shape(*operand));
   }
   for (const auto& [operand, dtype] : dtypes) {
-    const Stored& tensor = named.operands.at(operand->name);
+    const FileTensor& tensor = named.operands.at(operand->name);
     Array array =
         as_padded(c, named, *operand,
                   attncheck::load(tensor, as.orders.at(operand->name), c.axes(*operand), dtype));

@@ -18,21 +18,26 @@ struct Dump {
   Case c;
   Arrays inputs;
   Outputs outputs;
+
+  [[nodiscard]] Expectations evaluate(const std::string& profile, int threads) const {
+    return operator_of(c).evaluate(c, inputs, numerics_for(c, profile), threads);
+  }
 };
 
-// The files, as far as their headers tell.
-struct Reading {
-  // Throws UsageError and EnvironmentError. `op` may be empty.
-  Reading(const FileArguments& arguments, const std::string& op);
+// The call that some files hold, as far as their headers tell.
+struct SavedCall {
+  // Throws UsageError and EnvironmentError. `op` and `asked_profile` may be empty.
+  SavedCall(const FileArguments& arguments, const std::string& op,
+            const std::string& asked_profile);
 
   // Reads the data. Throws UsageError.
   [[nodiscard]] Dump load(const Layout& as) const;
 
   OpenFiles files;
   Case given;  // only the keys that the user or the file named
-  Named named;
+  NamedTensors named;
   Layout layout;
-  std::string profile = "default";   // that the file names
+  std::string profile = "default";   // that was asked for, or else that the file names
   std::vector<std::string> options;  // those that the files gave, each with its source
   std::vector<std::string> unused;   // the names of all entries that had no part in the case
   std::vector<std::string> unread;   // those of them that may matter: see other_entries.hpp

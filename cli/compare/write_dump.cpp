@@ -35,12 +35,8 @@ std::string script_path_of(const std::string& path) {
   return fs::path(path).replace_extension().string() + "_repro.py";
 }
 
-Expectations evaluate(const Dump& dump, const std::string& profile, int threads) {
-  return operator_of(dump.c).evaluate(dump.c, dump.inputs, numerics_for(dump.c, profile), threads);
-}
-
-// The file that holds `tensors` and the reference. Without `orders`, axes keep their own order.
-std::string with_reference(std::vector<Saved> tensors, const Dump& dump,
+// The file that holds `tensors` and the reference.
+std::string with_reference(std::vector<TensorToWrite> tensors, const Dump& dump,
                            const Expectations& expected, const Layout& layout,
                            const std::string& profile, const std::string& command) {
   const Case& c = dump.c;
@@ -60,11 +56,8 @@ std::string with_reference(std::vector<Saved> tensors, const Dump& dump,
       bound.values[i] = exact ? 0 : x.tolerance(i) + x.last_rounding(i);
     }
     const std::string axes = c.axes(operand);
-    const std::string order =
-        layout.orders.empty()
-            ? shown_order(c, operand, "bthd")
-            : layout.orders.at(operand.role == Role::gradient && !operand.order.empty() ? operand.of
-                                                                                        : name);
+    const std::string order = layout.orders.at(
+        operand.role == Role::gradient && !operand.order.empty() ? operand.of : name);
     const auto save = [&](const char* suffix, const Array& array) {
       const bool packs = layout.packed && is_rearranged(c, operand);
       const Array& kept =
@@ -187,7 +180,7 @@ void require_dump_path(const std::string& path, const std::string& command,
 void write_reference(const std::string& path, const Dump& dump, const Layout& layout,
                      const std::string& profile, int threads) {
   const std::string bytes =
-      with_reference({}, dump, evaluate(dump, profile, threads), layout, profile, kReference);
+      with_reference({}, dump, dump.evaluate(profile, threads), layout, profile, kReference);
   require_dump_path(path, kReference);  // again, as a file may have appeared since the start
   if (path != kStandardOutput) {
     write_atomically(path, bytes);
@@ -199,21 +192,21 @@ void write_reference(const std::string& path, const Dump& dump, const Layout& la
 std::string write_dump(const std::string& path, const Dump& dump, const Kernel& kernel, int threads,
                        const std::vector<Finding>& findings, const std::string& command) {
   const Case& c = dump.c;
-  std::vector<Saved> tensors;
+  std::vector<TensorToWrite> tensors;
   Layout layout{.words = "bthd"};
-  std::deque<Array> masks;
+  Dump whole{.c = c, .inputs = dump.inputs, .outputs = {.dtypes = dump.outputs.dtypes}};
   for (const Operand& operand : c.signature->operands) {
     const std::string& name = operand.name;
     if (!c.has(operand) || operand.role == Role::index) continue;
     const std::string axes = c.axes(operand);
     const std::string order = shown_order(c, operand, "bthd");
+    layout.orders[name] = order;
     if (operand.role == Role::statistic) layout.words += "," + name + "=" + axes;
     if (dump.outputs.values.contains(name)) {
       tensors.push_back(
           {name, &dump.outputs.values.at(name), axes, order, dump.outputs.dtypes.at(name)});
     } else if (operand.role == Role::observed) {
-      Array& mask = masks.emplace_back(dump.inputs.contains(name) ? dump.inputs.at(name)
-                                                                  : Array(c.shape(operand), 1));
+      Array& mask = whole.inputs.try_emplace(name, c.shape(operand), 1).first->second;
       for (double& x : mask.values) x = x == 1;
       tensors.push_back({name, &mask, axes, order, DType::boolean});
     } else if (operand.is_input()) {
@@ -224,9 +217,7 @@ std::string write_dump(const std::string& path, const Dump& dump, const Kernel& 
           {name, &dump.inputs.at(name), axes, order, is_quantised(dtype) ? DType::fp32 : dtype});
     }
   }
-  Dump whole{.c = c, .inputs = dump.inputs, .outputs = {.dtypes = dump.outputs.dtypes}};
-  if (!masks.empty()) whole.inputs[observed_operand(c)->name] = masks[0];
-  const Expectations expected = evaluate(whole, kernel.profile, threads);
+  const Expectations expected = whole.evaluate(kernel.profile, threads);
   const std::string bytes =
       with_reference(tensors, whole, expected, layout, kernel.profile, command);
 

@@ -256,6 +256,16 @@ def test_truncated_and_oversized_files():
     expect(2, "compare", "t.npz", says="too large")
 
 
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [(b'{"q":' + b"[" * 100_000, "levels deep"), (b'{"q":{"dtype":"F32"}}', "'data_offsets'")],
+    ids=["deep", "incomplete"],
+)
+def test_a_damaged_safetensors_header_is_refused_with_its_cause(header, cause):
+    Path("t.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    expect(2, "compare", "t.safetensors", says=["t.safetensors: ", cause])
+
+
 @pytest.fixture(scope="module")
 def overflowing_kernel(tmp_path_factory):
     """The example's kernel, without the subtraction of the maximum."""
