@@ -13,22 +13,22 @@
 namespace attncheck {
 namespace {
 
-struct Form {
+struct ReportFormat {
   std::string_view name;
   const char* file;
   std::string (*render)(const Report&);
 };
 
-constexpr std::array<Form, 6> kForms{{{"terminal", nullptr, to_terminal},
-                                      {"markdown", kMarkdownFile, to_markdown},
-                                      {"csv", kCsvFile, to_csv},
-                                      {"junit", kJunitFile, to_junit},
-                                      {"html", kPageFile, to_html},
-                                      {"json", nullptr, to_json}}};
+constexpr std::array<ReportFormat, 6> kFormats{{{"terminal", nullptr, to_terminal},
+                                                {"markdown", kMarkdownFile, to_markdown},
+                                                {"csv", kCsvFile, to_csv},
+                                                {"junit", kJunitFile, to_junit},
+                                                {"html", kPageFile, to_html},
+                                                {"json", nullptr, to_json}}};
 
 void write_files(const Report& report, const std::filesystem::path& folder) {
-  for (const Form& form : kForms) {
-    if (form.file) write_atomically(folder / form.file, form.render(report));
+  for (const ReportFormat& format : kFormats) {
+    if (format.file) write_atomically(folder / format.file, format.render(report));
   }
 }
 
@@ -96,12 +96,12 @@ void report_on_error(ResultsFolder& folder, const std::function<void()>& part) t
 }
 
 int run_report(ReportArguments& arguments, const std::string& /*command_line*/) {
-  const Form& form = find_named(kForms, "format", arguments.format);
+  const ReportFormat& format = find_named(kFormats, "format", arguments.format);
   if (arguments.folders.empty()) throw UsageError("report needs a folder that --out has filled");
   require_no_other_run(arguments);
   const Report report = read_report(arguments.folders);
   if (!arguments.out.empty()) write_files(report, arguments.out);
-  print(form.render(report));
+  print(format.render(report));
   return static_cast<int>(report.verdict());
 }
 

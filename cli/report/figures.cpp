@@ -13,9 +13,8 @@
 namespace attncheck {
 namespace {
 
+// Longer sums have larger errors. Past this size, a case is kept from setting the usual tolerances.
 constexpr int64_t kVeryLarge = 16384;
-constexpr int kLastPlottedRank = 1;
-constexpr int kMixedRank = 6;
 
 int64_t octave(int64_t size) { return size > 0 ? int64_t(std::bit_ceil(uint64_t(size))) : 0; }
 
@@ -23,6 +22,28 @@ int64_t octave(int64_t size) { return size > 0 ? int64_t(std::bit_ceil(uint64_t(
 bool sets(const Case& c, std::string_view field) {
   return std::ranges::any_of(
       c.keys, [&](const auto& key) { return key.first.find(field) != std::string::npos; });
+}
+
+InputClass classify(const Case& c) {
+  if (sets(c, ".dtype"))
+    return {InputClass::mixed, "mixed", "tensors of different dtypes, listed by their own"};
+  if (sets(c, "gain")) return {InputClass::gain, "gain", "inputs multiplied by a gain"};
+  const Pattern& pattern = find_named(patterns(), "input pattern", c.text("inputs"));
+  if (pattern.kind == PatternKind::extreme)
+    return {InputClass::extreme, std::string(pattern.name), std::string(pattern.summary)};
+  for (const auto& dimension : c.signature->dimensions) {
+    if (c.integer(dimension.name) > kVeryLarge)
+      return {InputClass::very_large, "very_large", fmt::format("a size above {}", kVeryLarge)};
+  }
+  for (const auto& option : c.signature->options) {
+    if (option.numeric && c.text(option.name) != option.choices.front())
+      return {InputClass::other_option, "other_" + option.name,
+              "values of order one, and another " + option.name};
+  }
+  if (pattern.name == "normal")
+    return {InputClass::normal, "normal", "N(0, 1) inputs, default scale"};
+  return {InputClass::ordinary, "ordinary",
+          "other values of order one (peaked, offset, probes), default scale"};
 }
 
 void widen(Tolerance& tolerance, const Case& c, const TensorError& error) {
@@ -33,12 +54,8 @@ void widen(Tolerance& tolerance, const Case& c, const TensorError& error) {
   tolerance.share = std::max(tolerance.share, error.share);
   tolerance.atol = std::max(tolerance.atol, error.atol);
   tolerance.rtol = std::max(tolerance.rtol, 2 * info(error.dtype).format.u());
-  for (const auto& dimension : c.signature->dimensions) {
-    const int64_t size = c.integer(dimension.name);
-    auto& [least, most] = tolerance.sizes.try_emplace(dimension.name, size, size).first->second;
-    least = std::min(least, size);
-    most = std::max(most, size);
-  }
+  for (const auto& dimension : c.signature->dimensions)
+    tolerance.sizes[dimension.name].add(c.integer(dimension.name));
 }
 
 void add_tolerances(Figures& figures, const Result& result, const InputClass& inputs,
@@ -48,7 +65,7 @@ void add_tolerances(Figures& figures, const Result& result, const InputClass& in
     if (error.checked == 0) continue;
     Tolerance& tolerance = figures.tolerances[{
         .inputs = inputs,
-        .dtype = inputs.rank == kMixedRank ? error.dtype : parse_dtype(c.text("dtype")),
+        .dtype = inputs.rank == InputClass::mixed ? error.dtype : parse_dtype(c.text("dtype")),
         .operand = &c.operand(error.name) - c.signature->operands.data(),
         .tensor = error.name}];
     widen(tolerance, c, error);
@@ -107,47 +124,20 @@ void add_coverage(Figures& figures, const Result& result) {
 
 }  // namespace
 
-InputClass classify(const Case& c) {
-  if (sets(c, ".dtype"))
-    return {kMixedRank, "mixed", "tensors of different dtypes, listed by their own"};
-  if (sets(c, "gain")) return {5, "gain", "inputs multiplied by a gain"};
-  const Pattern& pattern = find_named(patterns(), "input pattern", c.text("inputs"));
-  if (pattern.kind == PatternKind::extreme)
-    return {4, std::string(pattern.name), std::string(pattern.summary)};
-  for (const auto& dimension : c.signature->dimensions) {
-    if (c.integer(dimension.name) > kVeryLarge)
-      return {3, "very_large", fmt::format("a size above {}", kVeryLarge)};
-  }
-  for (const auto& option : c.signature->options) {
-    if (option.numeric && c.text(option.name) != option.choices.front())
-      return {2, "other_" + option.name, "values of order one, and another " + option.name};
-  }
-  if (pattern.name == "normal") return {0, "normal", "N(0, 1) inputs, default scale"};
-  return {1, "ordinary", "other values of order one (peaked, offset, probes), default scale"};
-}
-
 void Figures::add(const Result& result, bool repeated) {
   const InputClass inputs = result.property == kSavedTensors
-                                ? InputClass{kMixedRank + 1, "saved", "tensors from a file"}
+                                ? InputClass{InputClass::saved, "saved", "tensors from a file"}
                                 : classify(result.c);
   if (result.outcome == Outcome::pass) add_tolerances(*this, result, inputs, repeated);
   if (repeated) return;
-  if (inputs.rank <= kLastPlottedRank) add_curves(*this, result);
+  if (inputs.rank <= InputClass::ordinary) add_curves(*this, result);
   add_coverage(*this, result);
 }
 
-std::string rounded_up(double x) {
-  if (x == 0 || !std::isfinite(x)) return fmt::format("{}", x);
-  const std::string nearest = fmt::format("{:.1e}", x);
-  const double value = parse_real(nearest).value_or(x);
-  const double step = std::pow(10.0, std::floor(std::log10(x)) - 1);
-  return fmt::format("{:.1e}", value >= x ? value : value + step);
-}
-
-std::string describe_sizes(const Signature& signature, const Tolerance& tolerance) {
+std::string describe_sizes(const Signature& signature, const SizeRanges& sizes) {
   std::vector<std::string> ranges;
   for (const auto& dimension : signature.dimensions) {
-    const auto [least, most] = tolerance.sizes.at(dimension.name);
+    const auto [least, most] = sizes.at(dimension.name);
     ranges.push_back(least == most ? fmt::format("{} {}", dimension.name, most)
                                    : fmt::format("{} {}-{}", dimension.name, least, most));
   }

@@ -9,14 +9,22 @@ namespace attncheck {
 
 // Inputs that are alike enough to share a tolerance.
 struct InputClass {
-  int rank = 0;  // 0: normal inputs, which lead every report
+  // In the order of every report.
+  enum Rank {
+    normal,
+    ordinary,
+    other_option,
+    very_large,
+    extreme,
+    gain,
+    mixed,
+    saved
+  } rank = normal;
   std::string name;
   std::string description;
 
   auto operator<=>(const InputClass&) const = default;
 };
-
-InputClass classify(const Case& c);
 
 struct ToleranceKey {
   InputClass inputs;
@@ -39,7 +47,7 @@ struct Tolerance {
   double atol = 0;
   double rtol = 0;
   Recommendation recommendation;
-  std::map<std::string, std::pair<int64_t, int64_t>> sizes;  // least and most of each dimension
+  SizeRanges sizes;
 };
 
 // The cases whose size lies in one octave. Errors are RMS, relative to the RMS of the reference.
@@ -65,10 +73,7 @@ struct Figures {
   void add(const Result& result, bool repeated);
 };
 
-// Two digits, never less than x.
-std::string rounded_up(double x);
-
 // As in "b 1-5, tq 1-4097".
-std::string describe_sizes(const Signature& signature, const Tolerance& tolerance);
+std::string describe_sizes(const Signature& signature, const SizeRanges& sizes);
 
 }  // namespace attncheck

@@ -1,10 +1,12 @@
 // The report as one page: the template of page/, with the figures that its script draws.
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "cli/common/console.hpp"
 #include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
+#include "runner/results/formatting.hpp"
 
 namespace attncheck {
 namespace {

@@ -18,7 +18,8 @@ json list_of(const std::map<ToleranceKey, Tolerance>& tolerances) {
       const json number = json::parse(cells[i], nullptr, false);
       row[tolerance_columns()[i]] = number.is_number() ? number : json(cells[i]);
     }
-    row["sizes"] = tolerance.sizes;
+    for (const auto& [name, range] : tolerance.sizes)
+      row["sizes"][name] = {range.least, range.most};
   }
   return list;
 }

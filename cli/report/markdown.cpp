@@ -69,7 +69,7 @@ std::string findings(const KernelReport& entry) {
 std::string tolerances(const KernelReport& entry) {
   const auto tables = tolerance_tables(entry);
   if (tables.empty()) return "";
-  const Table& table = tables[0];
+  const ToleranceTable& table = tables[0];
   std::string text = fmt::format("{} on {}: {}.\n\n", code(entry.kernel.name),
                                  code(entry.kernel.place()), table.inputs.description);
   text += line(tolerance_columns()) + "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|\n";

@@ -8,7 +8,6 @@
 
 #include "cli/common/console.hpp"
 #include "fixtures/text.hpp"
-#include "runner/results/read_folder.hpp"
 
 namespace attncheck {
 namespace {

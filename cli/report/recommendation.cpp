@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runner/results/formatting.hpp"
+
 namespace attncheck {
 namespace {
 
@@ -48,7 +50,7 @@ void Recommendation::add(const Case& c, const TensorError& error) {
   ++bounds_[int(std::ceil(kStepsPerOctave * std::log2(bound)))];
 }
 
-std::variant<double, const char*> Recommendation::atol(double measured) const {
+std::string Recommendation::atol(double measured) const {
   if (cases_ == 0) return "no bounds";
   if (!alike_) return "varied inputs";
   if (cases_ < kLeastCases) return "few cases";
@@ -57,7 +59,8 @@ std::variant<double, const char*> Recommendation::atol(double measured) const {
     covered += (++step)->second;
   }
   const double bound = std::exp2(step->first / kStepsPerOctave);
-  return std::max(bound * (1 + kFewCasesMargin / double(cases_)), kTimesMeasured * measured);
+  return rounded_up(
+      std::max(bound * (1 + kFewCasesMargin / double(cases_)), kTimesMeasured * measured));
 }
 
 }  // namespace attncheck

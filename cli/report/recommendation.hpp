@@ -3,7 +3,6 @@
 #pragma once
 
 #include <map>
-#include <variant>
 
 #include "properties/result.hpp"
 
@@ -13,14 +12,14 @@ class Recommendation {
  public:
   void add(const Case& c, const TensorError& error);
   // An atol to go with an rtol of the dtype's epsilon, or a few words on why there is none.
-  [[nodiscard]] std::variant<double, const char*> atol(double measured) const;
+  [[nodiscard]] std::string atol(double measured) const;
 
  private:
   // How many cases have their bound in each step of a logarithmic scale.
   std::map<int, int64_t> bounds_;
   int64_t cases_ = 0;
-  std::map<std::string, std::string>
-      magnitudes_;     // the first case's keys that set how large values are
+  // The first case's keys that set how large values are.
+  std::map<std::string, std::string> magnitudes_;
   bool alike_ = true;  // every case has those keys
 };
 

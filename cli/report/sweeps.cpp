@@ -13,7 +13,8 @@
 namespace attncheck {
 namespace {
 
-constexpr size_t kFigures = 5;
+constexpr size_t kFigures = 5;  // of each pass
+// A share of the upstream gradient. Zeros run faster than real data, so more of them get a note.
 constexpr double kManyZeros = 0.125;
 
 Row figures(const Measurement& m, const Timing& timing) {

@@ -8,7 +8,7 @@ namespace attncheck {
 using Row = std::vector<std::string>;
 
 // The tolerances of one class of inputs.
-struct Table {
+struct ToleranceTable {
   InputClass inputs;
   std::vector<Row> rows;                     // under tolerance_columns()
   std::map<std::string, std::string> sizes;  // of the cases behind each dtype's rows
@@ -17,7 +17,7 @@ struct Table {
 const Row& tolerance_columns();
 Row tolerance_cells(const ToleranceKey& key, const Tolerance& tolerance);
 // Normal inputs come first.
-std::vector<Table> tolerance_tables(const KernelReport& entry);
+std::vector<ToleranceTable> tolerance_tables(const KernelReport& entry);
 
 // The leading table, and the measured atol of the others, as plain text. Empty where no case
 // passed.

@@ -75,9 +75,7 @@ void Coverage::add_compared(const Case& c, bool with_gradients) {
   int64_t shorter = INT64_MAX;
   for (const auto& dimension : signature_->dimensions) {
     const int64_t size = c.integer(dimension.name);
-    auto& [least, most] = sizes_.try_emplace(dimension.name, size, size).first->second;
-    least = std::min(least, size);
-    most = std::max(most, size);
+    sizes_[dimension.name].add(size);
     if (dimension.axis == Axis::token) shorter = std::min(shorter, size);
   }
   longest_both_ways_ = std::max(longest_both_ways_, shorter);

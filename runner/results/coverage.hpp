@@ -1,12 +1,23 @@
 // What a run has compared, and whether that is enough for a pass to mean something.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <set>
 
 #include "properties/result.hpp"
 
 namespace attncheck::inline runner {
+
+struct SizeRange {
+  int64_t least = INT64_MAX;
+  int64_t most = 0;
+
+  void add(int64_t size) { *this = {std::min(least, size), std::max(most, size)}; }
+};
+
+// By the dimension's name.
+using SizeRanges = std::map<std::string, SizeRange>;
 
 class Coverage {
  public:
@@ -34,9 +45,9 @@ class Coverage {
 
   const Signature* signature_ = nullptr;
   std::set<std::string> dtypes_;
-  std::map<std::string, std::pair<int64_t, int64_t>> sizes_;  // the least and the most
-  int64_t longest_both_ways_ = 0;                             // queries and keys in one case
-  std::set<std::string> options_;                             // that were off their default
+  SizeRanges sizes_;
+  int64_t longest_both_ways_ = 0;  // queries and keys in one case
+  std::set<std::string> options_;  // that were off their default
 
   Counts outputs_;
   Counts gradients_;

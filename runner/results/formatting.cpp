@@ -50,6 +50,14 @@ std::string three_digits(double x) {
   return fmt::format("{:.{}f}", x, decimals);
 }
 
+std::string rounded_up(double x) {
+  if (x == 0 || !std::isfinite(x)) return fmt::format("{}", x);
+  const std::string nearest = fmt::format("{:.1e}", x);
+  const double value = parse_real(nearest).value_or(x);
+  const double step = std::pow(10.0, std::floor(std::log10(x)) - 1);
+  return fmt::format("{:.1e}", value >= x ? value : value + step);
+}
+
 std::string format_seconds(double seconds) {
   return in_units(seconds * 1e6, 1000, {" us", " ms", " s"});
 }

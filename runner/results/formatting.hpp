@@ -16,6 +16,8 @@ std::string command_for(std::vector<std::string> words, const Kernel& kernel,
 std::string reproducer(const Kernel& kernel, const Execution& execution, const Case& c,
                        const std::string& property, const std::vector<Case>& after = {});
 
+// Two digits, never less than x, as in "7.1e-02".
+std::string rounded_up(double x);
 // As in "0.0702" and "702".
 std::string three_digits(double x);
 // Likewise, as in "70.2 us", "1.50 GiB" and "12.0k".

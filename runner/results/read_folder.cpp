@@ -1,6 +1,4 @@
 // Reads a folder's files, with the blank lines that an editor adds and the cut line of a kill.
-#include "runner/results/read_folder.hpp"
-
 #include <fmt/core.h>
 
 #include <algorithm>

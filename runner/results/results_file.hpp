@@ -1,9 +1,10 @@
-// Writes a run's folder. docs/results.md gives the formats.
+// Writes a run's folder, and reads it, finished or not. docs/results.md gives the formats.
 #pragma once
 
 #include <array>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 
 #include "fixtures/errors.hpp"
 #include "runner/results/records.hpp"
@@ -59,5 +60,11 @@ class ResultsFolder {
 };
 
 UsageError folder_in_use(const std::filesystem::path& folder);
+
+// These throw UsageError, with the file and the line of what is broken. The second gives `take`
+// each line of the two .jsonl files, and a UsageError from `take` gets that line's place too.
+RunRecord read_run(const std::filesystem::path& folder);
+void read_records(const std::filesystem::path& folder, const RunRecord& run,
+                  const std::function<void(const LineRecord&)>& take);
 
 }  // namespace attncheck::inline runner

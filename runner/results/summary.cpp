@@ -26,7 +26,7 @@ void count_reason(std::map<std::string, int64_t>& reasons, const std::string& re
 
 void note_features(const Case& c, std::map<std::string, std::set<std::string>>& seen) {
   const auto note = [&](const std::string& key, const std::string& value) {
-    if (seen[key].size() < 2) seen[key].insert(value);
+    if (seen[key].size() < 2) seen[key].insert(value);  // a second value shows that it varied
   };
   for (const auto& [name, axis, fallback] : c.signature->dimensions) {
     const bool copies = !fallback.empty() && !parse_integer(fallback);
@@ -76,7 +76,8 @@ void Summary::add(const Result& result) {
   coverage.add(result);
   shortened += result.shortened;
   if (result.outcome != Outcome::pass) return;
-  note_features(result.backward_refusal.empty() ? result.c : result.c.with("grad", "none"), seen);
+  note_features(result.backward_refusal.empty() ? result.c : result.c.with("grad", "none"),
+                values_passed);
   for (const TensorError& tensor : result.tensors) {
     evidence[tensor.name] |= !tensor.weak;
     double& share = shares[parse_dtype(result.c.text("dtype"))][tensor.name];
@@ -155,7 +156,7 @@ Verdict Summary::verdict() const {
 
 std::vector<std::string> Summary::never_varied() const {
   std::vector<std::string> fixed;
-  for (const auto& [key, values] : seen) {
+  for (const auto& [key, values] : values_passed) {
     if (values.size() == 1) fixed.push_back(key + "=" + *values.begin());
   }
   return fixed;

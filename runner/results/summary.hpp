@@ -60,8 +60,7 @@ struct Summary {
   Coverage coverage;
   int64_t shortened = 0;     // cases
   double least_checked = 1;  // share of an output's elements, in a sampled case
-  std::map<std::string, std::set<std::string>>
-      seen;                               // up to two values of each feature that passed
+  std::map<std::string, std::set<std::string>> values_passed;  // up to two for each key of a case
   std::vector<std::string> inapplicable;  // properties for which there was no case
   std::vector<std::string> required;      // properties that were asked for by name
   std::vector<Failure> failures;
