@@ -20,10 +20,11 @@ void lift_limits(Draw& draw, Axis axis) {
 
 Case any_head_dim(Draw& draw) {
   lift_limits(draw, Axis::channel);
-  const int64_t size =
-      draw.one_in(2) ? draw.between(1, 576)
-                     : draw.pick({8, 16, 32, 64, 128, 192, 256, 512, 575}) + draw.between(-1, 1);
-  draw.pin(draw.dimension(Axis::channel).name, draw.one_in(8) ? 1 : size);
+  const int64_t size = draw.one_in(2)
+                           ? draw.between(1, 576)
+                           : draw.near(draw.pick({8, 16, 32, 64, 128, 192, 256, 512, 575}));
+  const bool one = draw.one_in(8);
+  draw.pin(draw.dimension(Axis::channel).name, one ? 1 : size);
   return draw.any_case();
 }
 

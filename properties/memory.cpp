@@ -12,7 +12,8 @@ Case draw_case(Draw& draw) {
   if (draw.one_in(3)) return c;
   for (const Operand* operand : draw.placed_operands(c)) {
     if (draw.one_in(4)) continue;
-    pad(c, *operand, draw.pick({'b', 't', 'h'}), 8 * draw.between(1, 40), draw.kernel);
+    const int64_t gap = 8 * draw.between(1, 40);
+    pad(c, *operand, draw.pick({'b', 't', 'h'}), gap, draw.kernel);
   }
   return c;
 }

@@ -44,6 +44,10 @@ struct CountingOperator : Operator {
   [[nodiscard]] std::vector<Equivalent> equivalents(const Case& c) const override {
     return softmax_attention().equivalents(c);
   }
+  [[nodiscard]] Array observe(const Case& c, const Arrays& inputs,
+                              const RunKernel& run) const override {
+    return softmax_attention().observe(c, inputs, run);
+  }
 };
 
 const Operator& counting_operator() {

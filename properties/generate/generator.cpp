@@ -24,10 +24,13 @@ int64_t length(Draw& draw) {
   const int64_t kind = draw.between(0, 19);
   if (kind < 3) return draw.pick({1, 1, 2, 3, 4, 5, 7, 8});
   if (kind < 6) return draw.pick({13, 17, 31, 37, 61, 67, 97, 113, 127, 131, 193, 251, 257, 509});
-  if (kind < 13) return draw.pick({16, 32, 64, 64, 128}) * draw.between(1, 4) + draw.between(-1, 1);
+  if (kind < 13) {
+    const int64_t tile = draw.pick({16, 32, 64, 64, 128});
+    return draw.near(tile * draw.between(1, 4));
+  }
   if (kind < 17) return draw.between(1, 200);
   if (kind < 19) return draw.between(200, 1100);
-  return draw.pick({512, 1024, 2048, 4096}) + draw.between(-1, 1);
+  return draw.near(draw.pick({512, 1024, 2048, 4096}));
 }
 
 int64_t head_dim(Draw& draw) {

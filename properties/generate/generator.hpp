@@ -17,7 +17,8 @@ struct Property;
 inline constexpr int kPatience = 10;
 inline constexpr int kLongPatience = 2 * kPatience;  // for an aim that a property is all about
 
-// The random choices for one case, and what that case must satisfy.
+// The random choices for one case, and what that case must satisfy. Never draw twice in one
+// list of arguments or one sum: compilers differ in the order, and a seed would give other cases.
 class Draw {
  public:
   Draw(const Kernel& kernel, const Where& where, const rc::Random& random, int64_t index,
@@ -31,6 +32,7 @@ class Draw {
   double budget;        // the most Operator::work
 
   int64_t between(int64_t least, int64_t most);
+  int64_t near(int64_t size) { return size + between(-1, 1); }
   bool one_in(int64_t n) { return between(1, n) == 1; }
   template <class Range>
   auto pick(const Range& items) {

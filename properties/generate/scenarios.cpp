@@ -107,8 +107,8 @@ template <Axis axis>
 Case past_16_bits(Draw& draw, int64_t turn) {
   draw.budget = kLargeBudget;
   const bool tokens = axis == Axis::token;
-  draw.pin(draw.in_turn({axis}, turn).name,
-           65536 + (tokens ? draw.pick({64, 300, 500}) : draw.pick({0, 1, 64, 500})));
+  const int64_t beyond = tokens ? draw.pick({64, 300, 500}) : draw.pick({0, 1, 64, 500});
+  draw.pin(draw.in_turn({axis}, turn).name, 65536 + beyond);
   Case c = draw.small_case();
   if (!tokens) return c;
   // A mask could hide the far tokens, and among thousands of terms in a sum only a probe shows one.
