@@ -7,7 +7,7 @@
 
 #include "reference/equivalents.hpp"
 #include "reference/linear/cut.hpp"
-#include "reference/linear/fast_operators.hpp"
+#include "reference/linear/scan/fast_operators.hpp"
 #include "reference/linear/signatures.hpp"
 
 namespace attncheck {

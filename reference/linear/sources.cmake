@@ -1,7 +1,7 @@
 set(linear_arithmetic
-  linear/estimate.cpp linear/fast_operators.cpp linear/feedback.cpp linear/gate_gradient.cpp
-  linear/pace.cpp linear/rows.cpp linear/scan.cpp linear/slice.cpp linear/state.cpp
-  linear/sweep.cpp linear/tape.cpp linear/walk.cpp linear/window.cpp)
+  autodiff/estimate.cpp linear/scan/fast_operators.cpp linear/scan/low_rank.cpp linear/scan/gate_gradient.cpp
+  linear/scan/error_growth.cpp autodiff/matrix.cpp linear/scan/scan.cpp linear/scan/head.cpp linear/scan/sweeps.cpp
+  linear/scan/result_errors.cpp autodiff/tape.cpp linear/scan/tile.cpp linear/scan/head_layout.cpp)
 target_sources(attncheck_reference PRIVATE ${linear_arithmetic}
   linear/cut.cpp linear/operators.cpp linear/signatures.cpp)
 # Loops with a condition vectorise only where both of its sides may be computed. GCC 12 takes the

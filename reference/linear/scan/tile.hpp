@@ -8,7 +8,7 @@
 #include <atomic>
 #include <memory>
 
-#include "reference/linear/state.hpp"
+#include "reference/linear/scan/sweeps.hpp"
 
 namespace attncheck::linear {
 

@@ -2,8 +2,8 @@
 // and which tokens repeat.
 #pragma once
 
-#include "reference/linear/lanes.hpp"
-#include "reference/linear/scan.hpp"
+#include "reference/linear/scan/pack.hpp"
+#include "reference/linear/scan/scan.hpp"
 
 namespace attncheck::linear {
 

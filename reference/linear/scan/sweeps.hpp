@@ -2,7 +2,7 @@
 // them.
 #pragma once
 
-#include "reference/linear/pace.hpp"
+#include "reference/linear/scan/error_growth.hpp"
 
 namespace attncheck::linear {
 

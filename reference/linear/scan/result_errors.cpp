@@ -1,5 +1,5 @@
 // The errors of a sweep's results beyond those of its inner loops, and where they can overflow.
-#include "reference/linear/sweep.hpp"
+#include "reference/linear/scan/result_errors.hpp"
 
 #include <algorithm>
 #include <atomic>

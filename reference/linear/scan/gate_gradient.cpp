@@ -1,5 +1,5 @@
 // The gradient of a scan's log gates. Its terms cancel, so its error follows them and not itself.
-#include "reference/linear/gate_gradient.hpp"
+#include "reference/linear/scan/gate_gradient.hpp"
 
 #include <algorithm>
 #include <bit>

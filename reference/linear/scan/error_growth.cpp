@@ -1,5 +1,5 @@
 // The precision of a scan, and how its errors fade and repeat from token to token.
-#include "reference/linear/pace.hpp"
+#include "reference/linear/scan/error_growth.hpp"
 
 #include <algorithm>
 #include <cmath>

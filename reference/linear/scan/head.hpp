@@ -4,8 +4,8 @@
 #include <map>
 #include <string>
 
-#include "reference/linear/fast_operators.hpp"
-#include "reference/linear/scan.hpp"
+#include "reference/linear/scan/fast_operators.hpp"
+#include "reference/linear/scan/scan.hpp"
 
 namespace attncheck::linear {
 

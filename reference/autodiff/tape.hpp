@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "reference/linear/estimate.hpp"
+#include "reference/autodiff/estimate.hpp"
 
 namespace attncheck::linear {
 

@@ -1,5 +1,5 @@
 // Shares blocks of rows out among threads.
-#include "reference/linear/rows.hpp"
+#include "reference/autodiff/matrix.hpp"
 
 #include <algorithm>
 #include <utility>

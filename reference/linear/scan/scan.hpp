@@ -2,7 +2,7 @@
 // tape. A state is kept transposed, [dv, d].
 #pragma once
 
-#include "reference/linear/tape.hpp"
+#include "reference/autodiff/tape.hpp"
 
 namespace attncheck::linear {
 

@@ -2,7 +2,7 @@
 // docs/linear-error-model.md derives the rules.
 #pragma once
 
-#include "reference/linear/rows.hpp"
+#include "reference/autodiff/matrix.hpp"
 #include "reference/profile.hpp"
 
 namespace attncheck::linear {

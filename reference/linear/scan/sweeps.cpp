@@ -1,8 +1,8 @@
 // The steps of a token in each sweep. Those in one pass share their loads and stores.
-#include "reference/linear/state.hpp"
+#include "reference/linear/scan/sweeps.hpp"
 
-#include "reference/linear/feedback.hpp"
-#include "reference/linear/readings.hpp"
+#include "reference/linear/scan/low_rank.hpp"
+#include "reference/linear/scan/readouts.hpp"
 
 namespace attncheck::linear {
 namespace {

@@ -1,5 +1,5 @@
 // Cuts a case into heads of sequences, runs a fast operator on each, and puts the results together.
-#include "reference/linear/slice.hpp"
+#include "reference/linear/scan/head.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -8,7 +8,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/sequences.hpp"
-#include "reference/linear/window.hpp"
+#include "reference/linear/scan/head_layout.hpp"
 
 namespace attncheck::linear {
 namespace {

@@ -1,12 +1,12 @@
 // How errors pass through products and sums.
-#include "reference/linear/estimate.hpp"
+#include "reference/autodiff/estimate.hpp"
 
 #include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <utility>
 
-#include "reference/linear/lanes.hpp"
+#include "reference/linear/scan/pack.hpp"
 
 namespace attncheck::linear {
 namespace {

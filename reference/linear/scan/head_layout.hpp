@@ -1,7 +1,7 @@
 // One head of one sequence in a tensor, and what repeats in it.
 #pragma once
 
-#include "reference/linear/estimate.hpp"
+#include "reference/autodiff/estimate.hpp"
 #include "reference/operator.hpp"
 
 namespace attncheck::linear {

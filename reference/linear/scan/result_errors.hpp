@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "reference/linear/state.hpp"
+#include "reference/linear/scan/sweeps.hpp"
 
 namespace attncheck::linear {
 

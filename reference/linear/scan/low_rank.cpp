@@ -1,5 +1,5 @@
 // The errors of a chunk's triangular solve.
-#include "reference/linear/feedback.hpp"
+#include "reference/linear/scan/low_rank.hpp"
 
 #include <algorithm>
 #include <utility>

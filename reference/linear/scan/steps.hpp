@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "reference/linear/walk.hpp"
+#include "reference/linear/scan/tile.hpp"
 
 namespace attncheck::linear {
 

@@ -1,7 +1,7 @@
 // The gradient of a scan's log gates, as kernels find it: a reverse cumulative sum of q·dq − k·dk.
 #pragma once
 
-#include "reference/linear/state.hpp"
+#include "reference/linear/scan/sweeps.hpp"
 
 namespace attncheck::linear {
 

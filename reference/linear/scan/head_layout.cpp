@@ -1,13 +1,13 @@
 // Finds a slice in a tensor, loads it, and counts its ties.
-#include "reference/linear/window.hpp"
+#include "reference/linear/scan/head_layout.hpp"
 
 #include <algorithm>
 #include <bit>
 #include <mutex>
 #include <string_view>
 
-#include "reference/linear/fast_operators.hpp"
-#include "reference/linear/lanes.hpp"
+#include "reference/linear/scan/fast_operators.hpp"
+#include "reference/linear/scan/pack.hpp"
 
 namespace attncheck::linear {
 

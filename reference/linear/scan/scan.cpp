@@ -1,14 +1,14 @@
 // The three sweeps of a scan: forward; backward with the state's gradient; and forward again for
 // the gradients that need the state. None keeps a state for later, so memory grows as t (d + dv).
-#include "reference/linear/scan.hpp"
+#include "reference/linear/scan/scan.hpp"
 
 #include <algorithm>
 #include <memory>
 #include <utility>
 
-#include "reference/linear/feedback.hpp"
-#include "reference/linear/gate_gradient.hpp"
-#include "reference/linear/sweep.hpp"
+#include "reference/linear/scan/gate_gradient.hpp"
+#include "reference/linear/scan/low_rank.hpp"
+#include "reference/linear/scan/result_errors.hpp"
 
 namespace attncheck::linear {
 namespace {

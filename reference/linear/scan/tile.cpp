@@ -1,5 +1,5 @@
 // Cuts a sweep into panels, and shares it out among threads.
-#include "reference/linear/walk.hpp"
+#include "reference/linear/scan/tile.hpp"
 
 #include <algorithm>
 #include <cmath>

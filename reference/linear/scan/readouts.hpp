@@ -1,7 +1,7 @@
 // The steps that read the state S and its error's variance W.
 #pragma once
 
-#include "reference/linear/steps.hpp"
+#include "reference/linear/scan/steps.hpp"
 
 namespace attncheck::linear {
 

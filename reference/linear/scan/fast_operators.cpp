@@ -1,10 +1,10 @@
 // Each operator of the linear family, as steps around one scan. `rounded` marks what a kernel may
 // store in the working format between them.
-#include "reference/linear/fast_operators.hpp"
+#include "reference/linear/scan/fast_operators.hpp"
 
 #include <cmath>
 
-#include "reference/linear/slice.hpp"
+#include "reference/linear/scan/head.hpp"
 
 namespace attncheck::linear {
 namespace {

@@ -1,5 +1,5 @@
 // The operations of a tape, each with its adjoint.
-#include "reference/linear/tape.hpp"
+#include "reference/autodiff/tape.hpp"
 
 #include <algorithm>
 #include <cmath>

@@ -2,7 +2,7 @@
 // chunked kernel finds it for a whole chunk by a triangular solve, whose errors are here.
 #pragma once
 
-#include "reference/linear/state.hpp"
+#include "reference/linear/scan/sweeps.hpp"
 
 namespace attncheck::linear {
 
