@@ -80,7 +80,7 @@ struct Sizes {
 constexpr Sizes kSmall{.sequences = 3, .heads = 3, .tokens = {0, 9}, .channels = {1, 9}};
 // Past the driver's chunks of 64 tokens and ssd's of 256, and its vectors of up to 8 channels.
 constexpr Sizes kLong{.sequences = 2, .heads = 2, .tokens = {60, 300}, .channels = {7, 27}};
-// Past its panels of at most 64 value channels, and its blocks of 8,192 elements.
+// Past its groups of 16 value channels, and its blocks of 8,192 elements.
 constexpr Sizes kWide{.sequences = 1, .heads = 1, .tokens = {130, 150}, .channels = {65, 90}};
 
 // From `least` to `most`, whatever size RapidCheck has reached.
@@ -154,6 +154,14 @@ INSTANTIATE_TEST_SUITE_P(Each, LinearFormula, testing::ValuesIn(linear_operators
 TEST(LinearFormulas, HoldTheDriverWhereThreadsShareOneHead) {
   for (const std::string line : {"kda l2norm=yes gate_in_kernel=yes", "rwkv7", "gsa m=70"}) {
     const Case c = parse_case(line + " t=901 d=75 dv=70 initial_state=given final_state=yes");
+    EXPECT_EQ(disagreement(c, "default", 2), "") << c.line();
+  }
+}
+
+// On one thread too, the driver cuts a state into tiles of 2¹⁴ elements.
+TEST(LinearFormulas, HoldTheDriverOnStatesOfSeveralTiles) {
+  for (const std::string op : {"gla", "kda", "rwkv7", "gsa m=250"}) {
+    const Case c = parse_case(op + " t=35 d=251 dv=150 initial_state=given final_state=yes");
     EXPECT_EQ(disagreement(c, "default", 2), "") << c.line();
   }
 }

@@ -113,7 +113,7 @@ TEST(LinearReference, GivesTheSameBitsWhereThreadsShareOneHead) {
   }
 }
 
-// A sweep takes channels by vectors, blocks and panels, which the small cases do not fill.
+// A sweep takes channels by vectors and groups, which the small cases do not fill.
 TEST(LinearReference, ResultsDoNotDependOnTheOrderOfChannels) {
   const auto reversed = [](const Case& c, const std::string& name, Array x) {
     if (c.axes(c.operand(name)) != "bthd") return x;
@@ -189,7 +189,10 @@ TEST(LinearReference, EachMistakeChangesTheOutput) {
   for (const Case& c : small_cases()) {
     const Arrays inputs = make_inputs(c);
     for (const Mistake& mistake : operator_of(c).mistakes(c)) {
-      EXPECT_GT(distance(values(mistake.instead, inputs).at("o"), values(c, inputs).at("o")), 1e-4)
+      const Expectations wrong = mistake.evaluate ? mistake.evaluate(mistake.instead, inputs,
+                                                                     numerics_for(c, "default"), 1)
+                                                  : evaluate(mistake.instead, inputs);
+      EXPECT_GT(distance(wrong.at("o").value, values(c, inputs).at("o")), 1e-4)
           << c.line() << ": " << mistake.description;
     }
   }

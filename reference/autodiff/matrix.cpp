@@ -6,7 +6,7 @@
 
 #include "fixtures/parallel.hpp"
 
-namespace attncheck::linear {
+namespace attncheck::autodiff {
 namespace {
 
 constexpr int64_t kBlocksPerThread = 8;  // fewer are not worth a thread
@@ -28,7 +28,7 @@ Matrix zeros(int64_t rows, int64_t columns) {
 // Each thread takes one stretch of blocks, which its core can prefetch.
 void for_many_blocks(int64_t rows, int64_t columns, const std::function<void(Range)>& body) {
   const int64_t height = std::max<int64_t>(kBlockElements / columns, 1);
-  const int64_t blocks = (rows + height - 1) / height;
+  const int64_t blocks = ceil_div(rows, height);
   const int64_t threads = std::clamp<int64_t>(blocks / kBlocksPerThread, 1, loop_threads);
   parallel_for(threads, int(threads), [&](int64_t thread) {
     for (int64_t i = blocks * thread / threads; i < blocks * (thread + 1) / threads; ++i) {
@@ -37,4 +37,4 @@ void for_many_blocks(int64_t rows, int64_t columns, const std::function<void(Ran
   });
 }
 
-}  // namespace attncheck::linear
+}  // namespace attncheck::autodiff

@@ -1,4 +1,4 @@
-// Matrices, and loops over their rows on the threads that a case has beyond one for each head.
+// Matrices in fp64, and loops over their rows that may run on several threads.
 #pragma once
 
 #include <Eigen/Core>
@@ -6,10 +6,12 @@
 
 #include "reference/roundoff.hpp"
 
-namespace attncheck::linear {
+namespace attncheck::autodiff {
 
 using Matrix = Eigen::Array<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
-using Vector = Eigen::ArrayXd;
+using Vector = Eigen::Array<double, 1, Eigen::Dynamic>;
+
+constexpr int64_t ceil_div(int64_t count, int64_t part) { return (count + part - 1) / part; }
 
 // While it lives, the loops that this thread starts may use that many threads.
 class LoopThreads {
@@ -25,18 +27,15 @@ class LoopThreads {
   int before_;
 };
 
-inline const double* row_of(const Matrix& x, int64_t row) { return x.data() + row * x.cols(); }
-inline double* row_of(Matrix& x, int64_t row) { return x.data() + row * x.cols(); }
-
 // The elements of those rows, as one vector.
 inline Eigen::Map<const Vector> flat(const Matrix& x, Range rows) {
-  return {row_of(x, rows.begin), rows.size() * x.cols()};
+  return {x.data() + rows.begin * x.cols(), rows.size() * x.cols()};
 }
 inline Eigen::Map<Vector> flat(Matrix& x, Range rows) {
-  return {row_of(x, rows.begin), rows.size() * x.cols()};
+  return {x.data() + rows.begin * x.cols(), rows.size() * x.cols()};
 }
 
-// Of a block of rows. A few such blocks stay in a core's own cache.
+// The size of a block of rows. A few such blocks stay in a core's own cache.
 inline constexpr int64_t kBlockElements = 8192;
 
 Matrix zeros(int64_t rows, int64_t columns);
@@ -69,4 +68,4 @@ void for_elements(const Matrix& x, const Body& body) {
   });
 }
 
-}  // namespace attncheck::linear
+}  // namespace attncheck::autodiff

@@ -1,77 +1,51 @@
-// The operations of a tape, each with its adjoint.
+// Each operation of a tape: its result, and how it passes the result's gradient back.
 #include "reference/autodiff/tape.hpp"
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
 #include <utility>
 
-namespace attncheck::linear {
+namespace attncheck::autodiff {
 namespace {
 
-// Of the hardware's exp2, log2, reciprocal and root, and of a few operations around them.
-constexpr double kFunctionVariance = square(4 * kEpsilon);
-
 struct Derivatives {
-  Vector value;
-  Vector slope;
-  Vector curvature;
+  double value;
+  double slope;
+  double curvature;
 };
 
-// Kernels write log(1 + eˣ) and y (1 − y), whose errors are absolute: `value_unit` and `slope_unit`
-// are 1 for those. The argument is rounded on its way to base 2.
-Var apply(Var x, const std::function<Derivatives(const Vector&)>& function, double value_unit = 0,
-          double slope_unit = 0) {
+// `value_unit` and `slope_unit` are the `unit` of function_variance, for f and for its derivative.
+template <class Function>
+Var apply(Var x, Function function, double value_unit = 0, double slope_unit = 0) {
   Estimate y = unset_like(*x);
   Estimate slope = unset_like(*x);
-  for_blocks(y.value.rows(), y.value.cols(), [&](Range block) {
-    const Vector argument = flat(x->value, block);
-    const Derivatives f = function(argument);
-    const Vector variance = flat(x->variance, block) + (kEpsilon * argument).square();
-    const auto set = [&](Estimate& e, const Vector& value, const Vector& derivative, double unit) {
-      flat(e.value, block) = value;
-      flat(e.variance, block) = derivative.square() * variance +
-                                kFunctionVariance * (value.square() + unit) + kFlushVariance;
-    };
-    set(y, f.value, f.slope, value_unit);
-    set(slope, f.slope, f.curvature, slope_unit);
+  for_elements(y.value, [&](int64_t i) {
+    const Derivatives f = function(x->value(i));
+    y.set(i, {f.value, function_variance(x->at(i), f.value, f.slope, value_unit)});
+    slope.set(i, {f.slope, function_variance(x->at(i), f.slope, f.curvature, slope_unit)});
   });
   return x->tape->result(std::move(y), [x, slope = std::move(slope)](const Estimate& dy) {
     x->add_gradient(product(dy, slope));
   });
 }
 
-// The logistic function and its derivatives, from e = exp(−|x|).
-Derivatives logistic(const Vector& x, const Vector& e) {
-  Derivatives f{Vector(x.size()), Vector(x.size()), Vector(x.size())};
-#pragma omp simd
-  for (int64_t i = 0; i < x.size(); ++i) {
-    const double upper = 1 / (1 + e[i]);
-    const double lower = e[i] * upper;
-    f.value[i] = x[i] < 0 ? lower : upper;
-    f.slope[i] = lower * upper;
-    f.curvature[i] = f.slope[i] * (1 - 2 * f.value[i]);
-  }
-  return f;
+Derivatives logistic(double x) {
+  const double e = std::exp(-std::abs(x));
+  const double upper = 1 / (1 + e);
+  const double value = x < 0 ? e * upper : upper;
+  const double slope = e * upper * upper;
+  return {value, slope, slope * (1 - 2 * value)};
 }
 
-// log(1 + e), corrected for the rounding of 1 + e.
-Vector log_one_plus(const Vector& e) {
-  const Vector sum = 1 + e;
-  return sum.log() + (e - (sum - 1)) / sum;
-}
-
-// By Jensen's inequality, errors δ in the scores raise log pᵢ by at most δᵢ − Σ p δ. The largest
-// weight changes by no more than the others do together.
+// The largest weight changes by no more than the others do together.
 void softmax_row(const Estimate& x, int64_t row, Estimate& p) {
   Eigen::Index top = 0;
   const double largest = x.value.row(row).maxCoeff(&top);
   Vector log_p = x.value.row(row) - largest;
   log_p -= std::log(log_p.exp().sum());
   const Vector value = log_p.exp();
-  const Vector reach =
-      kReach * (x.variance.row(row) + square(2 * kEpsilon) * x.value.row(row).square()).sqrt();
-  const Vector highest = (log_p + (reach.square() + (value * reach).square().sum()).sqrt())
+  const auto reach = score_reach<Vector>({x.value.row(row), x.variance.row(row)});
+  const Vector highest = highest_log_weight(log_p, reach, (value * reach).square().sum())
                              .min(std::log(kReach / 2))
                              .exp();
   Vector sigma = (highest - value) / kReach;
@@ -149,35 +123,33 @@ Var transposed(Var x) {
 }
 
 Var exp(Var x) {
-  return apply(x, [](const Vector& a) {
-    const Vector y = a.exp();
+  return apply(x, [](double a) {
+    const double y = std::exp(a);
     return Derivatives{y, y, y};
   });
 }
 
-Var sigmoid(Var x) {
-  return apply(x, [](const Vector& a) { return logistic(a, (-a.abs()).exp()); }, 0, 1);
-}
+Var sigmoid(Var x) { return apply(x, logistic, 0, 1); }
 
 Var softplus(Var x) {
-  const auto function = [](const Vector& a) {
-    const Vector e = (-a.abs()).exp();
-    Derivatives slope = logistic(a, e);
-    return Derivatives{a.max(0) + log_one_plus(e), std::move(slope.value), std::move(slope.slope)};
+  const auto function = [](double a) {
+    const Derivatives slope = logistic(a);
+    const double y = std::max(a, 0.0) + std::log1p(std::exp(-std::abs(a)));
+    return Derivatives{y, slope.value, slope.slope};
   };
   return apply(x, function, 1, 1);
 }
 
 Var power(Var x, double exponent) {
-  return apply(x, [exponent](const Vector& a) {
-    const Vector y = a.unaryExpr([exponent](double base) { return std::pow(base, exponent); });
+  return apply(x, [exponent](double a) {
+    const double y = std::pow(a, exponent);
     return Derivatives{y, exponent * y / a, exponent * (exponent - 1) * y / a / a};
   });
 }
 
 Var softmax(Var x) {
   Estimate weights = unset_like(*x);
-  weights.aligned = double(x->value.cols());
+  weights.correlated_channels = double(x->value.cols());
   for_rows(x->value.rows(), x->value.cols(), [&](int64_t row) { softmax_row(*x, row, weights); });
   const Var p = x->tape->leaf(std::move(weights));
   x->tape->backward_steps.emplace_back([x, p] {
@@ -187,7 +159,7 @@ Var softmax(Var x) {
     // The n additions of the mean and of the denominator err alike in all n results, whose values
     // sum to 0. Such errors weigh up to n times as much in a sum over them.
     mean.variance += square(kEpsilon * double(dp.value.cols())) / 3 *
-                     (mean.value.square() + row_energies(terms.value));
+                     (mean.value.square() + squared_norms(terms.value).transpose());
     x->add_gradient(product(*p, sum(dp, scaled(mean, -1))));
   });
   return p;
@@ -217,4 +189,4 @@ Var rounded(Var x) {
   return tape.result(round(*x), [=](Estimate dy) { x->add_gradient(round(std::move(dy))); });
 }
 
-}  // namespace attncheck::linear
+}  // namespace attncheck::autodiff

@@ -1,5 +1,5 @@
-// Reverse-mode differentiation of estimates: an operator states its forward pass, and gets every
-// gradient with its error.
+// Reverse-mode differentiation with error bounds. An operator writes only its forward pass, in
+// these operations, and the tape gives every gradient with the variance of a kernel's error in it.
 #pragma once
 
 #include <deque>
@@ -8,8 +8,9 @@
 #include <vector>
 
 #include "reference/autodiff/estimate.hpp"
+#include "reference/profile.hpp"
 
-namespace attncheck::linear {
+namespace attncheck::autodiff {
 
 struct Tape;
 
@@ -35,13 +36,14 @@ struct Tape {
   Numerics numerics;
   std::deque<Node> nodes;
   std::vector<std::function<void()>> backward_steps;
-  double drift = 0;  // a relative error that whole tensors may share
+  double systematic = 0;  // the relative error that all elements of a result may share
   bool overflows = false;
 
   Var leaf(Estimate x);
   // `backward` passes the gradient of the result on to its operands.
   Var result(Estimate x, std::function<void(Estimate)> backward);
   void backward();
+  // Sets `overflows` if a kernel's x may be too large for that format.
   void check_range(const Estimate& x, const Format& format);
 };
 
@@ -64,4 +66,4 @@ Var operator/(Var numerator, Var denominator);
 // x and its gradient may be stored in the working format, where the profile has `weights`.
 Var rounded(Var x);
 
-}  // namespace attncheck::linear
+}  // namespace attncheck::autodiff

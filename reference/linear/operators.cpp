@@ -3,11 +3,13 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <utility>
 
 #include "reference/equivalents.hpp"
 #include "reference/linear/cut.hpp"
 #include "reference/linear/scan/fast_operators.hpp"
+#include "reference/linear/scan/head_layout.hpp"
 #include "reference/linear/signatures.hpp"
 
 namespace attncheck {
@@ -22,8 +24,7 @@ bool has_option(const Case& c, const std::string& name) {
 double step_work(double d, double dv) { return d * dv + 40 * (d + dv) + 1000; }
 
 double scan_work(const Case& c, double step) {
-  const std::string heads = head_dimension(*c.signature);
-  return c.real("b") * (heads.empty() ? 1 : c.real(heads)) * (c.real("t") + 2) * step;
+  return c.real("b") * double(heads_of(c)) * (c.real("t") + 2) * step;
 }
 
 double matrix_work(const Case& c) { return scan_work(c, step_work(c.real("d"), c.real("dv"))); }
@@ -34,6 +35,17 @@ double gsa_work(const Case& c) {
   return scan_work(c, step_work(c.real("d"), c.real("m")) + step_work(c.real("m"), c.real("dv")));
 }
 
+// Wrong on purpose: two mistakes that kernels make, against which a failure is tried for a hint.
+Scanned scan_reading_on_the_wrong_side(Scan s) {
+  s.reads_before = !s.reads_before;
+  return scan(s);
+}
+
+Scanned scan_decaying_its_own_token(Scan s) {
+  if (s.g) s.k = s.k * exp(s.g);
+  return scan(s);
+}
+
 class LinearOperator : public Operator {
  public:
   LinearOperator(FastOperator fast, Signature described, double (*work)(const Case&) = matrix_work)
@@ -41,7 +53,7 @@ class LinearOperator : public Operator {
 
   [[nodiscard]] Expectations evaluate(const Case& c, const Arrays& inputs, const Numerics& numerics,
                                       int threads) const override {
-    return evaluate_slices(fast_, c, inputs, numerics, threads);
+    return evaluate_heads(fast_, scan, c, inputs, numerics, threads);
   }
 
   [[nodiscard]] double work(const Case& c) const override { return work_(c); }
@@ -58,10 +70,11 @@ class LinearOperator : public Operator {
 
   [[nodiscard]] std::vector<Mistake> mistakes(const Case& c) const override {
     std::vector<Mistake> all{
-        {"an output that reads the state on the wrong side of its token's step",
-         c.with(kMisplacedReading, 1)}};
+        {"an output that reads the state on the wrong side of its token's step", c,
+         std::bind_front(evaluate_heads, fast_, scan_reading_on_the_wrong_side)}};
     if (has_option(c, "gates") || c.signature->name == "retention") {
-      all.push_back({"a gate that also decays its own token", c.with(kDecaysOwnToken, 1)});
+      all.push_back({"a gate that also decays its own token", c,
+                     std::bind_front(evaluate_heads, fast_, scan_decaying_its_own_token)});
     }
     if (has_option(c, "scale") && !c.meets({"normalize"})) {
       if (c.text("scale") != "default") all.push_back({"scale=default", c.without("scale")});

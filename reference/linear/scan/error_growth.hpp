@@ -1,51 +1,38 @@
-// What a scan's error depends on beside its state: the precision, how long errors are remembered,
-// and which tokens repeat.
+// How a scan's errors grow and fade from token to token, as far as its inputs alone decide that.
+// The Greek letters are those of docs/linear-error-model.md.
 #pragma once
 
-#include "reference/linear/scan/pack.hpp"
+#include "reference/linear/bounds/precision.hpp"
 #include "reference/linear/scan/scan.hpp"
 
 namespace attncheck::linear {
 
 enum class Direction { forward, backward };
 
-inline Pack row_pack(const Matrix& x, int64_t t, int64_t i) {
-  return load(row_of(x, t), i, x.cols());
-}
-
-// For a matrix that has either a column for each channel or one for all.
-inline Pack channel_pack(const Matrix& x, int64_t t, int64_t i) {
-  return x.cols() == 1 ? simd::splat(x(t, 0)) : row_pack(x, t, i);
-}
-
-struct Precision {
-  double fp32;       // the relative variance of a matrix product's own sums
-  double operand;    // and of one rounding of its operand, with `fp32`
-  double underflow;  // the absolute variance of that rounding
-  double carry;      // the relative variance that one token adds to the state
-  double drift;      // the relative bias of a result
-  Format format;     // of the operands
-};
-
 Precision precision_of(const Scan& s);
 
 struct Decays {
-  Matrix kept;     // eᵍ
-  Vector slowest;  // the largest of each row
+  Matrix by_channel;  // eᵍ; one column if all key channels share it
+  Vector slowest;     // the largest of each row
+
+  // A token's decays, with one for each of d key channels.
+  [[nodiscard]] auto at(int64_t t, int64_t d) const {
+    return Vector::Map(&by_channel(t, 0), d, Eigen::InnerStride<>(by_channel.cols() > 1 ? 1 : 0));
+  }
 };
 
 Decays decays_of(const Matrix& g);
 
-// One direction of a scan, with a row for each token.
-struct Pace {
+// For one direction of a scan, with a row or an element for each token.
+struct ErrorGrowth {
   const Decays* decays;
   Direction direction;
-  Matrix noise;       // the relative variance that the step adds to the decayed state
-  Vector retained;    // the share of the error's variance that the low-rank term leaves
-  Vector ties;        // the weight of a token's variance, where equal tokens err alike
-  Vector recent;      // the share of an error along the keys that is not yet erased
-  double memory = 1;  // the most tokens that the state remembers
-  double drift = 0;   // the relative bias of its oldest part
+  Matrix noise;           // κ: the relative variance that the step adds to the decayed state
+  Vector retained;        // λ: the share of the error's variance that the low-rank term leaves
+  Vector repeats;         // n: the weight of a token's variance, as equal tokens err alike
+  Vector unerased;        // the share of an error along the keys that is not yet erased
+  double memory = 1;      // the most tokens that the state remembers
+  double systematic = 0;  // the relative error of the state's oldest part
 
   [[nodiscard]] int64_t tokens() const { return noise.rows(); }
   [[nodiscard]] int64_t token_at(int64_t step) const {
@@ -53,6 +40,7 @@ struct Pace {
   }
 };
 
-Pace pace_of(const Scan& s, const Precision& precision, const Decays& decays, Direction direction);
+ErrorGrowth error_growth(const Scan& s, const Precision& precision, const Decays& decays,
+                         Direction direction);
 
 }  // namespace attncheck::linear

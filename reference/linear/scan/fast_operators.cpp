@@ -1,35 +1,26 @@
-// Each operator of the linear family, as steps around one scan. `rounded` marks what a kernel may
-// store in the working format between them.
+// Each operator of the linear family, as steps on the tape around one scan. `rounded` marks what a
+// kernel may store in the working format between them. formula.cpp has the plain definitions.
 #include "reference/linear/scan/fast_operators.hpp"
 
 #include <cmath>
-
-#include "reference/linear/scan/head.hpp"
 
 namespace attncheck::linear {
 namespace {
 
 constexpr int64_t kMamba2Chunk = 256;
 
-Scanned run(Slice& x, Scan s) {
-  s.likeness = &x.likeness;
-  if (x.c.keys.contains(kDecaysOwnToken) && s.g) s.k = s.k * exp(s.g);
-  if (x.c.keys.contains(kMisplacedReading)) s.reads_before = !s.reads_before;
-  return scan(s);
-}
-
 // Scans from the case's initial state to its final one, and returns the outputs.
-Var carry(Slice& x, Scan s, const std::string& suffix = "") {
+Var scan_states(Head& x, Scan s, const std::string& suffix = "") {
   s.initial = x["initial_state" + suffix];
-  const Scanned scanned = run(x, s);
-  x.give("final_state" + suffix, scanned.final);
+  const Scanned scanned = x.scan(s);
+  x.set_output("final_state" + suffix, scanned.final);
   return scanned.o;
 }
 
-Var unit_length(Var x) { return rounded(x * power(sum_channels(x * x) + 1e-6, -0.5)); }
+Var l2_normalised(Var x) { return rounded(x * power(sum_channels(x * x) + 1e-6, -0.5)); }
 
-// From here on, and so in the backward pass, it is only there as the output's dtype keeps it.
-void save(Slice& x, Var value) {
+// A kernel may save_for_backward this value for its backward pass in the output's dtype.
+void save_for_backward(Head& x, Var value) {
   x.tape.backward_steps.emplace_back([&x, value] {
     x.tape.check_range(*value, x.output_format());
     add_rounding(*value, x.output_format());
@@ -43,112 +34,114 @@ double scale_of(const Case& c) {
   return c.signature->name == "rwkv7" ? 1 : 1 / std::sqrt(c.real("d"));
 }
 
-void linear_attention(Slice& x) {
+void linear_attention(Head& x) {
   Scan s{.q = x["q"], .k = x["k"], .v = x["v"], .scale = scale_of(x.c)};
-  Var o = carry(x, s);
+  Var o = scan_states(x, s);
   if (x.c.meets({"normalize"})) {
     s.v = x.constant(1);
-    const Var denominator = rounded(run(x, s).o) + 1e-10;
+    const Var denominator = rounded(x.scan(s).o) + 1e-10;
     o = o / denominator;
-    save(x, o);
+    save_for_backward(x, o);
   }
-  x.give("o", o);
+  x.set_output("o", o);
 }
 
-void retention(Slice& x) {
-  const Var g = x.constant(std::log1p(-std::exp2(-5 - double(x.head))));
-  x.give("o", carry(x, {.q = x["q"], .k = x["k"], .v = x["v"], .g = g, .scale = scale_of(x.c)}));
+void retention(Head& x) {
+  const Var g = x.constant(std::log1p(-std::exp2(-5 - double(x.index))));
+  x.set_output(
+      "o", scan_states(x, {.q = x["q"], .k = x["k"], .v = x["v"], .g = g, .scale = scale_of(x.c)}));
 }
 
-void gla(Slice& x) {
-  x.give("o",
-         carry(x, {.q = x["q"], .k = x["k"], .v = x["v"], .g = x["g"], .scale = scale_of(x.c)}));
+void gla(Head& x) {
+  x.set_output(
+      "o",
+      scan_states(x, {.q = x["q"], .k = x["k"], .v = x["v"], .g = x["g"], .scale = scale_of(x.c)}));
 }
 
 // The state is one column, which is also the output.
-void hgrn(Slice& x) {
+void hgrn(Head& x) {
   const Var one = x.constant(1);
-  x.give("o", carry(x, {.q = one,
-                        .k = x["x"],
-                        .v = one,
-                        .g = x["g"],
-                        .across = true,
-                        .chunk = 1,
-                        .saved = x.output_format()}));
+  x.set_output("o", scan_states(x, {.q = one,
+                                    .k = x["x"],
+                                    .v = one,
+                                    .g = x["g"],
+                                    .q_side = Side::value,
+                                    .chunk = 1,
+                                    .saved = x.output_format()}));
 }
 
-void delta_rule(Slice& x) {
+void delta_rule(Head& x) {
   const bool l2norm = x.c.meets({"l2norm"});
-  const Var q = l2norm ? unit_length(x["q"]) : x["q"];
-  const Var k = l2norm ? unit_length(x["k"]) : x["k"];
+  const Var q = l2norm ? l2_normalised(x["q"]) : x["q"];
+  const Var k = l2norm ? l2_normalised(x["k"]) : x["k"];
   const Var beta = x.c.meets({"beta_sigmoid"}) ? rounded(sigmoid(x["beta"])) : x["beta"];
   const Var g = x["A_log"] ? exp(x["A_log"]) * -1 * softplus(x["g"] + x["dt_bias"]) : x["g"];
-  x.give("o", carry(x, {.q = q,
-                        .k = k,
-                        .v = x["v"] * beta,
-                        .g = g,
-                        .a = k * (beta * -1),
-                        .scale = scale_of(x.c)}));
+  x.set_output("o", scan_states(x, {.q = q,
+                                    .k = k,
+                                    .v = x["v"] * beta,
+                                    .g = g,
+                                    .a = k * (beta * -1),
+                                    .scale = scale_of(x.c)}));
 }
 
-void rwkv6(Slice& x) {
+void rwkv6(Head& x) {
   const double scale = scale_of(x.c);
-  const Var past = carry(
+  const Var past = scan_states(
       x,
       {.q = x["r"], .k = x["k"], .v = x["v"], .g = x["w"], .scale = scale, .reads_before = true});
-  x.give("o", past + rounded(sum_channels(x["r"] * x["k"] * x["u"]) * scale) * x["v"]);
+  x.set_output("o", past + rounded(sum_channels(x["r"] * x["k"] * x["u"]) * scale) * x["v"]);
 }
 
-void rwkv7(Slice& x) {
-  x.give("o", carry(x, {.q = x["r"],
-                        .k = x["k"],
-                        .v = x["v"],
-                        .g = x["w"],
-                        .a = x["a"],
-                        .b = x["b"],
-                        .scale = scale_of(x.c)}));
+void rwkv7(Head& x) {
+  x.set_output("o", scan_states(x, {.q = x["r"],
+                                    .k = x["k"],
+                                    .v = x["v"],
+                                    .g = x["w"],
+                                    .a = x["a"],
+                                    .b = x["b"],
+                                    .scale = scale_of(x.c)}));
 }
 
 // Both states decay along the slots, so the first is scanned transposed.
-void gsa(Slice& x) {
+void gsa(Head& x) {
   const Var initial = x["initial_state_k"];
-  const Scanned scores = run(x, {.q = x["q"],
+  const Scanned scores = x.scan({.q = x["q"],
                                  .k = x["s"],
                                  .v = x["k"],
                                  .g = x["g"],
                                  .initial = initial ? transposed(initial) : initial,
                                  .scale = scale_of(x.c),
-                                 .across = true});
-  x.give("final_state_k", transposed(scores.final));
+                                 .q_side = Side::value});
+  x.set_output("final_state_k", transposed(scores.final));
   const Var p = rounded(softmax(scores.o));
-  x.give("o", carry(x, {.q = p, .k = x["s"], .v = x["v"], .g = x["g"]}, "_v"));
+  x.set_output("o", scan_states(x, {.q = p, .k = x["s"], .v = x["v"], .g = x["g"]}, "_v"));
 }
 
 // Each channel is a head with one value channel.
-void selective_scan(Slice& x) {
+void selective_scan(Head& x) {
   Var step = x["delta_bias"] ? x["delta"] + x["delta_bias"] : x["delta"];
   if (x.c.meets({"delta_softplus"})) step = softplus(step);
-  Var o = carry(x, {.q = x["C"],
-                    .k = x["B"],
-                    .v = x["u"] * step,
-                    .g = step * x["A"],
-                    .chunk = 1,
-                    .tensor_cores = false});
+  Var o = scan_states(x, {.q = x["C"],
+                          .k = x["B"],
+                          .v = x["u"] * step,
+                          .g = step * x["A"],
+                          .chunk = 1,
+                          .tensor_cores = false});
   if (x["D"]) o = o + x["u"] * x["D"];
   if (const Var z = x["z"]) {
     const Var ungated = o;
     o = ungated * (z * sigmoid(z));
-    save(x, ungated);
+    save_for_backward(x, ungated);
   }
-  x.give("o", o);
+  x.set_output("o", o);
 }
 
-void ssd(Slice& x) {
-  x.give("o", carry(x, {.q = x["C"],
-                        .k = x["B"],
-                        .v = x["x"] * x["dt"],
-                        .g = x["dt"] * x["A"],
-                        .chunk = kMamba2Chunk}));
+void ssd(Head& x) {
+  x.set_output("o", scan_states(x, {.q = x["C"],
+                                    .k = x["B"],
+                                    .v = x["x"] * x["dt"],
+                                    .g = x["dt"] * x["A"],
+                                    .chunk = kMamba2Chunk}));
 }
 
 }  // namespace attncheck::linear

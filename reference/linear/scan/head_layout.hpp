@@ -1,4 +1,4 @@
-// One head of one sequence in a tensor, and what repeats in it.
+// Where the matrix of one head of one sequence lies in a tensor.
 #pragma once
 
 #include "reference/autodiff/estimate.hpp"
@@ -6,8 +6,9 @@
 
 namespace attncheck::linear {
 
-// Where a slice's matrix lies in a tensor.
-struct Window {
+using namespace autodiff;
+
+struct HeadLayout {
   const Operand* operand;
   Index shape;
   int64_t batch_stride = 0;
@@ -18,25 +19,19 @@ struct Window {
   int64_t columns = 1;
   int64_t column_stride = 0;
   bool by_token = false;
-  bool cast = false;
-  bool shared = false;  // with other slices
+  bool cast = false;    // to the working format, by the kernel
+  bool shared = false;  // with other heads or sequences
 
   [[nodiscard]] int64_t start(int64_t batch, int64_t head) const {
     return batch * batch_stride + head / group * head_stride;
   }
 };
 
+// The number of independent recurrences in a sequence.
 int64_t heads_of(const Case& c);
-Window window_of(const Case& c, const Operand& operand, const Numerics& numerics);
+HeadLayout head_layout(const Case& c, const Operand& operand, const Numerics& numerics);
 
 // With no error but that of flushing to 0.
-Estimate load(const Window& w, const Array& array, int64_t start, int64_t tokens);
-
-// Numbers the tokens from 0, so that those that are equal in all these matrices share a number.
-std::vector<int64_t> kinds_of(const std::vector<const Matrix*>& matrices, int64_t tokens);
-
-// The chance that two elements other than 0 have the same significand, to bf16's precision. Those
-// round alike under a common factor.
-double crowding(const Matrix& x);
+Estimate load(const HeadLayout& layout, const Array& array, int64_t start, int64_t tokens);
 
 }  // namespace attncheck::linear

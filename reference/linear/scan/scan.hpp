@@ -1,15 +1,24 @@
-// The one recurrence of the linear family, S = diag(eᵍ) S + b (aᵀS) + k vᵀ, as an operation of a
-// tape. A state is kept transposed, [dv, d].
+// The one recurrence behind every operator of the linear family, as an operation of the tape:
+//
+//   S = diag(eᵍ) S + b (aᵀS) + k vᵀ        o = Sᵀq
+//
+// Each operand has a row for each token. A state is kept transposed, [dv, d].
 #pragma once
 
 #include "reference/autodiff/tape.hpp"
+#include "reference/linear/scan/correlation.hpp"
 
 namespace attncheck::linear {
 
-// Which tokens repeat: equal ones have the same number.
-struct Likeness {
-  std::vector<int64_t> forward;   // in keys and values
-  std::vector<int64_t> backward;  // in queries and arriving gradients
+// Which of the state's two axes a product with a vector sums over: Sᵀx, or S x.
+enum class Side { key, value };
+
+inline Side opposite(Side side) { return side == Side::key ? Side::value : Side::key; }
+
+// Which tokens are equal in what each direction writes.
+struct EqualTokens {
+  TokenIds forward;   // in keys and values
+  TokenIds backward;  // in queries and upstream gradients
 };
 
 struct Scan {
@@ -22,13 +31,13 @@ struct Scan {
   Var initial;
   double scale = 1;
   bool reads_before = false;  // o sees the state before the token's step
-  bool across = false;        // o = S q, in place of Sᵀq
+  Side q_side = Side::key;    // with Side::value, o = S q
 
   // What kernels may do.
   int64_t chunk = 64;  // the most tokens in one chunk
   bool tensor_cores = true;
   std::optional<Format> saved;  // in which the backward pass finds every token's state
-  const Likeness* likeness = nullptr;
+  const EqualTokens* ids = nullptr;
 
   [[nodiscard]] bool is_delta() const { return a && !b; }
 };
@@ -38,6 +47,6 @@ struct Scanned {
   Var final;
 };
 
-Scanned scan(const Scan& given);
+Scanned scan(Scan s);
 
 }  // namespace attncheck::linear

@@ -1,158 +1,179 @@
-// The steps by which a token changes the state S and its error's variance W.
+// The steps by which a token changes or reads a tile of the state. Their arithmetic is that of
+// bounds/state.hpp.
 #pragma once
 
-#include <memory>
-
+#include "reference/linear/bounds/state.hpp"
 #include "reference/linear/scan/tile.hpp"
 
 namespace attncheck::linear {
 
-// Something for each pack of key channels.
-template <class Item>
-using ByKey = std::unique_ptr<Item[]>;
+// A step has a method visitor(t, i), for the pack of key channels that starts at i. Tile::apply
+// calls that visitor with (j, cell) for the tile's j-th value channel, and then its `finish` if it
+// has one. `before` and `after` are called once for each token.
+struct Step {
+  Tile& tile;
 
-// Something for each value channel of a panel.
-using ByValue = std::array<double, kWidestPanel>;
+  void before(int64_t /*t*/) {}
+  void after(int64_t /*t*/) {}
 
-template <size_t N>
-std::array<double, N> block_of(const double* all, int64_t first) {
-  std::array<double, N> block;
-  unrolled<N>([&](size_t n) { block[n] = all[first + n]; });
-  return block;
-}
-
-template <class Each>
-struct Visitor : Each {
-  void finish() const {}
+  // The tile's part of a row that has one element for each value channel.
+  [[nodiscard]] const double* own(const Matrix& x, int64_t t) const {
+    return &x(t, tile.channels.begin);
+  }
 };
 
-template <class Each>
-Visitor<Each> visiting(Each each) {
-  return {each};
+inline void operator+=(Cell& sum, const Cell& more) {
+  sum.value += more.value;
+  sum.variance += more.variance;
 }
 
-class Decay final : public Step {
- public:
-  static constexpr bool kWrites = true;
-  using Step::Step;
+// For a matrix that has either a column for each key channel or one for all.
+inline Pack load_gates(const Matrix& x, int64_t t, int64_t i) {
+  return x.cols() == 1 ? Pack::Constant(x(t, 0)) : load_pack(x, t, i);
+}
 
-  void open(int64_t t) override {
-    const Pace& pace = state_.pace;
-    for (int64_t i = 0; i < packs_; ++i) {
-      const Pack kept = channel_pack(pace.decays->kept, t, i);
-      factors_[i] = {kept, kept * kept * pace.retained[t],
-                     kept * kept * channel_pack(pace.noise, t, i)};
+// S ← diag(eᵍ) S. It also finds the largest S² before the decay.
+struct Decay : Step {
+  struct Visitor {
+    Factor<Pack> decay;
+    Pack& tile_peak;
+    Pack peak = tile_peak;
+
+    void operator()(int64_t /*j*/, Cell& x) {
+      peak = peak.max(x.value * x.value);
+      x = times(decay, x);
     }
-  }
-
-  template <size_t N>
-  auto visitor(const Place& /*place*/, int64_t /*j*/) const {
-    return visiting([f = factors_.get()](int64_t i, Cells<N>& x) {
-      unrolled<N>([&](size_t n) {
-        x.w[n] = f[i].retained * x.w[n] + f[i].noise * (x.s[n] * x.s[n]);
-        x.s[n] *= f[i].kept;
-      });
-    });
-  }
-
- private:
-  struct Factors {
-    Pack kept, retained, noise;
+    void finish() { tile_peak = peak; }
   };
-  ByKey<Factors> factors_{new Factors[packs_]};
+
+  [[nodiscard]] Visitor visitor(int64_t t, int64_t i) const {
+    const ErrorGrowth& growth = tile.state.growth;
+    return {decay_factor(load_gates(growth.decays->by_channel, t, i),
+                         load_gates(growth.noise, t, i), growth.retained[t]),
+            tile.peak};
+  }
 };
 
 // S += k vᵀ
-class Write final : public Step {
- public:
-  static constexpr bool kWrites = true;
-  Write(Walk& walk, Pair pair) : Step(walk), pair_(pair) {}
+struct Write : Step {
+  OuterProduct term;
 
-  void open(int64_t t) override {
-    const Precision& p = state_.precision;
-    for (int64_t i = 0; i < packs_; ++i) {
-      const Pack key = row_pack(pair_.k->value, t, i);
-      const Pack variance = row_pack(pair_.k->variance, t, i) + p.underflow;
-      factors_[i] = {key, kRoundings * p.operand * (key * key) + variance, key * key + variance};
-    }
+  [[nodiscard]] auto visitor(int64_t t, int64_t i) const {
+    const State& state = tile.state;
+    const auto k = write_factor(load_pack(*term.k, t, i), state.growth.repeats[t], state.precision);
+    return [k, v = own(term.v->value, t), variance = own(term.v->variance, t),
+            underflow = state.precision.underflow](int64_t j, Cell& x) {
+      x += times<Pack>(k, {Pack::Constant(v[j]), Pack::Constant(variance[j]) + underflow});
+    };
   }
-
-  void enter(const Place& place) {
-    const double* value = &pair_.v->value(place.t, place.panel.begin);
-    const double* variance = &pair_.v->variance(place.t, place.panel.begin);
-    const double ties = state_.pace.ties[place.t];
-    const double underflow = state_.precision.underflow;
-    const int64_t count = place.panel.size();
-#pragma omp simd
-    for (int64_t j = 0; j < count; ++j) {
-      value2_[j] = ties * square(value[j]);
-      variance_[j] = ties * (variance[j] + underflow);
-    }
-  }
-
-  template <size_t N>
-  auto visitor(const Place& place, int64_t j) const {
-    const auto value = block_of<N>(row_of(pair_.v->value, place.t), j);
-    const auto value2 = block_of<N>(value2_.data(), j - place.panel.begin);
-    const auto variance = block_of<N>(variance_.data(), j - place.panel.begin);
-    return visiting([=, f = factors_.get()](int64_t i, Cells<N>& x) {
-      unrolled<N>([&](size_t n) {
-        x.s[n] += f[i].key * value[n];
-        x.w[n] = x.w[n] + f[i].by_value2 * value2[n] + f[i].by_variance * variance[n];
-      });
-    });
-  }
-
- private:
-  // A term is rounded this often on its way into a chunk's sum: k eᵍ and q·k.
-  static constexpr double kRoundings = 2;
-
-  struct Factors {
-    Pack key, by_value2, by_variance;
-  };
-  Pair pair_;
-  ByKey<Factors> factors_{new Factors[packs_]};
-  ByValue value2_;
-  ByValue variance_;
 };
 
-// An error that was read from the state is written back along k. That erases an element's own
-// error, as the pace has it, but is new to one that had less or that decays faster than what was
-// read. Outside the delta rule, the reading skips the token's decay.
-class Leak final : public Step {
- public:
-  static constexpr bool kWrites = true;
-  Leak(Walk& walk, const Matrix& k, const Matrix& variance)
-      : Step(walk), k_(k), variance_(variance) {}
+// Writes back, along k, the error that a low-rank term has read from the state. Outside the delta
+// rule, that readout skips the token's decay.
+struct WriteBackError : Step {
+  const Matrix& k;
+  const Matrix& variance;
 
-  void open(int64_t t) override {
-    const Decays& decays = *state_.pace.decays;
-    const double slowest = state_.s.is_delta() ? decays.slowest[t] : 1;
-    const bool uneven = decays.kept.cols() > 1 && slowest > 0;
-    for (int64_t i = 0; i < packs_; ++i) {
-      const Pack key = row_pack(k_, t, i);
-      const Pack share = uneven ? row_pack(decays.kept, t, i) / slowest : simd::splat(1);
-      factors_[i] = {key * key, key * key * (1 - share * share)};
+  [[nodiscard]] auto visitor(int64_t t, int64_t i) const {
+    const Decays& decays = *tile.state.growth.decays;
+    const double slowest = tile.state.s.is_delta() ? decays.slowest[t] : 1;
+    Pack relative = Pack::Ones();
+    if (decays.by_channel.cols() > 1 && slowest > 0) {
+      relative = load_pack(decays.by_channel, t, i) / slowest;
+    }
+    return [relative, key = load_pack(k, t, i), read = own(variance, t)](int64_t j, Cell& x) {
+      x.variance = written_back_variance(x.variance, read[j], key, relative);
+    };
+  }
+};
+
+// Sᵀx
+struct ReadAlongKeys : Step {
+  struct Sums {
+    Pack value = Pack::Zero();
+    Pack fresh = Pack::Zero();
+    Pack inherited = Pack::Zero();
+  };
+
+  Readout& readout;
+  std::vector<Sums> sums = std::vector<Sums>(tile.channels.size());
+  // The part of the last token's variances that does not come from the state's own error.
+  Vector fresh = Vector(tile.channels.size());
+
+  auto visitor(int64_t t, int64_t i) {
+    const Cell x = load_pack(*readout.x, t, i);
+    const Pack size2 = readout.size2.size() > 0 ? load_pack(readout.size2, t, i) : x.value.square();
+    const double overlap = 1 + (readout.overlap[t] - 1) * tile.state.growth.unerased[t];
+    const auto f = read_factor(x, size2, overlap, tile.state.precision);
+    return [f, all = sums.data()](int64_t j, const Cell& s) {
+      all[j].value += f.value * s.value;
+      all[j].fresh += f.by_value2 * (s.value * s.value);
+      all[j].inherited += f.by_variance * s.variance;
+    };
+  }
+
+  void after(int64_t t) {
+    const int64_t first = t * readout.out.value.cols() + tile.channels.begin;
+    for (int64_t j = 0; j < fresh.size(); ++j) {
+      fresh[j] = sums[j].fresh.sum();
+      readout.out.set(first + j, {sums[j].value.sum(), fresh[j] + sums[j].inherited.sum()});
+      sums[j] = {};
+    }
+  }
+};
+
+// The visitor that adds up terms(j, cell) over the value channels, into row t of `out`. It goes on
+// from the sums of the tile before.
+template <class Terms>
+struct SumAlongValues {
+  const Tile& tile;
+  Estimate& out;
+  int64_t t;
+  int64_t i;
+  Terms terms;
+  Cell sum = tile.channels.begin > 0 ? load_pack(out, t, i) : Cell{Pack::Zero(), Pack::Zero()};
+
+  void operator()(int64_t j, const Cell& x) { sum += terms(j, x); }
+  void finish() {
+    store_pack(out.value, t, i, sum.value);
+    store_pack(out.variance, t, i, sum.variance);
+  }
+};
+
+// S x
+struct ReadAlongValues : Step {
+  Readout& readout;
+  std::vector<Factor<double>> factors = std::vector<Factor<double>>(tile.channels.size());
+
+  void before(int64_t t) {
+    const int64_t first = t * readout.x->value.cols() + tile.channels.begin;
+    for (int64_t j = 0; j < tile.channels.size(); ++j) {
+      const Scalar x = readout.x->at(first + j);
+      const double size2 = readout.size2.size() > 0 ? readout.size2(first + j) : square(x.value);
+      factors[j] = read_factor(x, size2, readout.overlap[t], tile.state.precision);
     }
   }
 
-  template <size_t N>
-  auto visitor(const Place& place, int64_t j) const {
-    const auto variance = block_of<N>(row_of(variance_, place.t), j);
-    return visiting([=, f = factors_.get()](int64_t i, Cells<N>& x) {
-      unrolled<N>([&](size_t n) {
-        x.w[n] = larger(x.w[n] + variance[n] * f[i].faster, variance[n] * f[i].key2);
-      });
-    });
+  auto visitor(int64_t t, int64_t i) {
+    const auto terms = [f = factors.data()](int64_t j, const Cell& s) {
+      return times<Pack>({Pack::Constant(f[j].value), Pack::Constant(f[j].by_value2),
+                          Pack::Constant(f[j].by_variance)},
+                         s);
+    };
+    return SumAlongValues<decltype(terms)>{tile, readout.out, t, i, terms};
   }
+};
 
- private:
-  struct Factors {
-    Pack key2, faster;
-  };
-  const Matrix& k_;
-  const Matrix& variance_;
-  ByKey<Factors> factors_{new Factors[packs_]};
+// Finds the state's `mean_squares`.
+struct FindMeanSquares : Step {
+  double share = 1 / double(tile.state.now.value.rows());
+
+  auto visitor(int64_t t, int64_t i) {
+    const auto terms = [weight = share](int64_t /*j*/, const Cell& s) {
+      return Cell{weight * (s.value * s.value), weight * s.variance};
+    };
+    return SumAlongValues<decltype(terms)>{tile, tile.state.mean_squares, t, i, terms};
+  }
 };
 
 }  // namespace attncheck::linear
