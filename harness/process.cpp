@@ -21,7 +21,7 @@
 
 namespace attncheck::inline harness {
 
-Process::Process(const std::vector<std::string>& command)
+Process::Process(const std::vector<std::string>& command, const Fd* standard_output)
     : output_(memfd_create("attncheck-output", MFD_CLOEXEC), "memfd_create") {
   std::array<int, 2> ends{-1, -1};
   socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data());
@@ -37,7 +37,8 @@ Process::Process(const std::vector<std::string>& command)
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_adddup2(&files, theirs.get(), STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&files, output_.get(), STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&files, (standard_output ? *standard_output : output_).get(),
+                                   STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&files, output_.get(), STDERR_FILENO);
   posix_spawn_file_actions_adddup2(&files, watched.get(), watched.get());  // keeps it open
   posix_spawnattr_t attributes;
@@ -59,7 +60,7 @@ Process::Process(const std::vector<std::string>& command)
 }
 
 std::string Process::output() {
-  constexpr off_t kKept = 1 << 16;
+  constexpr off_t kKept = 1 << 16;  // bytes: a kernel may print without end
   struct stat file{};
   fstat(output_.get(), &file);
   if (file.st_size == output_read_) return "";

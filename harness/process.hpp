@@ -14,8 +14,9 @@ namespace attncheck::inline harness {
 
 class Process {
  public:
-  // Throws EnvironmentError when the program cannot be started.
-  explicit Process(const std::vector<std::string>& command);
+  // Throws EnvironmentError when the program cannot be started. With `standard_output`, that
+  // file gets the program's standard output, and `output` has only its standard error.
+  explicit Process(const std::vector<std::string>& command, const Fd* standard_output = nullptr);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process() { stop(0); }

@@ -3,10 +3,10 @@
 
 #include <fmt/core.h>
 
-#include <fstream>
 #include <regex>
 
 #include "fixtures/files/read_json.hpp"
+#include "fixtures/files/tensor_file.hpp"
 #include "fixtures/text.hpp"
 #include "runner/results/results_file.hpp"
 
@@ -16,7 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Enough of a file's start to hold the title of the HTML page.
-constexpr std::streamsize kBytesLookedAt = 1024;
+constexpr int64_t kBytesLookedAt = 1024;
 
 // A file that is missing is in nobody's way. attncheck writes no links.
 template <class Test>
@@ -30,23 +30,17 @@ void require_own(const fs::path& path, Test is_own) {
                   path.string()));
 }
 
-std::string bytes_from(const fs::path& path, std::streamoff offset) {
-  std::string bytes(kBytesLookedAt, '\0');
-  std::ifstream file(path, std::ios::binary);
-  file.seekg(offset).read(bytes.data(), kBytesLookedAt);
-  bytes.resize(file.gcount());
-  return bytes;
-}
-
 bool starts_like(const fs::path& path, const char* pattern) {
-  return std::regex_search(bytes_from(path, 0), std::regex(pattern),
+  const int64_t size = fs::file_size(path);
+  return std::regex_search(read_bytes(path, 0, std::min(size, kBytesLookedAt)), std::regex(pattern),
                            std::regex_constants::match_continuous);
 }
 
 // report.md ends with the command in a code block, unless somebody has added notes.
 bool ends_with_code_block(const fs::path& path) {
-  const auto size = std::streamoff(fs::file_size(path));
-  const auto words = split(bytes_from(path, std::max<std::streamoff>(size - kBytesLookedAt, 0)));
+  const int64_t size = fs::file_size(path);
+  const int64_t count = std::min(size, kBytesLookedAt);
+  const auto words = split(read_bytes(path, size - count, count));
   return !words.empty() && words.back().ends_with("```");
 }
 

@@ -15,8 +15,8 @@
 
 #include "cli/common/arguments.hpp"
 #include "cli/common/out_files.hpp"
-#include "cli/common/read_bytes.hpp"
 #include "fixtures/errors.hpp"
+#include "fixtures/files/tensor_file.hpp"
 #include "fixtures/text.hpp"
 #include "harness/channel.hpp"
 #include "reference/profile.hpp"
@@ -117,7 +117,7 @@ class EarlierRun {
     // The reports do not move along, since CI collects every junit.xml below a folder.
     for (const char* name : kReportFiles) {
       if (!fs::exists(folder_ / name)) continue;
-      reports_[name] = bytes_of(folder_ / name);
+      reports_[name] = read_bytes(folder_ / name);
       fs::remove(folder_ / name);
     }
     move_files(folder_, kept_);

@@ -2,15 +2,15 @@
 #include "cli/gate/changes.hpp"
 
 #include <fmt/core.h>
-
-#include <array>
-#include <cstdio>
+#include <sys/mman.h>
 
 #include "cli/common/out_folder.hpp"
 #include "cli/gate/sources.hpp"
 #include "cli/gate/unseen.hpp"
+#include "fixtures/errors.hpp"
+#include "fixtures/files/tensor_file.hpp"
 #include "fixtures/text.hpp"
-#include "runner/results/formatting.hpp"
+#include "harness/process.hpp"
 #include "runner/results/results_file.hpp"
 
 namespace attncheck {
@@ -19,16 +19,17 @@ namespace {
 namespace fs = std::filesystem;
 using Strings = std::vector<std::string>;
 
-// Nothing where git fails.
-std::optional<std::string> git(const Strings& arguments) {
-  // NOLINTNEXTLINE(bugprone-command-processor): each word is quoted
-  FILE* pipe = popen(("git " + shell_line(arguments) + " 2>/dev/null").c_str(), "r");
-  if (!pipe) return std::nullopt;
-  std::string output;
-  std::array<char, 1 << 16> buffer;
-  while (!std::feof(pipe) && !std::ferror(pipe))
-    output.append(buffer.data(), std::fread(buffer.data(), 1, buffer.size(), pipe));
-  return pclose(pipe) == 0 ? std::optional(output) : std::nullopt;
+// Git may wait for a password, which nobody can type. Without its answer, every kernel runs.
+constexpr double kMostGitSeconds = 300;
+
+// What git prints. Nothing where it fails, or is not installed.
+std::optional<std::string> git(Strings words) try {
+  words.insert(words.begin(), "git");
+  const Fd printed(memfd_create("attncheck-git", MFD_CLOEXEC), "memfd_create");
+  if (Process(words, &printed).stop(kMostGitSeconds) != 0) return std::nullopt;
+  return read_bytes(fmt::format("/proc/self/fd/{}", printed.get()));
+} catch (const EnvironmentError&) {
+  return std::nullopt;
 }
 
 Strings paths(const std::string& listing) { return split(listing, std::string_view("\0", 1)); }

@@ -8,7 +8,7 @@
 #include <filesystem>
 
 #include "cli/common/checksum.hpp"
-#include "cli/common/read_bytes.hpp"
+#include "fixtures/files/tensor_file.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -17,7 +17,7 @@ namespace {
 // Symbol tables, debug information and the build ID are left out: they hold the names of the
 // compiler's temporary files, which differ in each build. Without section headers, it is all bytes.
 std::string loaded_bytes(const std::string& path) {
-  std::string file = bytes_of(path);
+  std::string file = read_bytes(path);
   Elf64_Ehdr header{};
   if (file.size() < sizeof header) return file;
   std::memcpy(&header, file.data(), sizeof header);

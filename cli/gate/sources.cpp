@@ -1,8 +1,8 @@
 // Finds a kernel's first sources from its name, and follows their includes and imports.
 #include "cli/gate/sources.hpp"
 
-#include "cli/common/read_bytes.hpp"
 #include "cli/gate/plugin_file.hpp"
+#include "fixtures/files/tensor_file.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -32,7 +32,7 @@ class Search {
     while (!waiting_.empty()) {
       const std::string next = std::move(waiting_.back());
       waiting_.pop_back();
-      const std::string text = bytes_of(repository_.root / next);
+      const std::string text = read_bytes(repository_.root / next);
       next.ends_with(".py") ? follow_imports(next, text) : follow_includes(next, text);
     }
     return std::move(sources_);
@@ -60,7 +60,7 @@ class Search {
   // A symbol table names each source file; nvcc's name for a.cu is tmpxft_..._a.cudafe1.cpp.
   void start_at_plugin(const std::string& path) {
     sources_.files.insert(in_repository(path));
-    const std::string bytes = bytes_of(path);
+    const std::string bytes = read_bytes(path);
     bool has_files = false;
     std::set<std::string> words;
     for (size_t start = 0, end = 0; start < bytes.size(); start = end + 1) {
@@ -96,7 +96,7 @@ class Search {
     for (const auto& [name, files] : repository_.named) {
       for (const auto& file : files) {
         if (file.starts_with("kernels/") && file.ends_with(".cu") &&
-            has(bytes_of(repository_.root / file), '"' + kernel + '"'))
+            has(read_bytes(repository_.root / file), '"' + kernel + '"'))
           add(file);
       }
     }

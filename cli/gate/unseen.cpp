@@ -4,8 +4,8 @@
 #include <fmt/core.h>
 
 #include "cli/common/arguments.hpp"
-#include "cli/common/read_bytes.hpp"
 #include "cli/gate/plugin_file.hpp"
+#include "fixtures/files/tensor_file.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -56,7 +56,7 @@ Strings imported_packages(const std::string& code) {
 // Without comments, and with continued lines joined.
 std::string code_of(const fs::path& file) {
   std::string code;
-  for (const auto& line : split(bytes_of(file), "\r\n\xEF\xBB\xBF")) {
+  for (const auto& line : split(read_bytes(file), "\r\n\xEF\xBB\xBF")) {
     // After a quote, a '#' may be part of a string.
     const size_t mark = line.find_first_of("#'\"");
     code += mark != line.npos && line[mark] == '#' ? line.substr(0, mark) : line;
