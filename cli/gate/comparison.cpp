@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "cli/gate/bench_command.hpp"
 #include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 #include "runner/results/formatting.hpp"
@@ -13,11 +14,11 @@
 namespace attncheck {
 namespace {
 
-constexpr double kRoundSeconds = 0.02;
-constexpr size_t kMostRounds = 30;
-constexpr int kMostMeasurements = 3;
-constexpr double kChance = 1.0 / 64;  // that the true median lies past one end of its interval
-constexpr double kClockStep = 1e-6;   // seconds: CUDA's events resolve about half of this
+constexpr double kRoundSeconds = 0.02;  // short, so that both sides of a ratio meet the same load
+constexpr size_t kMostRounds = 30;      // more would narrow the interval only slowly
+constexpr int kMostMeasurements = 3;    // the third decides between the first two
+constexpr double kChance = 1.0 / 64;    // that the true median lies past one end of its interval
+constexpr double kClockStep = 1e-6;     // seconds: CUDA's events resolve about half of this
 
 constexpr std::array kPasses{std::pair{"forward", &Measurement::forward},
                              std::pair{"backward", &Measurement::backward}};
@@ -94,16 +95,16 @@ class Referee {
   // False where another measurement would change nothing.
   bool measure(const Timer& timer) {
     // The kernel goes first, so that it is not the peer's memory that it lacks.
-    duel_.own = timer(false);
-    duel_.peer = timer(true);
-    const Cell cell = duel_.own.cell;
-    if (is_failure(duel_.own) || cell == Cell::weak || cell == Cell::too_large ||
-        duel_.peer.cell != Cell::timed)
+    costs_.own = timer(false);
+    costs_.peer = timer(true);
+    const Cell cell = costs_.own.cell;
+    if (is_failure(costs_.own) || cell == Cell::weak || cell == Cell::too_large ||
+        costs_.peer.cell != Cell::timed)
       return false;
     if (count_losses() == Vote::beyond) return false;
     if (cell != Cell::timed) return true;
     const auto passes = alternate(timer);
-    if (!duel_.timed()) return !is_failure(duel_.own);
+    if (!costs_.timed()) return !is_failure(costs_.own);
     count(passes);
     return std::ranges::any_of(votes_,
                                [](const auto& x) { return x.second.result() == Vote::unsure; });
@@ -113,22 +114,22 @@ class Referee {
     for (const auto& [what, votes] : votes_) {
       if (votes.text.empty() && votes.result() == Vote::within) continue;
       if (votes.result() == Vote::beyond) {
-        duel_.alarms.push_back({what.second, votes.text});
+        costs_.alarms.push_back({what.second, votes.text});
       } else {
-        (votes.result() == Vote::within ? duel_.figures : duel_.doubts)
+        (votes.result() == Vote::within ? costs_.figures : costs_.doubts)
             .push_back(votes.text.empty() ? what.first + " was not timed in every round"
                                           : votes.text);
       }
     }
-    std::ranges::reverse(duel_.figures);
-    return std::move(duel_);
+    std::ranges::reverse(costs_.figures);
+    return std::move(costs_);
   }
 
  private:
   Vote count_losses() {
-    const Measurement& own = duel_.own;
+    const Measurement& own = costs_.own;
     const std::string loss = own.cell != Cell::timed ? "it is now " + why_untimed(own)
-                             : duel_.peer.backward && !own.backward
+                             : costs_.peer.backward && !own.backward
                                  ? "it has lost its backward pass: " + own.backward_gap
                                  : "";
     Votes& votes = votes_[{"", "lost coverage"}];
@@ -145,7 +146,7 @@ class Referee {
   // In the order ABBA, so that a drift favours neither.
   std::map<std::string, Rounds> alternate(const Timer& timer) {
     std::map<std::string, Rounds> passes;
-    std::array last{duel_.own, duel_.peer};
+    std::array last{costs_.own, costs_.peer};
     for (size_t round = 1;; ++round) {
       bool open = false;
       for (const auto& [name, pass] : kPasses) {
@@ -158,15 +159,15 @@ class Referee {
       }
       if (!open || round == kMostRounds) return passes;
       for (const size_t side : {round % 2, 1 - round % 2}) last[side] = timer(side == 1);
-      add_round(duel_.own, last[0]);
-      add_round(duel_.peer, last[1]);
+      add_round(costs_.own, last[0]);
+      add_round(costs_.peer, last[1]);
     }
   }
 
   void count(const std::map<std::string, Rounds>& passes) {
     for (const auto& [name, pass] : kPasses) {
-      const auto& own = duel_.own.*pass;
-      const auto& peer = duel_.peer.*pass;
+      const auto& own = costs_.own.*pass;
+      const auto& peer = costs_.peer.*pass;
       if (!own || !peer) continue;
       const Rounds& rounds = passes.at(name);
       const auto [median, low, high] = median_of(rounds.ratios);
@@ -181,8 +182,8 @@ class Referee {
   }
 
   void count_memory(const std::string& pass, const Rounds& rounds) {
-    duel_.memory_unknown = std::isinf(rounds.own_peak + rounds.peer_peak);
-    if (duel_.memory_unknown) return;
+    costs_.memory_unknown = std::isinf(rounds.own_peak + rounds.peer_peak);
+    if (costs_.memory_unknown) return;
     const double limit =
         std::max(rounds.peer_peak * allowance_.memory, rounds.peer_peak + kMemoryNoise);
     votes_[{pass, "memory growth"}].add(
@@ -192,7 +193,7 @@ class Referee {
   }
 
   Allowance allowance_;
-  CostComparison duel_;
+  CostComparison costs_;
   std::map<std::pair<std::string, std::string>, Votes> votes_;  // by the pass, and the alarm's kind
 };
 
@@ -214,14 +215,23 @@ CostComparison decide_costs(const std::function<Timer()>& start, const Allowance
   return std::move(referee).finish();
 }
 
-CostComparison compare_costs(const Kernel& own, const Kernel& peer, const Case& c,
+CostComparison compare_costs(const Kernel& own, const Peer& peer, const Case& c,
                              const Allowance& allowance, const Execution& execution) {
+  if (!peer.executable.empty()) {
+    // The kernel goes through `bench` too. A worker that stays warm would have an advantage.
+    const Timer timer = [&](bool of_peer) {
+      Measurement m = measure_with(of_peer ? peer.executable : own_executable(), own, c, execution);
+      if (of_peer) m.kernel = peer.kernel.name;
+      return m;
+    };
+    return decide_costs([&]() -> const Timer& { return timer; }, allowance);
+  }
   Workload workload(c, {.execution = execution, .seconds = kRoundSeconds, .cpu_time = true});
   // Where a process's memory happens to lie can make it slower for all of its life.
   const auto start = [&]() -> Timer {
     return [&, own_pool = std::make_shared<WorkerPool>(own.command, 1),
-            peer_pool = std::make_shared<WorkerPool>(peer.command, 1)](bool of_peer) {
-      return of_peer ? workload.measure(peer, *peer_pool) : workload.measure(own, *own_pool);
+            peer_pool = std::make_shared<WorkerPool>(peer.kernel.command, 1)](bool of_peer) {
+      return of_peer ? workload.measure(peer.kernel, *peer_pool) : workload.measure(own, *own_pool);
     };
   };
   return decide_costs(start, allowance);

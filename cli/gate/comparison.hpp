@@ -4,8 +4,7 @@
 
 #include <functional>
 
-#include "properties/trial.hpp"
-#include "runner/results/summary.hpp"
+#include "cli/gate/previous.hpp"
 #include "runner/timing/measurement.hpp"
 
 namespace attncheck {
@@ -39,7 +38,7 @@ using Timer = std::function<Measurement(bool of_peer)>;
 // `start` begins a measurement in fresh workers.
 CostComparison decide_costs(const std::function<Timer()>& start, const Allowance& allowance);
 
-CostComparison compare_costs(const Kernel& own, const Kernel& peer, const Case& c,
+CostComparison compare_costs(const Kernel& own, const Peer& peer, const Case& c,
                              const Allowance& allowance, const Execution& execution);
 
 // As in "out of memory: ...".

@@ -5,9 +5,9 @@
 
 #include <filesystem>
 
+#include "cli/gate/bench_command.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "runner/find_kernels.hpp"
 
 namespace attncheck {
 namespace {
@@ -80,26 +80,25 @@ void check_previous(const std::string& previous, const std::vector<Kernel>& kern
 
 Peer find_previous(const std::string& previous, const Kernel& kernel,
                    const KernelArguments& arguments) try {
-  std::vector<Kernel> found;
+  Peer peer;
   if (is_executable(previous)) {
-    found = find_kernels({.name = kernel.name,
-                          .executable = fs::absolute(previous),
-                          .device = kernel.device,
-                          .profile = arguments.profile});
-    found.at(0).name += " of " + previous;
+    peer.executable = fs::absolute(previous);
+    peer.kernel = bundled_in(peer.executable, kernel, arguments.execution());
+    peer.kernel.name += " of " + previous;
   } else {
     KernelArguments same = arguments;
     same.names = {previous_name(previous, kernel)};
     same.device = kernel.device;
-    found = same.kernels();
+    const std::vector<Kernel> found = same.kernels();
+    if (found.size() != 1)
+      return {.gap = fmt::format("{0} holds several kernels: name one, as in {0}:NAME", previous)};
+    peer.kernel = found[0];
   }
-  if (found.size() != 1)
-    return {.gap = fmt::format("{0} holds several kernels: name one, as in {0}:NAME", previous)};
-  const Kernel& peer = found[0];
-  if (peer.op != kernel.op) return {.gap = peer.name + " computes " + peer.op->signature.name};
+  const Kernel& other = peer.kernel;
+  if (other.op != kernel.op) return {.gap = other.name + " computes " + other.op->signature.name};
   // The host executor imitates a GPU, so its times say nothing of code that is meant for a CPU.
-  if (peer.place() != kernel.place()) return {.gap = peer.name + " runs on " + peer.place()};
-  return {.kernel = peer};
+  if (other.place() != kernel.place()) return {.gap = other.name + " runs on " + other.place()};
+  return peer;
 } catch (const std::runtime_error& error) {
   return {.gap = fmt::format("{} did not give this kernel: {}", previous, error.what())};
 }

@@ -5,9 +5,11 @@
 
 namespace attncheck {
 
+// What a kernel is timed against.
 struct Peer {
-  std::optional<Kernel> kernel;
-  std::string gap;  // why there is none
+  Kernel kernel;
+  std::string executable;  // another attncheck, if that is what holds the kernel
+  std::string gap;         // why there is no peer
 };
 
 // Throws UsageError where `previous` is missing, or cannot stand for all of these kernels.

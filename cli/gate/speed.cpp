@@ -9,6 +9,7 @@
 #include "cli/gate/shapes.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "runner/timing/measure.hpp"
 
 namespace attncheck {
 namespace {
@@ -48,6 +49,7 @@ SpeedGate::SpeedGate(const GateArguments& arguments, const std::vector<Kernel>& 
     }
     const Case& c = cases_.emplace_back(named ? parse_case(line)
                                               : parse_case(kernels[0].op->signature, split(line)));
+    require_timeable(c);
     const auto computes = [&](const Kernel& k) { return &k.op->signature == c.signature; };
     if (std::ranges::none_of(kernels, computes))
       throw UsageError(fmt::format("--timed-case '{}': no gated kernel computes it", line));
@@ -79,19 +81,19 @@ std::function<void(Summary&)> SpeedGate::run(const Kernel& kernel, ResultsFolder
   if (arguments_.previous.empty()) return [](Summary&) {};
   Summary found;
   std::vector<Measurement> measurements;
-  const auto [peer, no_peer] = find_previous(arguments_.previous, kernel, arguments_.kernel);
+  const Peer peer = find_previous(arguments_.previous, kernel, arguments_.kernel);
   bool compared = false;
-  if (peer) {
+  if (peer.gap.empty()) {
     auto cases = cases_;
     std::erase_if(cases, [&](const Case& c) { return c.signature != &kernel.op->signature; });
     const bool named = !cases.empty();
     // From the previous build's domain, so that a narrower one shows.
-    for (const Case& c : named ? cases : default_timed_cases(*peer)) {
-      spdlog::info("timing {} against {} at {}", printable(kernel.name), printable(peer->name),
-                   c.line());
+    for (const Case& c : named ? cases : default_timed_cases(peer.kernel)) {
+      spdlog::info("timing {} against {} at {}", printable(kernel.name),
+                   printable(peer.kernel.name), c.line());
       folder.open();
       const CostComparison costs =
-          compare_costs(kernel, *peer, c, allowance_, arguments_.kernel.execution());
+          compare_costs(kernel, peer, c, allowance_, arguments_.kernel.execution());
       folder.add_peer(kernel, costs.peer);
       folder.add(measurements.emplace_back(costs.own));
       compared |= costs.timed();
@@ -99,8 +101,9 @@ std::function<void(Summary&)> SpeedGate::run(const Kernel& kernel, ResultsFolder
     }
   }
   if (!compared && found.alarms.empty() && found.omissions.empty()) {
-    found.omissions.push_back("time and memory were not compared: " +
-                              (peer ? "no default case suits both; give --timed-case" : no_peer));
+    found.omissions.push_back(
+        "time and memory were not compared: " +
+        (peer.gap.empty() ? "no default case suits both; give --timed-case" : peer.gap));
   }
   return [found, measurements](Summary& summary) {
     const auto append = [](auto& all, const auto& more) {

@@ -25,7 +25,7 @@ void check_memory(double allowed, const Measurement& m, Cost& cost) {
 
 }  // namespace
 
-Cost check_cost(const Demands& demands, const Setting& setting, const std::optional<Kernel>& peer,
+Cost check_cost(const Demands& demands, const Setting& setting, const Peer& peer,
                 const Result& result) {
   Cost cost;
   if (demands.memory_ratio > 0 && result.outcome == Outcome::out_of_memory &&
@@ -34,14 +34,14 @@ Cost check_cost(const Demands& demands, const Setting& setting, const std::optio
   if (result.outcome != Outcome::pass || result.weak)
     return {.gap = "a case that was to be measured gave no evidence"};
   Measurement own;
-  if (peer) {
+  if (demands.time_ratio > 0) {
     const CostComparison costs =
-        compare_costs(setting.kernel, *peer, result.c, {.time = demands.time_ratio, .memory = 0},
+        compare_costs(setting.kernel, peer, result.c, {.time = demands.time_ratio, .memory = 0},
                       setting.execution);
     own = costs.own;
     cost = {.peer = costs.peer, .figures = costs.figures, .gap = costs.gap()};
     for (const auto& [kind, text] : costs.alarms)
-      cost.excesses.push_back(fmt::format("{} against {}: {}", kind, peer->name, text));
+      cost.excesses.push_back(fmt::format("{} against {}: {}", kind, peer.kernel.name, text));
   } else {
     WorkerPool pool(setting.kernel.command, 1);
     own = Workload(result.c, {.execution = setting.execution, .seconds = 0})

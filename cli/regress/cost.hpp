@@ -1,8 +1,8 @@
 // Holds a kernel to a regression's demands on time and memory.
 #pragma once
 
+#include "cli/gate/previous.hpp"
 #include "cli/regress/regression.hpp"
-#include "runner/diagnose/triage.hpp"
 #include "runner/timing/measurement.hpp"
 
 namespace attncheck {
@@ -15,8 +15,8 @@ struct Cost {
   std::string gap;                    // why a demand was not decided
 };
 
-// `result` is what the case gave untimed. `peer` is set where time is demanded.
-Cost check_cost(const Demands& demands, const Setting& setting, const std::optional<Kernel>& peer,
+// `result` is what the case gave untimed. `peer` counts only where time is demanded.
+Cost check_cost(const Demands& demands, const Setting& setting, const Peer& peer,
                 const Result& result);
 
 }  // namespace attncheck

@@ -67,7 +67,7 @@ class KernelRun {
     for (const Case& c : cases) {
       Result result = check_regression_case(regression, setting, c);
       if (demands.on_cost() && std::ranges::count(measured, c) > 0)
-        take(check_cost(demands, setting, peer.kernel, result), result, own);
+        take(check_cost(demands, setting, peer, result), result, own);
       result.index = summary_.cases.total();
       own.add(result);
       summary_.add(result);
@@ -128,7 +128,7 @@ class KernelRun {
     } else if (!bundled.empty()) {
       peer = find_previous(bundled, kernel_, {});
     }
-    if (peer.kernel) return peer;
+    if (peer.gap.empty()) return peer;
     if (arguments_.previous.empty())
       return {.gap = peer.gap + "; --previous names one to time against"};
     return find_previous(arguments_.previous, kernel_, arguments_.kernel);

@@ -123,6 +123,26 @@ TEST_F(SpeedGate, BundledKernelsAreTimedAgainstAnotherExecutable) {
   EXPECT_THAT(read("a/measurements.jsonl"), HasSubstr(R"("peer":"plain of older")"));
 }
 
+TEST_F(SpeedGate, AnotherExecutableIsKnownOnlyByItsBenchAndItsResultFiles) {
+  // It edits what `bench` wrote, and has no other subcommand.
+  scratch.write("older", R"(#!/bin/sh
+[ "$1" = bench ] || exit 2
+attncheck "$@"
+for word; do case $word in --out=*) sed -i "$EDIT" "${word#--out=}"/*.json*;; esac; done
+)");
+  expect(0, "chmod +x older && mkdir tmp");
+  const std::string words = "plain --device host --previous older";
+  EXPECT_THAT(gate(1, words + kOneRow, R"(TMPDIR=tmp EDIT='s/"seconds":\[[^]]*/"seconds":[1e-7/')"),
+              ContainsRegex("slowdown .*forward 0.100 us -> "));
+  EXPECT_EQ(expect(0, "ls -A tmp"), "");
+  // The default cases are those of the old domain.
+  EXPECT_THAT(gate(0, words + " --max-slowdown 900%",
+                   R"(EDIT='s/"domain": "[^"]*/"domain": "tq=1 tk<=4 d<=8/')"),
+              HasSubstr("tq=1 tk=4 d=8"));
+  scratch.write("older", "#!/bin/sh\necho unknown kernel >&2\nexit 2\n");
+  EXPECT_THAT(gate(3, words), HasSubstr("its `bench` exited with status 2: unknown kernel"));
+}
+
 TEST_F(SpeedGate, BadUsageIsNamedBeforeAnythingRuns) {
   const std::vector<std::pair<std::string, std::string>> mistakes{
       {"k.so --previous gone.so", "no such file"},
