@@ -1,7 +1,7 @@
 add_library(attncheck_cli STATIC
-  campaign.cpp list.cpp repro.cpp verify.cpp
-  common/arguments.cpp common/console.cpp common/ctest_gpu.cpp common/out_files.cpp
-  common/out_folder.cpp common/progress.cpp common/read_toml.cpp)
+  campaign.cpp campaign_folder.cpp list.cpp repro.cpp verify.cpp
+  common/arguments.cpp common/console.cpp common/ctest_gpu.cpp common/earlier_runs.cpp
+  common/out_files.cpp common/out_folder.cpp common/progress.cpp common/read_toml.cpp)
 target_compile_definitions(attncheck_cli PUBLIC ATTNCHECK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attncheck_cli
   PUBLIC attncheck_runner attncheck_log nlohmann_json::nlohmann_json)

@@ -228,7 +228,13 @@ void campaign_flags(CLI::App& app, CampaignArguments& a) {
   add_number(app, "--threads", a.kernel.threads, 1, "The same as --cpus");
 }
 
-// The runner starts workers, so the help does not list this subcommand.
+// Only attncheck itself starts the next two, so the help does not list them.
+void campaign_folder_flags(CLI::App& app, CampaignArguments& a) {
+  app.group("");
+  app.add_option("words", a.verify_flags)->required();
+  app.add_option("--out", a.out)->required();
+}
+
 void worker_flags(CLI::App& app, KernelArguments& a) {
   app.group("");
   app.add_option("kernel", a.names)->required();
@@ -246,11 +252,12 @@ void suggest_known_name(const CLI::App& app) {
     std::ranges::transform(items, all.begin(), [](const auto* item) { return item->get_name(); });
     return all;
   };
+  const auto is_listed = [](const CLI::App* command) { return !command->get_group().empty(); };
   const std::vector<CLI::App*> given = app.get_subcommands();
   const CLI::App& last = given.empty() ? app : *given[0];
   for (const std::string& word : last.remaining()) {
     if (given.empty() && !word.starts_with('-'))
-      throw unknown_name("command", word, names(app.get_subcommands({})));
+      throw unknown_name("command", word, names(app.get_subcommands(is_listed)));
     if (!given.empty() && word.starts_with("--") && word != "--")
       throw unknown_name("flag", word.substr(0, word.find('=')), names(last.get_options()));
   }
@@ -292,6 +299,7 @@ int run_command_line(int argc, char** argv) {
   add("gate", gate_flags, run_gate);
   add("bench", bench_flags, run_bench);
   add("campaign", campaign_flags, run_campaign);
+  add("campaign-folder", campaign_folder_flags, run_campaign_folder);
   add("worker", worker_flags, run_worker);
 
   try {

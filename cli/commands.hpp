@@ -111,5 +111,6 @@ struct CampaignArguments : VerifyArguments {
   int64_t retries = -1;  // negative: not given
 };
 int run_campaign(CampaignArguments& arguments, const std::string& command_line);
+int run_campaign_folder(CampaignArguments& arguments, const std::string& command_line);
 
 }  // namespace attncheck

@@ -58,6 +58,29 @@ std::optional<StoredRun> stored_run(const fs::path& folder) try {
   return std::nullopt;
 }
 
+std::vector<fs::path> shard_folders(const fs::path& folder) {
+  std::vector<fs::path> shards;
+  for (const fs::path& path : fs::directory_iterator(folder)) {
+    const std::string name = path.filename();
+    if (name.starts_with("shard-") && parse_integer(name.substr(name.find('-') + 1)))
+      shards.push_back(path);
+  }
+  return shards;
+}
+
+bool holds_results(const fs::path& folder) {
+  return fs::exists(fs::symlink_status(folder / kRunFile)) ||
+         fs::exists(fs::symlink_status(folder / kResultsFile));
+}
+
+// A campaign's shard has run in a temporary folder, which its command names.
+bool is_campaigns_shard(const fs::path& shard) {
+  if (!holds_results(shard)) return fs::is_directory(shard);
+  const std::regex start(R"(^attncheck verify '?--out=.*/attncheck-\w+'? '?--shard=)");
+  const auto run = stored_run(shard);
+  return run && std::regex_search(run->command_line.substr(0, kBytesLookedAt), start);
+}
+
 void require_own_reports(const fs::path& folder) {
   const auto require_start = [&](const char* name, const char* pattern) {
     require_own(folder / name, [&] { return starts_like(folder / name, pattern); });

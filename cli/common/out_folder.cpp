@@ -14,6 +14,7 @@
 #include <cstring>
 
 #include "cli/common/arguments.hpp"
+#include "cli/common/earlier_runs.hpp"
 #include "cli/common/out_files.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/files/tensor_file.hpp"
@@ -26,7 +27,6 @@ namespace attncheck {
 namespace {
 
 namespace fs = std::filesystem;
-using Strings = std::vector<std::string>;
 
 struct KernelDidNotLoad : UsageError {
   KernelDidNotLoad(const UsageError& error, std::string missing)
@@ -40,21 +40,6 @@ bool names_nothing(const std::string& name) {
   if (file != name && !file.ends_with(".py") && !file.ends_with(".so")) return false;
   std::error_code not_there;
   return !fs::exists(file, not_there) && !contains(bundled_kernel_names(), name);
-}
-
-// The words of a command line, without those that change when a program repeats the command: the
-// temporary folder of a Python closure, and the seed and base revision that CI gives to each gate.
-Strings lasting_words(const std::string& command_line) {
-  Strings kept;
-  const Strings words = split(command_line, " ='");
-  for (size_t i = 0; i < words.size(); ++i) {
-    const std::string& word = words[i];
-    if (i > 1 && words[1] == "gate" && contains({"--seed", "--changed-since"}, words[i - 1]))
-      continue;
-    const bool temporary = word.ends_with(".pickle") && word.find("/attncheck-") != word.npos;
-    kept.push_back(temporary ? fs::path(word).filename().string() : word);
-  }
-  return kept;
 }
 
 // The lock is on the folder itself, so it leaves no file, and ends when the process does.
@@ -103,24 +88,20 @@ void require_same_kind(const fs::path& folder, const std::optional<StoredRun>& e
     refuse("the results of `" + earlier->command_line + "`");
 }
 
-constexpr std::array kRunFiles{kMeasurementsFile, kResultsFile, kRunFile};
-
 // The run that a folder held, while a new command runs there.
 class EarlierRun {
  public:
   EarlierRun(fs::path folder, StoredRun run, std::string new_command_line)
-      : folder_(std::move(folder)), run_(std::move(run)), line_(std::move(new_command_line)) {
-    int number = 1;
-    while (fs::exists(folder_ / kEarlierFolder / std::to_string(number))) ++number;
-    kept_ = folder_ / kEarlierFolder / std::to_string(number);
-    make_folder(kept_);
-    // The reports do not move along, since CI collects every junit.xml below a folder.
+      : folder_(std::move(folder)),
+        run_(std::move(run)),
+        line_(std::move(new_command_line)),
+        kept_(new_earlier_folder(folder_)) {
     for (const char* name : kReportFiles) {
       if (!fs::exists(folder_ / name)) continue;
       reports_[name] = read_bytes(folder_ / name);
       fs::remove(folder_ / name);
     }
-    move_files(folder_, kept_);
+    move_run(folder_, kept_);
     record_no_start("the run ended before it had loaded its kernels");
   }
 
@@ -137,19 +118,8 @@ class EarlierRun {
   }
 
  private:
-  static void move_files(const fs::path& from, const fs::path& to) {
-    for (const char* name : kRunFiles) {
-      if (fs::exists(from / name)) fs::rename(from / name, to / name);
-    }
-  }
-
-  static void remove_empty(const fs::path& kept) {
-    rmdir(kept.c_str());
-    rmdir(kept.parent_path().c_str());
-  }
-
   void move_back() const {
-    move_files(kept_, folder_);
+    move_run(kept_, folder_);
     for (const auto& [name, text] : reports_) write_atomically(folder_ / name, text);
     remove_empty(kept_);
   }
@@ -157,7 +127,7 @@ class EarlierRun {
   [[nodiscard]] bool has_started() const { return fs::exists(folder_ / kResultsFile); }
 
   [[nodiscard]] bool is_repeated(const StoredRun& run) const {
-    return lasting_words(run.command_line) == lasting_words(line_);
+    return is_same_command(run.command_line, line_);
   }
 
   // A command line that has run before holds no slip, and neither does a kernel's name that has.
@@ -177,21 +147,9 @@ class EarlierRun {
 
   // Deletes the earlier runs that hold nothing, and those that this run has replaced.
   void tidy(bool ended) const {
-    std::vector<fs::path> needless;
-    for (const fs::path& kept : fs::directory_iterator(folder_ / kEarlierFolder)) {
-      if (!parse_integer(kept.filename().string()) || fs::is_symlink(kept)) continue;
+    for (const fs::path& kept : earlier_folders(folder_)) {
       const auto run = stored_run(kept);
-      if (run && (run->kernels.empty() || (ended && is_repeated(*run)))) needless.push_back(kept);
-    }
-    for (const fs::path& kept : needless) {
-      try {
-        require_own_files(kept);
-      } catch (const UsageError&) {
-        continue;  // the user has worked in it
-      }
-      for (const char* name : kReportFiles) fs::remove(kept / name);
-      for (const char* name : kRunFiles) fs::remove(kept / name);
-      remove_empty(kept);
+      if (run && (run->kernels.empty() || (ended && is_repeated(*run)))) delete_run(kept);
     }
     if (fs::exists(kept_)) spdlog::info("the earlier run is kept in {}", printable(kept_.string()));
   }
@@ -209,8 +167,9 @@ int run_in_out_folder(const fs::path& folder, const std::string& command, const 
                       const std::string& command_line, const std::function<int()>& run) {
   if (folder.empty()) return run();
   const LockedFolder lock(folder);
-  // These two write only reports there. A campaign gives up the lock as it hands over to Python.
-  if (contains({"report", "campaign"}, command)) {
+  // These write no run there, only reports. `campaign` gives up the lock as it hands over to
+  // Python, which starts `campaign-folder`.
+  if (contains({"report", "campaign", "campaign-folder"}, command)) {
     require_own_reports(folder);
     return run();
   }

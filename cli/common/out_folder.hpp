@@ -10,9 +10,6 @@ namespace attncheck {
 
 struct KernelArguments;
 
-// The subfolder that keeps a folder's earlier runs, each under a number.
-inline constexpr const char* kEarlierFolder = "earlier";
-
 // Calls `run`, the subcommand `command`, which finds the folder locked and free of any file that it
 // must not replace. `folder` and `shard` are empty where their flags were not given. Throws
 // UsageError if it cannot have the folder.

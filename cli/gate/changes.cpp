@@ -4,7 +4,7 @@
 #include <fmt/core.h>
 #include <sys/mman.h>
 
-#include "cli/common/out_folder.hpp"
+#include "cli/common/earlier_runs.hpp"
 #include "cli/gate/sources.hpp"
 #include "cli/gate/unseen.hpp"
 #include "fixtures/errors.hpp"

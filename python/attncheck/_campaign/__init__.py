@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING
 
 from attncheck import _verify
 from attncheck._campaign.cluster import Needs, run_shards
-from attncheck._campaign.folder import CampaignFolder, claimed
+from attncheck._campaign.folder import claimed, scratch_in
 from attncheck._declare import Declarations, Unavailable, UsageError, as_text
+from attncheck._scratch import Scratch
 from attncheck._transfer import setup
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-MOST_SHARDS = 10_000
+MOST_SHARDS = 10_000  # all are submitted at once, and each wait looks at every one
 _VERDICTS = {0: "passed", 1: "FAILED", 2: "ended in an error", 3: "earned no pass"}
 
 
@@ -37,12 +38,14 @@ def _require_sense(shards: int, needs: Needs) -> None:
 
 
 def _conduct(
-    words: Sequence[str], shards: int, folder: CampaignFolder, needs: Needs
+    words: Sequence[str], shards: int, out: Path, scratch: Scratch, needs: Needs
 ) -> tuple[int, str]:
     """The exit status and the text of the merged report."""
-    folder.begin(words, shards)
     stored = 0
-    with contextlib.closing(run_shards(words, shards, needs)) as ended:
+    with (
+        claimed(out, scratch, [str(shards), *words]) as folder,
+        contextlib.closing(run_shards(words, shards, needs)) as ended,
+    ):
         for count, shard in enumerate(ended, 1):
             # Once a shard has run, the flags are right, and what it found is worth keeping.
             if shard.status == 2 and not stored:
@@ -51,19 +54,14 @@ def _conduct(
             if shard.files and shard.status in _VERDICTS:
                 news = _VERDICTS[shard.status]
                 # The commands that reproduce its failures name the pickle.
-                if shard.status == 1 and any(folder.scratch.folder.glob("*.pickle")):
-                    folder.scratch.keep()
+                if shard.status == 1 and any(scratch.folder.glob("*.pickle")):
+                    scratch.keep()
                 folder.store(shard)
-                if not stored:
-                    folder.merge()
                 stored += 1
             print(f"[{count}/{shards}] shard {shard.number} {news}", file=sys.stderr, flush=True)
-    if not stored:
-        raise Unavailable(f"no shard has results: {shard.complaint}")
-    merged = folder.merge()
-    if stored == shards:
-        folder.forget_repeated()
-    return merged
+        if not stored:
+            raise Unavailable(f"no shard has results: {shard.complaint}")
+        return folder.merge(whole=stored == shards)
 
 
 def campaign(
@@ -99,14 +97,15 @@ def campaign(
         "timeout": timeout,
         "shrink-time": shrink_time,
     }
-    with claimed(Path(out).absolute()) as folder:  # a task may start in another folder
+    path = Path(out).absolute()  # a task may start in another folder
+    with scratch_in(path) as scratch:
         try:
-            name = _verify.name_of(kernel, declared, folder.scratch)
+            name = _verify.name_of(kernel, declared, scratch)
         except setup.NotCarried as error:
             raise UsageError(f"{error}, with `verify`") from None
         words = [*_verify.flag_words(kernel, flags, declared), name]
-        status, report = _conduct(words, shards, folder, needs)
-        return _verify.read_result(folder.path, status, report, folder.scratch)
+        status, report = _conduct(words, shards, path, scratch, needs)
+        return _verify.read_result(path, status, report, scratch)
 
 
 def main(shards: str, out: str, needs_as_json: str, *words: str) -> int:
@@ -114,8 +113,8 @@ def main(shards: str, out: str, needs_as_json: str, *words: str) -> int:
     needs = Needs(**json.loads(needs_as_json))
     try:
         _require_sense(int(shards), needs)
-        with claimed(Path(out)) as folder:
-            status, report = _conduct(words, int(shards), folder, needs)
+        with scratch_in(Path(out)) as scratch:
+            status, report = _conduct(words, int(shards), Path(out), scratch, needs)
     except (UsageError, Unavailable) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 3
