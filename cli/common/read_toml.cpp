@@ -1,9 +1,12 @@
-// Finds the strings and comments of a TOML text, to limit its keys and to keep its comments.
+// Reads TOML with messages that name the line, and finds its comments.
 #include "cli/common/read_toml.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <sstream>
+
+#include "fixtures/text.hpp"
 
 namespace attncheck {
 namespace {
@@ -48,18 +51,43 @@ std::string outline(const std::string& text) {
 
 }  // namespace
 
-toml::table parse_toml(const std::string& text) {
-  toml::source_position position{.line = 1, .column = 1};
+Misread::Misread(const toml::node& node, const std::string& cause)
+    : UsageError(fmt::format("{}:{}: {}", *node.source().path, node.source().begin.line, cause)) {}
+
+toml::table parse_toml(const std::string& path, const std::string& text) try {
+  int line = 1;
   int parts = 1;
   for (const char c : outline(text)) {
-    position.line += c == '\n';
+    line += c == '\n';
     if (c == '\n' || c == '=' || c == ',') parts = 1;
     if (c == '.' && ++parts > kMostKeyParts) {
-      throw toml::parse_error(
-          fmt::format("a key has more than {} dotted parts", kMostKeyParts).c_str(), position);
+      throw UsageError(
+          fmt::format("{}:{}: a key has more than {} dotted parts", path, line, kMostKeyParts));
     }
   }
-  return toml::parse(text);
+  return toml::parse(text, path);
+} catch (const toml::parse_error& error) {
+  throw UsageError(fmt::format("{}:{}: {}", path, error.source().begin.line, error.description()));
+}
+
+void allow_only(const toml::table& table, const std::vector<std::string>& keys) {
+  for (const auto& [key, value] : table) {
+    if (!contains(keys, key.str()))
+      throw Misread(value, unknown_name("key", key.str(), keys).what());
+  }
+}
+
+const toml::array& list_of(const toml::table& table, const char* key, const char* kind) {
+  static const toml::array none;
+  const toml::node* node = table.get(key);
+  if (node && !node->is_array()) throw Misread(*node, fmt::format("{} must be {}", key, kind));
+  return node ? *node->as_array() : none;
+}
+
+std::string in_quotes(const std::string& text) {
+  std::ostringstream stream;
+  stream << toml::toml_formatter(toml::value(text), toml::format_flags::allow_unicode_strings);
+  return stream.str();
 }
 
 std::vector<TomlLine> split_comments(const std::string& text) {

@@ -6,9 +6,7 @@
 
 #include <cmath>
 #include <deque>
-#include <iomanip>
 #include <span>
-#include <sstream>
 
 #include "cli/common/read_toml.hpp"
 #include "fixtures/errors.hpp"
@@ -20,35 +18,10 @@ namespace {
 
 using Strings = std::vector<std::string>;
 
-// A UsageError that does not know its file yet.
-struct Misread : std::runtime_error {
-  Misread(const toml::node& node, const std::string& cause)
-      : std::runtime_error(fmt::format("{}: {}", node.source().begin.line, cause)) {}
-};
-
-auto at(const toml::node& node, const auto& read) {
-  try {
-    return read();
-  } catch (const UsageError& error) {
-    throw Misread(node, error.what());
-  }
-}
-
 const toml::table& table_of(const toml::node& node, const Strings& keys = {}) {
   if (!node.is_table()) throw Misread(node, "expected a table");
-  for (const auto& [key, value] : *node.as_table()) {
-    if (!keys.empty() && !contains(keys, key.str()))
-      throw Misread(value, unknown_name("key", key.str(), keys).what());
-  }
+  if (!keys.empty()) allow_only(*node.as_table(), keys);
   return *node.as_table();
-}
-
-const toml::array& list_of(const toml::table& table, const char* key) {
-  static const toml::array none;
-  const toml::node* node = table.get(key);
-  if (node && !node->is_array())
-    throw Misread(*node, fmt::format("{0} must be a list or [[{0}]]", key));
-  return node ? *node->as_array() : none;
 }
 
 std::string text_of(const toml::node& node) {
@@ -57,7 +30,7 @@ std::string text_of(const toml::node& node) {
 }
 
 std::string text_of(const toml::table& table, const char* key, bool required = true) {
-  std::string text = table.contains(key) ? text_of(*table.get(key)) : "";
+  std::string text = value_of<std::string>(table, key, "a text in quotes");
   if (required && split(text).empty())
     throw Misread(table, fmt::format("this table needs a {}", key));
   return text;
@@ -79,7 +52,7 @@ GivenCase read_given(const toml::node& node, size_t size, const Kernel& kernel) 
   if (!parts || parts->size() != size)
     throw Misread(node,
                   fmt::format(R"(expected ["property", "case"{}])", size > 2 ? ", {errors}" : ""));
-  return at(node, [&] {
+  return read_at(node, [&] {
     GivenCase given{&find_property(text_of((*parts)[0])), parse_case(text_of((*parts)[1]))};
     if (given.c.signature != &kernel.op->signature)
       throw UsageError("the case is not one of " + kernel.op->signature.name);
@@ -91,15 +64,16 @@ Record read_record(const toml::node& node) {
   const auto& table =
       table_of(node, {"name", "op", "device", "device_name", "profile", "versions", "attncheck",
                       "build", "flags", "noise", "passed", "known_cases"});
-  Record record{.kernel = {.name = text_of(table, "name"),
-                           .op = at(node, [&] { return &find_operator(text_of(table, "op")); }),
-                           .device = text_of(table, "device"),
-                           .device_name = text_of(table, "device_name"),
-                           .profile = text_of(table, "profile")},
-                .attncheck = text_of(table, "attncheck"),
-                .build = text_of(table, "build", false),
-                .flags = text_of(table, "flags", false),
-                .first_line = node.source().begin.line};
+  Record record{
+      .kernel = {.name = text_of(table, "name"),
+                 .op = read_at(node, [&] { return &find_operator(text_of(table, "op")); }),
+                 .device = text_of(table, "device"),
+                 .device_name = text_of(table, "device_name"),
+                 .profile = text_of(table, "profile")},
+      .attncheck = text_of(table, "attncheck"),
+      .build = text_of(table, "build", false),
+      .flags = text_of(table, "flags", false),
+      .first_line = node.source().begin.line};
   for (const auto& [key, value] : table)
     record.last_line = std::max<size_t>(record.last_line, value.source().end.line);
   if (const toml::node* versions = table.get("versions")) {
@@ -108,12 +82,12 @@ Record read_record(const toml::node& node) {
   }
   const Case any{.signature = &record.kernel.op->signature};
   if (const toml::node* noise = table.get("noise")) record.noise = read_figures(*noise, any);
-  for (const toml::node& one : list_of(table, "passed")) {
+  for (const toml::node& one : list_of(table, "passed", "a list")) {
     record.passed.push_back({.given = read_given(one, 3, record.kernel),
                              .rms = read_figures(one.as_array()->back(), any)});
   }
   if (record.passed.empty()) throw Misread(node, "this kernel has no case under `passed`");
-  for (const toml::node& one : list_of(table, "known_cases"))
+  for (const toml::node& one : list_of(table, "known_cases", "a list"))
     record.known.push_back(read_given(one, 2, record.kernel));
   return record;
 }
@@ -127,7 +101,7 @@ KnownFailure read_known(const toml::node& node, const std::string& path) {
                      .tensors = split(text_of(table, "tensor", false), " ,"),
                      .reason = text_of(table, "reason")};
   for (const auto& name : split(text_of(table, "symptom"), " ,"))
-    known.symptoms.push_back(at(*table.get("symptom"), [&] { return parse_symptom(name); }));
+    known.symptoms.push_back(read_at(*table.get("symptom"), [&] { return parse_symptom(name); }));
   return known;
 }
 
@@ -135,8 +109,8 @@ bool share_place(const Kernel& a, const Kernel& b) {
   return same_name(a.name, b.name) && a.place() == b.place();
 }
 
-Baseline parse(const std::string& path, const Strings& lines) try {
-  const toml::table file = parse_toml(join(lines, "\n"));
+Baseline parse(const std::string& path, const Strings& lines) {
+  const toml::table file = parse_toml(path, join(lines, "\n"));
   const int64_t format = file["format"].value_or(int64_t{0});
   if (format < 1) throw Misread(file, "a baseline starts with `format = 1`");
   if (format > kBaselineFormat) {
@@ -144,11 +118,11 @@ Baseline parse(const std::string& path, const Strings& lines) try {
                   fmt::format("it has format {}, and this attncheck reads formats up to {}", format,
                               kBaselineFormat));
   }
-  table_of(file, {"format", "known", "kernel"});
+  allow_only(file, {"format", "known", "kernel"});
   Baseline baseline{.path = path, .lines = lines};
-  for (const toml::node& node : list_of(file, "known"))
+  for (const toml::node& node : list_of(file, "known", "a list or [[known]]"))
     baseline.known.push_back(read_known(node, path));
-  for (const toml::node& node : list_of(file, "kernel")) {
+  for (const toml::node& node : list_of(file, "kernel", "a list or [[kernel]]")) {
     Record record = read_record(node);
     const Record* twin = baseline.find(record.kernel);
     if (twin && share_place(twin->kernel, record.kernel))
@@ -156,16 +130,6 @@ Baseline parse(const std::string& path, const Strings& lines) try {
     baseline.records.push_back(std::move(record));
   }
   return baseline;
-} catch (const toml::parse_error& error) {
-  throw UsageError(fmt::format("{}:{}: {}", path, error.source().begin.line, error.description()));
-} catch (const Misread& error) {
-  throw UsageError(path + ":" + error.what());
-}
-
-std::string in_quotes(const std::string& text) {
-  std::ostringstream stream;
-  stream << std::quoted(text);
-  return stream.str();
 }
 
 std::string braced(const Strings& pairs) {

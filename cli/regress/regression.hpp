@@ -43,8 +43,6 @@ struct Regression {
 // Throws UsageError, which names `path` and the line.
 Regression parse_regression(const std::string& path, const std::string& text);
 
-std::string to_toml(const Regression& regression);
-
 // Each word is a bundled name, a file or a folder; no word means all the bundled ones. Throws
 // UsageError.
 std::vector<Regression> select_regressions(const std::vector<std::string>& words);

@@ -3,6 +3,7 @@
 
 #include <fmt/core.h>
 
+#include "cli/common/read_toml.hpp"
 #include "cli/regress/regression.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
@@ -44,6 +45,34 @@ Regression regression_of(const Setting& setting, const Failure& failure) {
     }
   }
   return regression;
+}
+
+std::string entry(const std::string& key, const std::string& text) {
+  return key + " = " + in_quotes(text) + "\n";
+}
+
+std::string entry(const std::string& key, std::vector<std::string> words) {
+  std::ranges::transform(words, words.begin(), in_quotes);
+  return words.empty() ? "" : key + " = [" + join(words, ", ") + "]\n";
+}
+
+std::string entry(const std::string& key, const std::vector<Case>& cases) {
+  std::string lines;
+  for (const Case& c : cases) lines += "  " + in_quotes(c.line()) + ",\n";
+  return cases.empty() ? "" : key + " = [\n" + lines + "]\n";
+}
+
+// The keys that regression_of sets.
+std::string to_toml(const Regression& r) {
+  const std::string demands = entry("deterministic", r.demands.deterministic) +
+                              entry("batch_invariant", r.demands.batch_invariant) +
+                              entry("finite", r.demands.finite);
+  return fmt::format("format = {}\n", kRegressionFormat) + entry("source", r.source) +
+         entry("symptom", r.symptom) + entry("versions", r.versions) +
+         entry("property", r.property) + entry("tensors", r.tensors) + entry("cases", r.cases) +
+         entry("after", r.after) +
+         (r.schedule == 0 ? "" : fmt::format("schedule = {}\n", r.schedule)) +
+         (demands.empty() ? "" : "\n[demands]\n" + demands);
 }
 
 UsageError exists_already(const std::filesystem::path& path) {

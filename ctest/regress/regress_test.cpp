@@ -159,15 +159,6 @@ TEST_F(Regress, ABrokenFileGetsItsLineAndCauseNamed) {
   }
 }
 
-TEST_F(Regress, EveryBundledFileSurvivesBeingWrittenAndReadAgain) {
-  for (const Regression& regression : select_regressions({})) {
-    const Regression again = parse_regression("again.toml", to_toml(regression));
-    EXPECT_EQ(again.source, regression.source);
-    EXPECT_EQ(again.gpu_cases, regression.gpu_cases);
-    EXPECT_EQ(again.demands, regression.demands);
-  }
-}
-
 TEST_F(Regress, ASavedFailureKeepsItsPromiseAndIsNeverOverwritten) {
   Kernel kernel = find_kernels({seeded("dq_added_in_any_order"), executable()}).at(0);
   kernel.name = "a \"name\"\n[demands] \\ \xff";
