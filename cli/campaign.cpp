@@ -9,7 +9,6 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "harness/python.hpp"
-#include "reference/profile.hpp"
 
 namespace attncheck {
 namespace {
@@ -36,8 +35,7 @@ int run_campaign(CampaignArguments& a, const std::string& /*command_line*/) {
   if (!a.gpus.empty() && !gpus)
     throw UsageError(fmt::format("--gpus {}: give a number from 0 to 1", a.gpus));
   // Slips that show without the kernel need no cluster to be noticed.
-  if (!a.kernel.profile.empty()) static_cast<void>(parse_profile(a.kernel.profile));
-  a.kernel.check_device();
+  a.kernel.check();
   static_cast<void>(a.plan.plan(a.kernel.execution()));
 
   // The fields of `Needs` in python/attncheck/_campaign/cluster.py, which has their defaults.

@@ -1,8 +1,8 @@
 // attncheck repro: runs given cases.
 #include <fmt/core.h>
+#include <spdlog/stopwatch.h>
 
 #include <algorithm>
-#include <chrono>
 #include <numeric>
 #include <utility>
 
@@ -69,7 +69,7 @@ std::string omission(const Case& asked, const Result& result) {
 Summary run_kernel(const Setting& setting, const Property& property, const std::vector<Case>& cases,
                    const std::vector<Case>& after, ResultsFolder& folder) {
   Summary summary;
-  const auto start = std::chrono::steady_clock::now();
+  const spdlog::stopwatch watch;
   for (const Case& c : cases) {
     Result result = replay(setting, property, c, after);
     result.index = summary.cases.total();
@@ -91,7 +91,7 @@ Summary run_kernel(const Setting& setting, const Property& property, const std::
     print(format_failure(setting.kernel, failure));
     summary.failures.push_back(failure);
   }
-  summary.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  summary.seconds = watch.elapsed().count();
   // Whoever names a case has been told which of its tensors are weak; its output decides.
   summary.evidence.clear();
   return summary;
@@ -141,7 +141,6 @@ int run_repro(ReproArguments& arguments, const std::string& command_line) {
   }
   auto unsaved = arguments.save.empty() ? "" : new_regression_path(arguments.save);
   ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, kernels);
-
   folder.open();
 
   std::vector<Verdict> verdicts;

@@ -4,8 +4,6 @@
 #include <fmt/core.h>
 #include <spdlog/spdlog.h>
 
-#include <deque>
-
 #include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
@@ -17,6 +15,7 @@
 namespace attncheck {
 namespace {
 
+// With fewer cases, a look at all bundled kernels takes a minute or two, and not ten.
 constexpr size_t kManyKernels = 8;
 constexpr int64_t kBriefHostCases = 100;
 constexpr int64_t kBriefGpuCases = 500;
@@ -33,8 +32,8 @@ std::optional<Plan> own_plan(const Kernel& kernel, Plan plan, Where clauses) {
   return can_draw(kernel, plan) ? std::optional(plan) : std::nullopt;
 }
 
-std::vector<Verification> pick_bundled(const std::vector<Kernel>& kernels, const Plan& plan) {
-  std::vector<Verification> picked;
+std::vector<Task> pick_bundled(const std::vector<Kernel>& kernels, const Plan& plan) {
+  std::vector<Task> picked;
   std::vector<std::string> complaints;
   for (const Kernel& kernel : kernels) {
     Where clauses;
@@ -51,9 +50,8 @@ std::vector<Verification> pick_bundled(const std::vector<Kernel>& kernels, const
                          ? "no bundled kernel has a case that meets '" + plan.where + "'"
                          : complaints[0]);
   }
-  // A look at everything takes a minute or two, and not ten.
   if (picked.size() > kManyKernels && plan.cases == 0 && plan.seconds == 0) {
-    for (Verification& each : picked) {
+    for (Task& each : picked) {
       each.plan.cases = each.kernel.device == "host" ? kBriefHostCases : kBriefGpuCases;
     }
   }
@@ -61,76 +59,45 @@ std::vector<Verification> pick_bundled(const std::vector<Kernel>& kernels, const
 }
 
 // Prints and records what one kernel's run gives.
-class Announcer {
- public:
-  Announcer(const Verification& verification, ResultsFolder& folder, ProgressBar& bar)
-      : verification_(verification), kernel_(verification.kernel), folder_(folder), bar_(bar) {}
-
-  Observer observer() {
-    return {.on_start = [this] { start(); },
-            .on_result = [this](const Result& result, double progress) { add(result, progress); },
-            .on_failure = [this](const Failure& failure) { add(failure); },
-            .amend = verification_.review.result,
-            .on_end = [this](Summary& summary) { end(summary); }};
-  }
-
- private:
-  void start() {
-    spdlog::info("checking {} on {}, seed {}", printable(kernel_.name), kernel_.place(),
-                 verification_.plan.seed);
-    folder_.open();
-  }
-
-  void add(const Result& result, double progress) {
-    folder_.add(result);
+void announce(Task& task, ResultsFolder& folder, ProgressBar& bar) {
+  const Kernel& kernel = task.kernel;
+  task.observer.on_start = [&] {
+    spdlog::info("checking {} on {}, seed {}", printable(kernel.name), kernel.place(),
+                 task.plan.seed);
+    folder.open();
+  };
+  task.observer.on_result = [&, tally = Tally()](const Result& result, double progress) mutable {
+    folder.add(result);
+    tally.add(result);
     if (spdlog::should_log(spdlog::level::debug)) {
       spdlog::debug("{} {} {}", to_string(result.outcome), result.property, result.c.line());
     }
-    if (result.outcome == Outcome::fail && failed_++ == 0) {
-      bar_.clear();
-      const Finding& finding = result.findings.front();
-      print(fmt::format("{} fails {}; it will be shrunk\n", kernel_.name, result.property) +
-            field("case", result.c.line()) +
-            field(finding.tensor.empty() ? to_string(finding.symptom) : finding.tensor,
-                  finding.message) +
-            "\n");
+    if (result.outcome == Outcome::fail && tally.failed == 1) {
+      bar.clear();
+      print(fmt::format("{} fails {}; it will be shrunk\n", kernel.name, result.property) +
+            field("case", result.c.line()) + format_finding(result.findings.front()) + "\n");
     }
-    bar_.relabel(kernel_.name);
-    bar_.show(progress, fmt::format("{} cases, {} failed", ++cases_, failed_));
-  }
-
-  void add(const Failure& failure) {
-    folder_.add(failure);
-    bar_.clear();
-    print(format_failure(kernel_, failure));
-  }
-
-  void end(Summary& summary) {
-    verification_.review.summary(summary);
-    folder_.finish(kernel_, summary);
-    bar_.clear();
-    print(format_summary(kernel_, summary));
-  }
-
-  const Verification& verification_;
-  const Kernel& kernel_;
-  ResultsFolder& folder_;
-  ProgressBar& bar_;
-  int64_t cases_ = 0;
-  int64_t failed_ = 0;
-};
+    bar.show(progress,
+             fmt::format("{} cases, {} failed  {}", tally.total(), tally.failed, kernel.name));
+  };
+  task.observer.on_failure = [&](const Failure& failure) {
+    folder.add(failure);
+    bar.clear();
+    print(format_failure(kernel, failure));
+  };
+  task.observer.on_end = [&, conclude = task.observer.on_end](Summary& summary) {
+    conclude(summary);
+    folder.finish(kernel, summary);
+    bar.clear();
+    print(format_summary(kernel, summary));
+  };
+}
 
 }  // namespace
 
-std::vector<Summary> verify_aloud(const std::vector<Verification>& all, ResultsFolder& folder) {
-  ProgressBar bar("");
-  std::deque<Announcer> announcers;
-  std::vector<Task> tasks;
-  tasks.reserve(all.size());
-  for (const Verification& each : all) {
-    tasks.push_back(
-        {each.kernel, each.plan, announcers.emplace_back(each, folder, bar).observer()});
-  }
+std::vector<Summary> verify_aloud(std::vector<Task> tasks, ResultsFolder& folder) {
+  ProgressBar bar;
+  for (Task& task : tasks) announce(task, folder, bar);
   std::vector<Summary> summaries;
   report_on_error(folder, [&] { summaries = verify(tasks); });
   return summaries;
@@ -138,8 +105,8 @@ std::vector<Summary> verify_aloud(const std::vector<Verification>& all, ResultsF
 
 int run_verify(VerifyArguments& arguments, const std::string& command_line) {
   const Plan plan = arguments.plan.plan(arguments.kernel.execution());
-  const std::vector<Kernel> found = load_kernels(arguments.kernel, true);
-  std::vector<Verification> all;
+  const std::vector<Kernel> found = load_kernels(arguments.kernel, 1);
+  std::vector<Task> all;
   if (arguments.kernel.names.empty()) {
     all = pick_bundled(found, plan);
   } else {

@@ -22,24 +22,6 @@ struct Group {
   std::vector<Series> series;
 };
 
-// Importing a framework takes seconds.
-std::vector<Kernel> find_side_by_side(const KernelArguments& arguments, int threads) {
-  if (arguments.names.empty()) return load_kernels(arguments);
-  std::vector<std::vector<Kernel>> found(arguments.names.size());
-  parallel_for(std::ssize(found), threads, [&](int64_t i) {
-    KernelArguments one = arguments;
-    one.names = {arguments.names[i]};
-    found[i] = load_kernels(one, true);
-  });
-  std::vector<Kernel> all;
-  for (const auto& some : found) {
-    for (const Kernel& kernel : some) {
-      if (!contains(names_of(all), kernel.name)) all.push_back(kernel);
-    }
-  }
-  return all;
-}
-
 // Bundled kernels that nobody named stand beside those that take the same lengths.
 std::vector<Group> grouped(const std::vector<Kernel>& kernels, bool named) {
   std::vector<Group> groups;
@@ -157,7 +139,7 @@ class Bench {
   std::vector<Measurement> measure(const Series::Point& point,
                                    const std::vector<const Kernel*>& kernels,
                                    std::deque<WorkerPool>& pools) {
-    ProgressBar bar(fmt::format("batch {}, length {}", point.batch, point.length));
+    ProgressBar bar;
     Workload workload(point.c, options_);
     std::vector<Measurement> all;
     for (int64_t round = 0; round < rounds_; ++round) {
@@ -165,7 +147,7 @@ class Bench {
         if (round > 0 && all[i].cell != Cell::timed) continue;
         const Kernel& kernel = *kernels[i];
         bar.show((double(round) + double(i) / double(kernels.size())) / double(rounds_),
-                 kernel.name);
+                 fmt::format("{}  batch {}, length {}", kernel.name, point.batch, point.length));
         const bool with_copy = round == 0 && !contains(copied_on_, kernel.device);
         const Measurement m = workload.measure(kernel, pools[i], with_copy);
         if (m.copy_bandwidth > 0) copied_on_.push_back(kernel.device);
@@ -194,7 +176,7 @@ int run_bench(BenchArguments& arguments, const std::string& command_line) {
   if (!arguments.memory_limit.empty()) {
     options.memory_limit = parse_bytes("--memory-limit", arguments.memory_limit);
   }
-  const std::vector<Kernel> found = find_side_by_side(arguments.kernel, options.execution.threads);
+  const std::vector<Kernel> found = load_kernels(arguments.kernel, arguments.kernel.names.size());
   const std::vector<Group> groups = planned(arguments, found);
   std::vector<Kernel> kernels;
   for (const Group& group : groups) {

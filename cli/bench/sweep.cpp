@@ -15,8 +15,8 @@ namespace {
 using Words = std::vector<std::string>;
 using Keys = std::map<std::string, std::string>;
 
-constexpr size_t kMostCases = 4096;
-constexpr int64_t kLargestSize = INT32_MAX;
+constexpr size_t kMostCases = 4096;          // hours of timing: more is a slip
+constexpr int64_t kLargestSize = INT32_MAX;  // of a dimension in a case line
 
 struct Defaults {
   const char* batches;

@@ -13,15 +13,20 @@
 #include "harness/python.hpp"
 #include "kernels/bundled.hpp"
 #include "properties/cache.hpp"
+#include "reference/profile.hpp"
 #include "runner/find_kernels.hpp"
 
 namespace attncheck {
 namespace {
 
-constexpr int64_t kSanitizedCases = 8;
-constexpr int64_t kMostThreads = 1024;
-constexpr double kCacheBytes =
-    1 << 30;  // for given cases, which other kernels and reruns meet again
+constexpr int64_t kSanitizedCases = 8;    // each takes compute-sanitizer seconds
+constexpr int64_t kMostThreads = 1024;    // more than any machine has cores
+constexpr int kMostLoading = 8;           // workers at once, each of which takes memory on the GPU
+constexpr int64_t kMostShards = 1 << 20;  // these two keep a case's index from overflowing
+constexpr int64_t kMostCases = INT64_MAX / 4;
+// The cache is for given cases, which other kernels and reruns meet again.
+constexpr double kCacheBytes = 1 << 30;
+constexpr double kCacheShare = 1.0 / 16;  // of the memory; the rest is for the cases that run
 
 // A number and one of the units, or nothing.
 std::optional<double> parse_quantity(const std::string& text,
@@ -36,7 +41,7 @@ void parse_shard(const std::string& text, Plan& plan) {
   const auto parts = split(text, "/");
   const int64_t which = parts.size() == 2 ? parse_integer(parts[0]).value_or(0) : 0;
   plan.shards = parts.size() == 2 ? parse_integer(parts[1]).value_or(0) : 0;
-  if (which < 1 || which > plan.shards || plan.shards > 1 << 20) {
+  if (which < 1 || which > plan.shards || plan.shards > kMostShards) {
     throw UsageError(fmt::format("--shard {}: give I/N with I from 1 to N", text));
   }
   plan.shard = which - 1;
@@ -67,18 +72,21 @@ double parse_bytes(const char* flag, const std::string& text) {
   return *bytes;
 }
 
-void KernelArguments::check_device() const {
+void KernelArguments::check() const {
   const std::vector<std::string> devices{"auto", "cuda", "host"};
   if (!contains(devices, device)) throw unknown_name("device", device, devices);
+  if (!op.empty()) find_operator(op);
+  if (!profile.empty()) parse_profile(profile);
+  static_cast<void>(execution());
 }
 
-std::vector<Kernel> KernelArguments::kernels(bool keep_worker) const {
-  check_device();
+std::vector<Kernel> KernelArguments::kernels(size_t kept_workers) const {
   const Operator* wanted = op.empty() ? nullptr : &find_operator(op);
   const auto asked = names.empty() ? runnable(bundled_kernel_names()) : names;
   const Execution limits = execution();
   // A worker takes a second to open a GPU. One that probes a function may fill it, and goes alone.
-  const int together = std::ranges::any_of(asked, is_python) ? 1 : std::min(limits.threads, 8);
+  const int together =
+      std::ranges::any_of(asked, is_python) ? 1 : std::min(limits.threads, kMostLoading);
   std::vector<std::vector<Kernel>> found(asked.size());
   std::vector<std::exception_ptr> errors(asked.size());
   parallel_for(std::ssize(asked), together, [&](int64_t i) {
@@ -87,7 +95,7 @@ std::vector<Kernel> KernelArguments::kernels(bool keep_worker) const {
                                .executable = own_executable(),
                                .device = device,
                                .profile = profile,
-                               .keep_worker = keep_worker && i == 0,
+                               .keep_worker = size_t(i) < kept_workers,
                                .op = op,
                                .declarations = declarations,
                                .probe = !no_probe,
@@ -133,7 +141,7 @@ Execution KernelArguments::execution() const {
   Execution execution{
       .schedule = uint64_t(schedule),
       .threads = threads > 0 ? int(std::min(threads, kMostThreads)) : available_threads(),
-      .cache = std::make_shared<Cache>(std::min(kCacheBytes, memory_available() / 16))};
+      .cache = std::make_shared<Cache>(std::min(kCacheBytes, memory_available() * kCacheShare))};
   if (!timeout.empty()) execution.timeout = parse_seconds("--timeout", timeout);
   return execution;
 }
@@ -142,7 +150,7 @@ Plan PlanArguments::plan(const Execution& execution) const {
   Plan plan{.properties = split(join(properties, ","), ","),
             .where = join(where, " "),
             .seed = uint64_t(seed),
-            .cases = std::min(cases, INT64_MAX / 4),
+            .cases = std::min(cases, kMostCases),
             .sanitized_cases = sanitize ? kSanitizedCases : 0,
             .max_failures = max_failures,
             .execution = execution};

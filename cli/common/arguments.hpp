@@ -17,13 +17,13 @@ struct KernelArguments {
   std::vector<std::string> declarations;
   bool no_probe = false;
 
-  // Throws UsageError.
-  void check_device() const;
+  // Throws UsageError for the slips that show before any kernel is loaded.
+  void check() const;
   // Of kernels that nobody named, all but the GPU-only ones that cannot run here, which it logs,
   // or that compute another operator.
   [[nodiscard]] std::vector<std::string> runnable(std::vector<std::string> defaults) const;
-  // `verify` can go on with the first kernel's worker, which saves it a start.
-  [[nodiscard]] std::vector<Kernel> kernels(bool keep_worker = false) const;
+  // The first few that were named keep the worker that declared them, which saves a start.
+  [[nodiscard]] std::vector<Kernel> kernels(size_t kept_workers = 0) const;
   [[nodiscard]] Execution execution() const;
 };
 

@@ -11,7 +11,8 @@
 namespace attncheck {
 namespace {
 
-constexpr size_t kReasonsShown = 6;
+constexpr size_t kReasonsShown = 6;  // results.jsonl has them all, and whole
+constexpr size_t kReasonLength = 160;
 constexpr size_t kCallsShown = 4;  // the reproducer has them all
 
 // The keys in which the case that was found differs from the one that it was shrunk to.
@@ -34,7 +35,7 @@ std::string format_reasons(const std::string& label,
       break;
     }
     lines.push_back(fmt::format("{} like: {}", counted(count, "case"),
-                                reason.substr(0, reason.find('\n')).substr(0, 160)));
+                                reason.substr(0, reason.find('\n')).substr(0, kReasonLength)));
   }
   return field(label, join(lines, "\n"));
 }
@@ -91,6 +92,11 @@ std::string verdict_word(Verdict verdict) {
                                       : "NOT CHECKED";
 }
 
+std::string format_finding(const Finding& finding) {
+  return field(finding.tensor.empty() ? to_string(finding.symptom) : finding.tensor,
+               finding.message);
+}
+
 std::string format_failure(const Kernel& kernel, const Failure& failure) {
   const Result& result = failure.result;
   std::string text = fmt::format("FAIL {}  {}  {}\n", kernel.name, result.property, kernel.place());
@@ -100,10 +106,7 @@ std::string format_failure(const Kernel& kernel, const Failure& failure) {
   } else {
     for (const Case& earlier : failure.after) text += field("after", earlier.line());
   }
-  for (const Finding& finding : result.findings) {
-    text += field(finding.tensor.empty() ? to_string(finding.symptom) : finding.tensor,
-                  finding.message);
-  }
+  for (const Finding& finding : result.findings) text += format_finding(finding);
   std::vector<std::string> where;
   const Finding& first = result.findings.front();
   if (!first.where.empty())

@@ -18,6 +18,7 @@ std::string verdict_word(Verdict verdict);
 // As in "480 passed, 20 weak".
 std::string format_tally(const Tally& tally);
 
+std::string format_finding(const Finding& finding);
 std::string format_failure(const Kernel& kernel, const Failure& failure);
 // One case that did not fail, with the error of each tensor.
 std::string format_result(const Kernel& kernel, const Result& result);

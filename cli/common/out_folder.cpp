@@ -20,7 +20,6 @@
 #include "fixtures/files/tensor_file.hpp"
 #include "fixtures/text.hpp"
 #include "harness/channel.hpp"
-#include "reference/profile.hpp"
 #include "runner/results/results_file.hpp"
 
 namespace attncheck {
@@ -193,13 +192,10 @@ int run_in_out_folder(const fs::path& folder, const std::string& command, const 
   return status;
 }
 
-std::vector<Kernel> load_kernels(const KernelArguments& arguments, bool keep_worker) {
-  arguments.check_device();
-  if (!arguments.op.empty()) find_operator(arguments.op);
-  if (!arguments.profile.empty()) parse_profile(arguments.profile);
-  static_cast<void>(arguments.execution());
+std::vector<Kernel> load_kernels(const KernelArguments& arguments, size_t kept_workers) {
+  arguments.check();
   try {
-    return arguments.kernels(keep_worker);
+    return arguments.kernels(kept_workers);
   } catch (const UsageError& error) {
     const auto missing = std::ranges::find_if(arguments.names, names_nothing);
     throw KernelDidNotLoad(error, missing == arguments.names.end() ? "" : *missing);

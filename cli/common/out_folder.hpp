@@ -19,6 +19,6 @@ int run_in_out_folder(const std::filesystem::path& folder, const std::string& co
 
 // Like arguments.kernels(), but lets run_in_out_folder tell a kernel that does not load, which
 // ends an earlier pass in the folder, from a mistyped flag, which does not.
-std::vector<Kernel> load_kernels(const KernelArguments& arguments, bool keep_worker = false);
+std::vector<Kernel> load_kernels(const KernelArguments& arguments, size_t kept_workers = 0);
 
 }  // namespace attncheck

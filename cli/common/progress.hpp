@@ -8,7 +8,7 @@ namespace attncheck {
 
 class ProgressBar {
  public:
-  explicit ProgressBar(std::string label);
+  ProgressBar();
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar() { clear(); }
@@ -16,10 +16,8 @@ class ProgressBar {
   void show(double share, const std::string& status);
   // Frees the line for other output.
   void clear();
-  void relabel(const std::string& label) { label_ = label; }
 
  private:
-  std::string label_;
   bool enabled_;
   bool visible_ = false;
   std::chrono::steady_clock::time_point drawn_;

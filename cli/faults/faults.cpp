@@ -19,10 +19,10 @@ struct Hunt {
 };
 
 Hunt hunt(const std::string& name, const Plan& plan) {
-  ProgressBar bar(name);
+  ProgressBar bar;
   const Summary summary =
       verify(seeded_kernel(name), plan,
-             {.on_result = [&](const Result&, double progress) { bar.show(progress, ""); }});
+             {.on_result = [&](const Result&, double progress) { bar.show(progress, name); }});
   return {summary.failures.empty() ? std::nullopt : std::optional(summary.failures[0]),
           summary.cases.total()};
 }

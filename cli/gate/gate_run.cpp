@@ -13,13 +13,15 @@
 namespace attncheck {
 namespace {
 
-constexpr size_t kRecordedCases = 48;
+constexpr size_t kRecordedCases = 48;  // enough for a median in each dtype, and a table to review
 constexpr uint64_t kRecordedSeed = 0x67617465;  // so that they differ from the fresh cases
-constexpr int kRecordedRuns = 3;
+// Noise alone is unlikely to lift the least error of five runs above the greatest of three.
 constexpr int kGrowthRuns = 5;
-constexpr int kKnownExamples = 3;    // for each reason
+constexpr int kRecordedRuns = 3;
+constexpr uint64_t kScheduleStep = 1000;  // a rerun's schedule is far from any that a user tries
+constexpr int kKnownExamples = 3;         // for each reason
 constexpr double kUnchanged = 0.05;  // a recorded error that moved by less stays, for a quiet diff
-constexpr size_t kLinesShown = 8;
+constexpr size_t kLinesShown = 8;    // of one alarm, so that the verdict stays on the screen
 
 std::string shortlist(std::vector<std::string> lines) {
   if (const size_t count = lines.size(); count > kLinesShown) {
@@ -56,15 +58,13 @@ class Gate {
     spreads_.resize(plan_.given.size());
   }
 
-  Verification verification(const std::function<void(Summary&)>& amend) {
-    return {kernel_,
-            plan_,
-            {.result = [this](Result& result) { observe(result); },
-             .summary =
-                 [this, amend](Summary& whole) {
-                   conclude(whole);
-                   amend(whole);
-                 }}};
+  Task task(const std::function<void(Summary&)>& amend) {
+    const auto on_end = [this, amend](Summary& summary) {
+      conclude(summary);
+      amend(summary);
+    };
+    return {
+        kernel_, plan_, {.amend = [this](Result& result) { observe(result); }, .on_end = on_end}};
   }
 
   [[nodiscard]] Gated outcome(const Summary& summary) const {
@@ -99,7 +99,7 @@ class Gate {
   // Runs the given cases that passed once more, under another schedule.
   void rerun(int run, Summary& summary) {
     Plan plan{.shrink_seconds = 0, .execution = plan_.execution, .only_given = true};
-    plan.execution.schedule += 1000 * run;
+    plan.execution.schedule += kScheduleStep * run;
     std::vector<size_t> places;
     for (size_t i = 0; i < results_.size(); ++i) {
       if (!passed(i)) continue;
@@ -237,10 +237,10 @@ std::vector<Gated> gate_kernels(const std::vector<Kernel>& kernels, const Baseli
                                 const Plan& plan, bool update, ResultsFolder& folder,
                                 const std::vector<std::function<void(Summary&)>>& amends) {
   std::deque<Gate> gates;
-  std::vector<Verification> all;
+  std::vector<Task> all;
   all.reserve(kernels.size());
   for (size_t i = 0; i < kernels.size(); ++i) {
-    all.push_back(gates.emplace_back(kernels[i], baseline, plan, update).verification(amends[i]));
+    all.push_back(gates.emplace_back(kernels[i], baseline, plan, update).task(amends[i]));
   }
   std::vector<Gated> gated;
   for (const Summary& summary : verify_aloud(all, folder)) {

@@ -8,7 +8,7 @@
 namespace attncheck {
 namespace {
 
-constexpr int kRepairs = 16;
+constexpr int kRepairs = 16;  // each draws other sizes, which may or may not fit the domain
 
 struct Shape {
   int64_t batch;

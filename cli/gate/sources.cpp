@@ -1,6 +1,8 @@
 // Finds a kernel's first sources from its name, and follows their includes and imports.
 #include "cli/gate/sources.hpp"
 
+#include <climits>
+
 #include "cli/gate/plugin_file.hpp"
 #include "fixtures/files/tensor_file.hpp"
 #include "fixtures/text.hpp"
@@ -67,7 +69,7 @@ class Search {
       end = std::min(bytes.find('\0', start), bytes.size());
       const std::string_view word(bytes.data() + start, end - start);
       has_files |= word == "crtstuff.c";
-      if (word.size() < 256 && has(word, ".c")) words.emplace(word);
+      if (word.size() <= NAME_MAX && has(word, ".c")) words.emplace(word);
     }
     if (!has_files) sources_.doubt = "it is stripped of the names of its sources";
     for (const auto& [name, files] : repository_.named) {

@@ -1,7 +1,6 @@
 // attncheck regress: runs reported bugs on any kernel.
 #include <fmt/core.h>
-
-#include <chrono>
+#include <spdlog/stopwatch.h>
 
 #include "cli/commands.hpp"
 #include "cli/common/console.hpp"
@@ -102,25 +101,19 @@ class KernelRun {
 
   Verdict finish() {
     summary_.evidence.clear();
-    summary_.seconds =
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+    summary_.seconds = watch_.elapsed().count();
     folder_.finish(kernel_, summary_);
     print("\n");
     for (const Failure& failure : summary_.failures) print(format_failure(kernel_, failure));
     const Verdict verdict = summary_.verdict();
     print(
         fmt::format("{} {}  {}  regressions: {} passed, {} failed, {} not checked in {:.1f} s\n\n",
-                    word(verdict), kernel_.name, kernel_.place(), counts_[Verdict::passed],
+                    verdict_word(verdict), kernel_.name, kernel_.place(), counts_[Verdict::passed],
                     counts_[Verdict::failed], counts_[Verdict::unchecked], summary_.seconds));
     return verdict;
   }
 
  private:
-  static const char* word(Verdict verdict) {
-    if (verdict == Verdict::unchecked) return "NOT CHECKED";
-    return verdict == Verdict::passed ? "PASS" : "FAILED";
-  }
-
   [[nodiscard]] Peer find_peer(const std::string& bundled) const {
     Peer peer{.gap = "it has no peer"};
     if (bundled == kernel_.name) {
@@ -154,7 +147,7 @@ class KernelRun {
 
   Verdict record(const Regression& regression, Verdict verdict, const std::string& text) {
     ++counts_[verdict];
-    print(fmt::format("  {:<12}{:<38} {}\n", word(verdict), regression.name, text));
+    print(fmt::format("  {:<12}{:<38} {}\n", verdict_word(verdict), regression.name, text));
     return verdict;
   }
 
@@ -163,7 +156,7 @@ class KernelRun {
   ResultsFolder& folder_;
   Summary summary_;
   std::map<Verdict, int> counts_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  spdlog::stopwatch watch_;
 };
 
 void list(const std::vector<Regression>& regressions) {

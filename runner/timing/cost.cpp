@@ -137,19 +137,4 @@ double input_bytes(const Case& c, bool backward) {
   return bytes;
 }
 
-Case as_taken(const Case& c, const Kernel& kernel) {
-  Case own = kernel.has_backward ? c : c.with("grad", "none");
-  const std::string causal = option_or(c, "causal", "none");
-  if (causal == "none" || kernel.takes(own) ||
-      sequence_lengths(c, query_axis(c)) != sequence_lengths(c, key_axis(c))) {
-    return own;
-  }
-  const auto& option = *std::ranges::find(c.signature->options, "causal", &Option::name);
-  for (const auto& other : option.choices) {
-    if (other != "none" && kernel.takes(own.with("causal", other)))
-      return own.with("causal", other);
-  }
-  return own;
-}
-
 }  // namespace attncheck::inline runner

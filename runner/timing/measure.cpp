@@ -24,6 +24,7 @@ using nlohmann::json;
 
 constexpr double kSlowestCopy = 1e8;       // bytes each second, to a worker's device and back
 constexpr double kCallsOfSlowKernel = 16;  // the most that timing makes of one that takes seconds
+constexpr double kTimesAsked = 8;          // two passes with their warm-ups take about half as long
 
 // Ends a round, where nothing is wrong with the kernel's results.
 struct Untimed {
@@ -84,7 +85,7 @@ class Workload::State {
   State(const Case& c, const MeasureOptions& options) : c_(c), options_(options) {}
 
   Measurement measure(const Kernel& kernel, WorkerPool& pool, bool with_copy) {
-    const Case own = as_taken(c_, kernel);
+    const Case own = as_taken(kernel, c_);
     Measurement whole = round(kernel, pool, own, with_copy);
     if (whole.cell != Cell::out_of_memory || !own.has_backward()) return whole;
     Measurement forward = round(kernel, pool, own.with("grad", "none"), with_copy);
@@ -233,7 +234,7 @@ class Workload::State {
     double seconds = options_.execution.timeout;
     if (!timing.is_null()) {
       request["timing"] = timing;
-      seconds = kCallsOfSlowKernel * seconds + 8 * options_.seconds;
+      seconds = kCallsOfSlowKernel * seconds + kTimesAsked * options_.seconds;
     }
     if (options_.memory_limit > 0) {
       request["workspace_limit"] = options_.memory_limit - call_bytes(trial);
