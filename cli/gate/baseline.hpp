@@ -2,7 +2,7 @@
 // knows of. docs/gate.md gives the format.
 #pragma once
 
-#include "cli/gate/known.hpp"
+#include "cli/gate/known_failures.hpp"
 #include "runner/runner.hpp"
 
 namespace attncheck {

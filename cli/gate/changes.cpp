@@ -6,7 +6,7 @@
 
 #include "cli/common/earlier_runs.hpp"
 #include "cli/gate/sources.hpp"
-#include "cli/gate/unseen.hpp"
+#include "cli/gate/unseen_by_git.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/files/tensor_file.hpp"
 #include "fixtures/text.hpp"

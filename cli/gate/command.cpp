@@ -7,7 +7,7 @@
 #include "cli/gate/changes.hpp"
 #include "cli/gate/gate_run.hpp"
 #include "cli/gate/plugin_file.hpp"
-#include "cli/gate/speed.hpp"
+#include "cli/gate/speed_gate.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"

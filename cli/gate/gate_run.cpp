@@ -6,7 +6,7 @@
 #include <deque>
 
 #include "cli/common/console.hpp"
-#include "cli/gate/growth.hpp"
+#include "cli/gate/error_growth.hpp"
 #include "cli/verify.hpp"
 #include "fixtures/text.hpp"
 

@@ -9,6 +9,6 @@ endforeach()
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/regressions.inc CONTENT "@embedded@" @ONLY)
 
 target_sources(attncheck_cli PRIVATE
-  check.cpp cost.cpp regress.cpp regression.cpp save.cpp select.cpp)
+  check_case.cpp check_cost.cpp regress.cpp regression.cpp save.cpp select.cpp)
 target_include_directories(attncheck_cli PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(attncheck_cli PRIVATE tomlplusplus::headers)

@@ -1,7 +1,7 @@
 // The gate on time and memory: its rule on made-up timings, and the command on real ones.
 #include <random>
 
-#include "cli/gate/comparison.hpp"
+#include "cli/gate/cost_comparison.hpp"
 #include "ctest/report/adjustable.hpp"
 
 namespace attncheck::test {

@@ -1,5 +1,5 @@
 // The cases at which the gate times a kernel, where none is named.
-#include "cli/gate/shapes.hpp"
+#include "cli/gate/default_timed_cases.hpp"
 
 #include <utility>
 

@@ -1,12 +1,12 @@
 // Holds a kernel's time and memory against those of its previous build.
-#include "cli/gate/speed.hpp"
+#include "cli/gate/speed_gate.hpp"
 
 #include <fmt/core.h>
 #include <spdlog/spdlog.h>
 
 #include "cli/bench/sweep.hpp"
+#include "cli/gate/default_timed_cases.hpp"
 #include "cli/gate/previous.hpp"
-#include "cli/gate/shapes.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "runner/timing/measure.hpp"

@@ -1,5 +1,5 @@
 // Matches results with the failures on record.
-#include "cli/gate/known.hpp"
+#include "cli/gate/known_failures.hpp"
 
 #include <fmt/core.h>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/commands.hpp"
-#include "cli/gate/comparison.hpp"
+#include "cli/gate/cost_comparison.hpp"
 #include "runner/results/results_file.hpp"
 
 namespace attncheck {

@@ -1,9 +1,9 @@
 // Holds a kernel to a regression's demands on time and memory.
-#include "cli/regress/cost.hpp"
+#include "cli/regress/check_cost.hpp"
 
 #include <fmt/core.h>
 
-#include "cli/gate/comparison.hpp"
+#include "cli/gate/cost_comparison.hpp"
 #include "runner/results/formatting.hpp"
 #include "runner/timing/measure.hpp"
 

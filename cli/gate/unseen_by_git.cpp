@@ -1,5 +1,5 @@
 // Each part of a kernel must be a file that git watches, or have its version in the baseline.
-#include "cli/gate/unseen.hpp"
+#include "cli/gate/unseen_by_git.hpp"
 
 #include <fmt/core.h>
 

@@ -1,5 +1,5 @@
 // Decides from alternate rounds whether a kernel costs more than its peer.
-#include "cli/gate/comparison.hpp"
+#include "cli/gate/cost_comparison.hpp"
 
 #include <fmt/core.h>
 

@@ -1,5 +1,5 @@
 // Holds the errors of a run against those of the baseline.
-#include "cli/gate/growth.hpp"
+#include "cli/gate/error_growth.hpp"
 
 #include <fmt/core.h>
 

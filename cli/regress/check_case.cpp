@@ -1,5 +1,5 @@
 // Runs one case of a regression.
-#include "cli/regress/check.hpp"
+#include "cli/regress/check_case.hpp"
 
 #include <fmt/core.h>
 
