@@ -88,7 +88,7 @@ bool replay_all(const std::vector<SeededFault>& faults, const Execution& executi
 bool hunt_all(const std::vector<SeededFault>& faults, const Plan& plan) {
   print(row("", "fault", "property", "symptom") + "cases  " +
         rule_columns([](size_t rule) { return kOtherRules[rule]; }) + "shrunk case\n");
-  std::map<std::string, RuleBench> benches;
+  std::map<std::string, OtherRules> rules_by_control;
   size_t caught = 0;
   size_t tried = 0;  // by the other rules
   std::array<int, kOtherRules.size()> flagged{};
@@ -96,11 +96,13 @@ bool hunt_all(const std::vector<SeededFault>& faults, const Plan& plan) {
     const auto [failure, cases] = hunt(fault.name, plan);
     const std::string outcome = outcome_of(fault, failure, plan.execution);
     caught += outcome == "caught";
-    const auto bench =
-        benches.try_emplace(fault.control(), seeded_kernel(fault.control()), plan.execution).first;
-    const bool applies = bench->second.applies();
+    const auto rules =
+        rules_by_control
+            .try_emplace(fault.control(), seeded_kernel(fault.control()), plan.execution)
+            .first;
+    const bool applies = rules->second.applies();
     tried += applies;
-    const RuleVerdicts flags = bench->second.flags(seeded_kernel(fault.name));
+    const RuleVerdicts flags = rules->second.flags(seeded_kernel(fault.name));
     for (size_t rule = 0; rule < flags.size(); ++rule) flagged[rule] += flags[rule];
     print(row(outcome, fault.name, failure ? failure->result.property : "-",
               failure ? symptom_of(failure->result) : "-") +
@@ -114,8 +116,8 @@ bool hunt_all(const std::vector<SeededFault>& faults, const Plan& plan) {
   for (size_t rule = 0; rule < kOtherRules.size() && tried > 0; ++rule) {
     std::string text =
         fmt::format("flags {} of the {} in plain softmax attention", flagged[rule], tried);
-    for (const auto& [control, bench] : benches) {
-      if (bench.false_alarms()[rule]) text += "; not counting cases in which it flags " + control;
+    for (const auto& [control, rules] : rules_by_control) {
+      if (rules.false_alarms()[rule]) text += "; not counting cases in which it flags " + control;
     }
     print(field(std::string(kOtherRules[rule]), text));
   }

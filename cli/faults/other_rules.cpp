@@ -52,7 +52,7 @@ void merge(RuleVerdicts& any, const RuleVerdicts& more, const RuleVerdicts& unle
 
 }  // namespace
 
-RuleBench::RuleBench(const Kernel& control, const Execution& execution) : execution_(execution) {
+OtherRules::OtherRules(const Kernel& control, const Execution& execution) : execution_(execution) {
   // What those suites do with other operators and options is not modelled here.
   if (control.op->signature.name != "softmax_attention" || !control.options.empty()) return;
   WorkerPool pool(control.command, 1);
@@ -70,7 +70,7 @@ RuleBench::RuleBench(const Kernel& control, const Execution& execution) : execut
   }
 }
 
-RuleVerdicts RuleBench::apply(const Kernel& kernel, WorkerPool& pool, const Sample& sample) const {
+RuleVerdicts OtherRules::apply(const Kernel& kernel, WorkerPool& pool, const Sample& sample) const {
   RuleVerdicts flagged{};
   try {
     Trial trial(kernel, pool, sample.c, execution_);
@@ -85,7 +85,7 @@ RuleVerdicts RuleBench::apply(const Kernel& kernel, WorkerPool& pool, const Samp
   return flagged;
 }
 
-RuleVerdicts RuleBench::flags(const Kernel& kernel) const {
+RuleVerdicts OtherRules::flags(const Kernel& kernel) const {
   WorkerPool pool(kernel.command, 1);
   RuleVerdicts flagged{};
   for (const Sample& sample : samples_) {
@@ -95,7 +95,7 @@ RuleVerdicts RuleBench::flags(const Kernel& kernel) const {
   return flagged;
 }
 
-RuleVerdicts RuleBench::false_alarms() const {
+RuleVerdicts OtherRules::false_alarms() const {
   RuleVerdicts flagged{};
   for (const Sample& sample : samples_) merge(flagged, sample.flags_control);
   return flagged;

@@ -15,9 +15,9 @@ inline constexpr std::array<std::string_view, 4> kOtherRules{"2x-plain", "rel-RM
 using RuleVerdicts = std::array<bool, kOtherRules.size()>;
 
 // The cases that the rules see, for the faults of one control.
-class RuleBench {
+class OtherRules {
  public:
-  RuleBench(const Kernel& control, const Execution& execution);
+  OtherRules(const Kernel& control, const Execution& execution);
 
   [[nodiscard]] bool applies() const { return !samples_.empty(); }
 

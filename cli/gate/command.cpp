@@ -98,7 +98,8 @@ int run_gate(GateArguments& arguments, const std::string& command_line) {
   report_on_error(folder, [&] {
     for (const Kernel& kernel : kernels) timings.push_back(speed.run(kernel, folder));
   });
-  for (Gated& gated : gate_kernels(kernels, baseline, plan, arguments.update, folder, timings)) {
+  for (GateOutcome& gated :
+       gate_kernels(kernels, baseline, plan, arguments.update, folder, timings)) {
     verdict = worse(verdict, gated.verdict);
     gated.record.build = builds.at(gated.record.kernel.name);
     records.push_back(std::move(gated.record));

@@ -67,7 +67,7 @@ class Gate {
         kernel_, plan_, {.amend = [this](Result& result) { observe(result); }, .on_end = on_end}};
   }
 
-  [[nodiscard]] Gated outcome(const Summary& summary) const {
+  [[nodiscard]] GateOutcome outcome(const Summary& summary) const {
     return {.verdict = summary.verdict(), .record = record()};
   }
 
@@ -233,16 +233,16 @@ class Gate {
 
 }  // namespace
 
-std::vector<Gated> gate_kernels(const std::vector<Kernel>& kernels, const Baseline& baseline,
-                                const Plan& plan, bool update, ResultsFolder& folder,
-                                const std::vector<std::function<void(Summary&)>>& amends) {
+std::vector<GateOutcome> gate_kernels(const std::vector<Kernel>& kernels, const Baseline& baseline,
+                                      const Plan& plan, bool update, ResultsFolder& folder,
+                                      const std::vector<std::function<void(Summary&)>>& amends) {
   std::deque<Gate> gates;
   std::vector<Task> all;
   all.reserve(kernels.size());
   for (size_t i = 0; i < kernels.size(); ++i) {
     all.push_back(gates.emplace_back(kernels[i], baseline, plan, update).task(amends[i]));
   }
-  std::vector<Gated> gated;
+  std::vector<GateOutcome> gated;
   for (const Summary& summary : verify_aloud(all, folder)) {
     gated.push_back(gates[gated.size()].outcome(summary));
   }

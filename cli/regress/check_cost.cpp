@@ -10,7 +10,7 @@
 namespace attncheck {
 namespace {
 
-void check_memory(double allowed, const Measurement& m, Cost& cost) {
+void check_memory(double allowed, const Measurement& m, CostVerdict& cost) {
   if (m.cell == Cell::out_of_memory) return cost.excesses.push_back(why_untimed(m));
   const auto& last = m.backward ? m.backward : m.forward;
   if (!last || !last->peak_bytes) {
@@ -25,9 +25,9 @@ void check_memory(double allowed, const Measurement& m, Cost& cost) {
 
 }  // namespace
 
-Cost check_cost(const Demands& demands, const Setting& setting, const Peer& peer,
-                const Result& result) {
-  Cost cost;
+CostVerdict check_cost(const Demands& demands, const Setting& setting, const Peer& peer,
+                       const Result& result) {
+  CostVerdict cost;
   if (demands.memory_ratio > 0 && result.outcome == Outcome::out_of_memory &&
       memory_needed(result.c) <= memory_available())
     return {.excesses = {"out of memory: " + result.reason}};

@@ -7,7 +7,7 @@
 
 namespace attncheck {
 
-struct Cost {
+struct CostVerdict {
   std::optional<Measurement> own;
   std::optional<Measurement> peer;
   std::vector<std::string> figures;
@@ -16,7 +16,7 @@ struct Cost {
 };
 
 // `result` is what the case gave untimed. `peer` counts only where time is demanded.
-Cost check_cost(const Demands& demands, const Setting& setting, const Peer& peer,
-                const Result& result);
+CostVerdict check_cost(const Demands& demands, const Setting& setting, const Peer& peer,
+                       const Result& result);
 
 }  // namespace attncheck

@@ -127,7 +127,7 @@ class KernelRun {
     return find_previous(arguments_.previous, kernel_, arguments_.kernel);
   }
 
-  void take(const Cost& cost, Result& result, Summary& own) {
+  void take(const CostVerdict& cost, Result& result, Summary& own) {
     if (cost.peer) folder_.add_peer(kernel_, *cost.peer);
     if (cost.own) {
       folder_.add(*cost.own);
