@@ -135,10 +135,11 @@ for word; do case $word in --out=*) sed -i "$EDIT" "${word#--out=}"/*.json*;; es
   EXPECT_THAT(gate(1, words + kOneRow, R"(TMPDIR=tmp EDIT='s/"seconds":\[[^]]*/"seconds":[1e-7/')"),
               ContainsRegex("slowdown .*forward 0.100 us -> "));
   EXPECT_EQ(expect(0, "ls -A tmp"), "");
-  // The default cases are those of the old domain.
-  EXPECT_THAT(gate(0, words + " --max-slowdown 900%",
-                   R"(EDIT='s/"domain": "[^"]*/"domain": "tq=1 tk<=4 d<=8/')"),
-              HasSubstr("tq=1 tk=4 d=8"));
+  // The default cases are those of the old domain. It refuses them, which ends the test early.
+  EXPECT_THAT(
+      gate(3, words,
+           R"(EDIT='s/"domain": "[^"]*/"domain": "tq=1 tk<=4 d<=8/; s/"timed"/"unsupported"/')"),
+      AllOf(HasSubstr("tq=1 tk=4 d=8"), HasSubstr("plain of older was not timed")));
   scratch.write("older", "#!/bin/sh\necho unknown kernel >&2\nexit 2\n");
   EXPECT_THAT(gate(3, words), HasSubstr("its `bench` exited with status 2: unknown kernel"));
 }
