@@ -9,29 +9,33 @@
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "harness/process.hpp"
 
 namespace attncheck {
 namespace {
 
 namespace fs = std::filesystem;
 
+constexpr double kMostRemovalSeconds = 10;  // for six small files; a slower disk is not waited for
+
+// A shell removes it once its input closes, so that Ctrl-C leaves nothing behind. In a session of
+// its own, that shell outlives this process.
 struct TemporaryFolder {
   std::string path = fs::temp_directory_path() / "attncheck-XXXXXX";
+  Process remover{{"setsid", "-w", "sh", "-c", R"(cat; rm -rf -- "$0")", make(path)}};
 
-  TemporaryFolder() {
-    if (mkdtemp(path.data()) == nullptr)
-      throw EnvironmentError(fmt::format("cannot make {}: {}", path, std::strerror(errno)));
-  }
-  ~TemporaryFolder() {
-    std::error_code ignored;
-    fs::remove_all(path, ignored);
+  ~TemporaryFolder() { remover.stop(kMostRemovalSeconds); }
+
+  static std::string make(std::string& pattern) {
+    if (mkdtemp(pattern.data()) != nullptr) return pattern;
+    throw EnvironmentError(fmt::format("cannot make {}: {}", pattern, std::strerror(errno)));
   }
 };
 
 // It has one kernel, and at least one measurement.
 Report bench(const std::string& executable, const Kernel& kernel, const Execution& execution,
              const std::string& flag) {
-  const TemporaryFolder out;
+  TemporaryFolder out;
   std::vector<std::string> words = kernel.flags;
   words.insert(words.begin(),
                {executable, "bench", kernel.name, flag, "--quiet", "--out=" + out.path,

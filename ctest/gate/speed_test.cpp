@@ -142,6 +142,10 @@ for word; do case $word in --out=*) sed -i "$EDIT" "${word#--out=}"/*.json*;; es
       AllOf(HasSubstr("tq=1 tk=4 d=8"), HasSubstr("plain of older was not timed")));
   scratch.write("older", "#!/bin/sh\necho unknown kernel >&2\nexit 2\n");
   EXPECT_THAT(gate(3, words), HasSubstr("its `bench` exited with status 2: unknown kernel"));
+  // A gate that is killed leaves no temporary folder.
+  scratch.write("older", "#!/bin/sh\nsleep 1\nls tmp > seen\nkill -9 $PPID\n");
+  expect(0, "! TMPDIR=tmp attncheck gate " + words + " && test -s seen && " +
+                "for i in $(seq 600); do rmdir tmp && break; sleep 0.1; done && test ! -e tmp");
 }
 
 TEST_F(SpeedGate, BadUsageIsNamedBeforeAnythingRuns) {
