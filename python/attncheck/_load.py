@@ -15,7 +15,7 @@ from typing import Any
 
 from attncheck._binding import implementation
 from attncheck._declare import UsageError, unknown_name
-from attncheck._transfer import parcel
+from attncheck._transfer import pickling
 from attncheck._transfer.bytecode import names_in
 from attncheck._transfer.modules import import_file
 
@@ -42,7 +42,7 @@ def load(name: str) -> Callable[..., Any]:
     if place.endswith((".py", ".pickle")) and not Path(place).is_file():
         raise UsageError("the file does not exist")
     if place.endswith(".pickle"):
-        return parcel.unpack(Path(place))
+        return pickling.unpack(Path(place))
     found: Any = _import(place)
     if not attribute:
         own = [

@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any
 from attncheck import _executable, _load, _worker
 from attncheck._declare import Declarations, Unavailable, UsageError, as_text, declared_by
 from attncheck._scratch import Scratch, import_path, python_environment
-from attncheck._transfer import parcel, setup
-from attncheck._worker.call import Server
+from attncheck._transfer import pickling, setup
 from attncheck._worker.channel import Channel
+from attncheck._worker.server import Server
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -157,7 +157,11 @@ def flag_words(
     """The flags of a command on a kernel. A list is joined by commas."""
     declared = dict(declarations)
     # A pickle says less of its framework than the process that made it.
-    if callable(kernel) and not parcel.imported(kernel) and "framework" not in declared_by(kernel):
+    if (
+        callable(kernel)
+        and not pickling.imported(kernel)
+        and "framework" not in declared_by(kernel)
+    ):
         declared.setdefault("framework", _load.framework_of(kernel))
     # These three have flags of their own, which any kind of kernel takes.
     own = {key: declared.pop(key, None) for key in ("op", "device", "profile")}
@@ -181,7 +185,7 @@ def _run(
         name = name_of(kernel, declared, scratch, in_process)
         is_pickled = Path(name).parent == scratch.folder
         function = None if isinstance(kernel, str) else kernel
-        if is_pickled and (imported := parcel.imported(kernel)):
+        if is_pickled and (imported := pickling.imported(kernel)):
             function = imported.function()
         folder = Path(str(flags["out"] or scratch.folder / "results"))
         words += flag_words(kernel, {**flags, "out": folder}, declared)

@@ -24,11 +24,11 @@ import numpy as np
 from attncheck import _load
 from attncheck._declare import UsageError
 from attncheck._scratch import Scratch, import_path, python_environment
-from attncheck._transfer import bytecode, modules, parcel
+from attncheck._transfer import bytecode, modules, pickling
 from attncheck._transfer import places as _places
 from attncheck._transfer import switches as _switches
 from attncheck._transfer.places import Place, describe, is_a, is_mock
-from attncheck._transfer.reach import WRAPPED, Reach, is_wrapper
+from attncheck._transfer.reachable import WRAPPED, Reach, is_wrapper
 
 _EMPTY = re.compile(r"absent|\{\}|\w+\(\)")  # the descriptions of nothing and of empty containers
 # Environment variables of the frameworks, but for those that name a place on this machine.
@@ -169,9 +169,9 @@ class _Setup:
             name = place[-1].strip(".<>")
             guarded = any(bytecode.reads_first(code, name) for code in self._writers(place))
             is_flag = value is True and fresh == "False" and guarded
-            return is_flag or not self._is_data(value) or bool(parcel.obstacle(value))
+            return is_flag or not self._is_data(value) or bool(pickling.obstacle(value))
         # A cache of compiled kernels may be filled under another name, as a helper's argument.
-        return starts_empty and not callable(value) and bool(parcel.obstacle(value))
+        return starts_empty and not callable(value) and bool(pickling.obstacle(value))
 
     def left_to_worker(self, differences: list[Place], theirs: _View) -> set[Place]:
         """Those that the code has made itself, such as a cache, and that a worker makes again."""
@@ -199,12 +199,12 @@ class _Setup:
         for place in patched:
             outer = self._replaceable(place)
             changes[outer] = self.reach.found[outer].value
-            cause = "it is a module" if len(outer) == 1 else parcel.obstacle(changes[outer])
+            cause = "it is a module" if len(outer) == 1 else pickling.obstacle(changes[outer])
             if cause:
                 raise NotCarried(f"{self._difference(place, theirs)}. It has no pickle ({cause})")
         return changes
 
-    def unchanged(self, differences: Iterable[Place]) -> parcel.Known:
+    def unchanged(self, differences: Iterable[Place]) -> pickling.Known:
         """A cache of choices refers to the table that they came from, and must not get copies."""
         changed = set(differences)
         return {
@@ -221,7 +221,7 @@ class _Setup:
             for module, group in self.switches.items()
             if group.keys() & moved
         }
-        if cause := parcel.obstacle(switches):
+        if cause := pickling.obstacle(switches):
             raise NotCarried(f"one of {', '.join(moved)} is set, and has no pickle ({cause})")
         return switches
 
@@ -236,7 +236,7 @@ class _Setup:
 
 
 def _reach(kernel: Callable[..., Any] | str, framework: str) -> Reach:
-    if imported := parcel.imported(kernel):
+    if imported := pickling.imported(kernel):
         return Reach(imported.holder(), imported.place, framework)
     return Reach(kernel, None, framework)
 
@@ -264,18 +264,18 @@ def ship(
 
     Raises NotCarried, or another UsageError for a name whose meaning is in doubt.
     """
-    function: parcel.Imported | Callable[..., Any]
-    if imported := parcel.imported(kernel):
+    function: pickling.Imported | Callable[..., Any]
+    if imported := pickling.imported(kernel):
         function, name = imported, kernel if isinstance(kernel, str) else imported.name()
         framework = framework or _load.framework_of(imported.function())
     elif isinstance(kernel, str):
         return kernel  # this process has not imported it, so it cannot have changed it
     else:
-        if cause := parcel.obstacle(kernel):
+        if cause := pickling.obstacle(kernel):
             raise NotCarried(f"the function has no importable name, and no pickle ({cause})")
         function, name = kernel, str(path)
         framework = framework or _load.framework_of(kernel)
-        parcel.pack(parcel.Parcel(function), path)
+        pickling.pack(pickling.Parcel(function), path)
 
     setup = _Setup(_reach(kernel, framework), scratch)
     theirs = setup.view_of_worker(name)
@@ -288,7 +288,7 @@ def ship(
         _require_unedited(kernel, {setup.reach.files[place[0]] for place in patched})
     changes, switches = setup.changes(patched, theirs), setup.switches_to_set(theirs)
     unchanged = setup.unchanged([*differences, *changes])
-    parcel.pack(parcel.Parcel(function, setup.reach.files, changes, switches), path, unchanged)
+    pickling.pack(pickling.Parcel(function, setup.reach.files, changes, switches), path, unchanged)
     setup.require_agreement(setup.view_of_worker(str(path)), left)
     return str(path)
 

@@ -16,9 +16,9 @@ from attncheck import _declare, _load
 from attncheck._binding import Binding, infer_binding
 from attncheck._declare import Unavailable, UsageError
 from attncheck._operator import Operator
-from attncheck._worker.call import Server
 from attncheck._worker.channel import Channel
 from attncheck._worker.exceptions import user_traceback
+from attncheck._worker.server import Server
 
 # Names a socket to the process that called verify(in_process=True).
 RELAY = "ATTNCHECK_RELAY"
