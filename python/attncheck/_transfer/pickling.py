@@ -50,7 +50,7 @@ class Imported:
         return f"{self.module if by_module else os.path.relpath(self.file)}:{self.attribute}"
 
 
-def _named(name: str) -> tuple[Any, str] | None:
+def _named(name: str) -> tuple[Any, str]:
     place, _, attribute = name.rpartition(":")
     is_file = place.endswith(".py")
     module = modules.imported_from(os.path.realpath(place)) if is_file else sys.modules.get(place)
@@ -59,25 +59,22 @@ def _named(name: str) -> tuple[Any, str] | None:
     value = places.attributes(module).get(first)
     for part in rest:
         value = getattr(value, part, None)
-    return (module, attribute) if callable(value) else None
+    return module if callable(value) else None, attribute
 
 
-def _defined(function: Callable[..., Any]) -> tuple[Any, str] | None:
+def _defined(function: Callable[..., Any]) -> tuple[Any, str]:
     owner: Any = getattr(function, "__self__", None)
     holder = owner if isinstance(owner, type) else function
     module = sys.modules.get(getattr(holder, "__module__", ""))
     attribute = getattr(holder, "__name__", "")
     if places.attributes(module).get(attribute) is not holder:
-        return None
+        return None, ""
     return module, attribute if holder is function else f"{attribute}.{function.__name__}"
 
 
 def imported(kernel: Callable[..., Any] | str) -> Imported | None:
     """Where this process has a function, or one of that name, unless that is in a script."""
-    module, attribute = (_named(kernel) if isinstance(kernel, str) else _defined(kernel)) or (
-        None,
-        "",
-    )
+    module, attribute = _named(kernel) if isinstance(kernel, str) else _defined(kernel)
     name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
     is_importable = name != "__main__" and sys.modules.get(name) is module
     return Imported(name, file, attribute) if file and is_importable else None
@@ -85,33 +82,24 @@ def imported(kernel: Callable[..., Any] | str) -> Imported | None:
 
 @dataclass(frozen=True)
 class Parcel:
-    """A function and what the caller has changed around it. It is unpickled as that function."""
+    """A function, and what the caller has changed around it."""
 
     function: Callable[..., Any] | Imported
     files: dict[str, str] = field(default_factory=dict)  # of modules, by name
     changes: dict[Place, Any] = field(default_factory=dict)
     switches: _switches.Values = field(default_factory=dict)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        files = {place[0]: self.files[place[0]] for place in self.changes}
-        return _set_up, (self.function, files, self.changes, self.switches)
-
-
-def _set_up(
-    function: Callable[..., Any] | Imported,
-    files: dict[str, str],
-    changes: dict[Place, Any],
-    switches: _switches.Values,
-) -> Any:
-    # Every module is imported before any is changed, as in the caller.
-    if isinstance(function, Imported):
-        modules.module_at(function.module, function.file)
-    finder = places.Finder(files)
-    holders = {place: finder.value(place[:-1]) for place in changes}
-    for place, value in changes.items():
-        places.put(holders[place], place[-1], value)
-    _switches.restore(switches)
-    return function.function() if isinstance(function, Imported) else function
+    def set_up(self) -> Any:
+        """Makes the changes in this process, and gives the function."""
+        # Every module is imported before any is changed, as in the caller.
+        if isinstance(self.function, Imported):
+            modules.module_at(self.function.module, self.function.file)
+        finder = places.Finder(self.files)
+        holders = {place: finder.value(place[:-1]) for place in self.changes}
+        for place, value in self.changes.items():
+            places.put(holders[place], place[-1], value)
+        _switches.restore(self.switches)
+        return self.function.function() if isinstance(self.function, Imported) else self.function
 
 
 class _Unpickler(pickle.Unpickler):
@@ -172,5 +160,5 @@ def unpack(path: Path) -> Callable[..., Any]:
     with path.open("rb") as file:
         sys.path[:0], cells = pickle.load(file)
         linecache.cache.update(cells)
-        function: Callable[..., Any] = _Unpickler(file).load()
+        function: Callable[..., Any] = _Unpickler(file).load().set_up()
     return function

@@ -24,7 +24,6 @@ from attncheck._transfer import modules
 
 Place = tuple[str, ...]
 
-ABSENT = "absent"  # the description of a place that holds nothing
 _ATOMS = (type(None), int, float, complex, str, bytes, range, slice, enum.Enum, pathlib.PurePath)
 _ATOMS_OF_LIBRARIES = (re.Pattern, np.generic, np.dtype)
 _SEQUENCES = (list, tuple, collections.deque)
@@ -153,7 +152,7 @@ def _class_name(kind: type) -> str:
 
 def _in_full(value: Any) -> str:
     if value is Absent:
-        return ABSENT
+        return "absent"
     if is_a(value, enum.Enum):
         return f"{_class_name(type(value))}.{value.name} = {describe(value.value)}"
     if is_atom(value):

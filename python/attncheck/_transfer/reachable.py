@@ -287,10 +287,7 @@ class Reach:
 
 def _holds_settings(value: object) -> bool:
     """For an object of a library: true of a triton.Config, not of a logger or a compiled kernel."""
-    if (
-        _modules.is_standard(_modules.file_of(_namespace(value)))
-        or type(value) is types.SimpleNamespace
-    ):
+    if _modules.is_standard(_modules.file_of(_namespace(value))):
         return type(value).__name__ in ("SimpleNamespace", "Namespace")
     return not is_wrapper(value) or "_modules" in attributes(value)
 

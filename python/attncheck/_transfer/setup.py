@@ -35,6 +35,7 @@ _EMPTY = re.compile(r"absent|\{\}|\w+\(\)")  # the descriptions of nothing and o
 _VARIABLES_OF_FRAMEWORKS = re.compile(
     r"(TRITON_|TORCH|PYTORCH_|XLA_|JAX_|NVIDIA_TF32_|CUBLAS_|FLA_)\w*(?<!_DIR)(?<!_PATH)"
 )
+_LONGEST_ERROR = 2000  # characters: the end of a traceback names its cause
 _DEEPEST_DATA = 8  # levels of containers, beyond which a value is taken to contain itself
 
 
@@ -122,7 +123,7 @@ class _Setup:
             [sys.executable, "-c", start, str(file)], python_environment(import_path())
         )
         if done.returncode:
-            cause = done.stderr.strip()[-2000:] or f"exit status {done.returncode}"
+            cause = done.stderr.strip()[-_LONGEST_ERROR:] or f"exit status {done.returncode}"
             raise NotCarried(f"it does not load in a new process:\n{cause}")
         view: _View = pickle.loads(file.read_bytes())
         file.unlink()
@@ -143,10 +144,7 @@ class _Setup:
         if _places.is_atom(value) or is_a(value, (type, types.BuiltinFunctionType, np.ufunc)):
             return True
         if is_a(value, types.FunctionType):
-            return (
-                self.reach.is_users(value)
-                or "<locals>" not in value.__code__.co_name + value.__qualname__
-            )
+            return self.reach.is_users(value) or "<locals>" not in value.__qualname__
         if not depth or not (is_a(value, _places.CONTAINERS) or self.reach.is_users(value)):
             return False
         return all(self._is_data(x, depth - 1) for x in _places.parts(value).values())
