@@ -11,18 +11,27 @@
 #include <numeric>
 
 #include "fixtures/errors.hpp"
+#include "fixtures/sequences.hpp"
 #include "fixtures/storage.hpp"
 
 namespace attncheck::inline harness {
 namespace {
 
-constexpr int64_t kGuardBytes = 4096;
-constexpr double kHugeValue = 57344;  // in unused slots, beside kHugeFill
+constexpr int64_t kGuardBytes = 4096;  // one page, so that every tensor starts on a page
+constexpr double kHugeValue = 57344;   // in unused slots, beside kHugeFill
 // The file of a smaller call has, past the bytes that a worker uses, a copy of the inputs.
 // Comparing with that is quicker than decoding them.
 constexpr int64_t kLargestCopied = 16 << 20;
+// Room in a worker's kept storage for a call that has a mask more, or a wider dtype, than this one.
+constexpr int64_t kSpareBytes = 16 << 20;
 
 int64_t round_up(int64_t bytes) { return (bytes + kGuardBytes - 1) / kGuardBytes * kGuardBytes; }
+
+// As NumPy and PyTorch call it.
+std::string_view framework_name(DType dtype) {
+  const std::string_view aliases = info(dtype).aliases;
+  return aliases.empty() ? info(dtype).name : aliases.substr(0, aliases.find(' '));
+}
 
 }  // namespace
 
@@ -56,7 +65,7 @@ Arena::Arena(const Call& call, const Kernel& kernel, int threads)
   const bool private_pages = extents() != std::vector{std::array<int64_t, 2>{0, bytes_}} ||
                              (kernel.allocates && kernel.device == "host");
   shared_ = private_pages ? std::make_shared<SharedFile>(bytes_, false)
-                          : used_file(bytes_ * (bytes_ <= kLargestCopied ? 2 : 1));
+                          : recycled_file(bytes_ * (bytes_ <= kLargestCopied ? 2 : 1));
   request_ = write_request();
   for (const Slot& slot : slots_) {
     for (const auto& [begin, end] : surroundings(slot)) {
@@ -108,6 +117,7 @@ std::vector<std::array<int64_t, 2>> Arena::extents() const {
 std::string Arena::write_request() const {
   const Case& c = call_.c;
   nlohmann::json request{{"case", line_},
+                         {"dtype", framework_name(parse_dtype(c.text("dtype")))},
                          {"kept", shared_->kept ? shared_->bytes : 0},
                          {"extents", extents()},
                          {"bytes", bytes_},
@@ -115,8 +125,11 @@ std::string Arena::write_request() const {
                          {"schedule", call_.schedule},
                          {"contend", call_.contend},
                          {"sanitized", call_.sanitized},
-                         {"same_storage", c.text("storage") == "same"},
+                         {"same_storage", c.text("storage") == "same" ? bytes_ + kSpareBytes : 0},
                          {"backward", c.has_backward()}};
+  const auto broken =
+      std::ranges::find_if(kernel_.expressible, [&](auto& x) { return !x.holds(c); });
+  if (broken != kernel_.expressible.end()) request["inexpressible"] = broken->text();
   for (const auto& option : c.signature->options) {
     request["options"][option.name] = {{"text", c.text(option.name)},
                                        {"number", kernel_.op->number(c, option)}};
@@ -134,6 +147,8 @@ std::string Arena::write_request() const {
         {"input", slot.operand->is_input()},
         {"of", slot.operand->of},
         {"dtype", info(p.dtype == DType::uint8 ? c.dtype(*slot.operand) : p.dtype).name},
+        {"stored_as", framework_name(p.dtype)},
+        {"ragged", ragged_of(*c.signature, *slot.operand) != nullptr},
         {"start", slot.start},
         {"offset", p.offset},
         {"span", p.span()}};

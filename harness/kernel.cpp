@@ -14,6 +14,14 @@
 #include "kernels/bundled.hpp"
 
 namespace attncheck::inline harness {
+
+// The fields that a worker declares under their own names. One that it leaves out has its default.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, summary, device, device_name, versions,
+                                                has_backward, guards_domain, declares_limits,
+                                                declares_dtypes, sees_memory, allocates, compiles,
+                                                max_workers, notes, is_function, may_lack_backward,
+                                                parameters)
+
 namespace {
 
 using nlohmann::json;
@@ -71,20 +79,18 @@ void read_options(const std::string& names, Kernel& kernel) {
   kernel.lacks = parse_where(signature, lacks);
 }
 
-void read_declaration(const json& hello, Kernel& kernel) {
+void read_declaration(const json& declared, Kernel& kernel) {
   const auto text = [&](const char* key, const std::string& fallback = "") {
-    const std::string value = hello.value(key, "");
+    const std::string value = declared.value(key, "");
     return value.empty() ? fallback : value;
   };
   kernel.op = &find_operator(text("op"));
   const Signature& signature = kernel.op->signature;
-  kernel.summary = text("summary");
-  kernel.device = text("device");
-  kernel.device_name = text("device_name");
-  kernel.versions = hello.value("versions", kernel.versions);
+  declared.get_to(kernel);
   kernel.profile = text("profile", kernel.profile);
   parse_profile(kernel.profile);
   kernel.domain = parse_where(signature, text("domain"));
+  kernel.expressible = parse_where(signature, text("expressible"));
   read_options(text("options"), kernel);
   kernel.layout = canonical_value(signature, "layout", text("layout", kernel.layout));
   if (kernel.layout == "native") throw UsageError("its layout must order b, t, h and d");
@@ -97,18 +103,6 @@ void read_declaration(const json& hello, Kernel& kernel) {
       throw unknown_name("change in bit_equal", name, kernel.op->equivalent_names);
     }
   }
-  kernel.has_backward = hello.value("backward", false);
-  kernel.guards_domain = hello.value("guards_domain", false);
-  kernel.declares_limits = hello.value("declares_limits", false);
-  kernel.declares_dtypes = hello.value("declares_dtypes", false);
-  kernel.sees_memory = hello.value("sees_memory", true);
-  kernel.allocates = hello.value("allocates", false);
-  kernel.compiles = hello.value("compiles", false);
-  kernel.max_workers = hello.value("max_workers", 1);
-  kernel.notes = hello.value("notes", kernel.notes);
-  kernel.is_function = hello.value("is_function", false);
-  kernel.may_lack_backward = hello.value("may_lack_backward", false);
-  kernel.parameters = hello.value("parameters", kernel.parameters);
 }
 
 }  // namespace
@@ -126,10 +120,10 @@ std::vector<Kernel> declared_kernels(const KernelRequest& request) {
     kernel.flags.insert(kernel.flags.end(), {"--declare", text});
   }
   const auto pool = std::make_shared<WorkerPool>(kernel.command, 1);
-  const json hello = json::parse(pool->lease()->hello());
-  if (hello.contains("choices")) {
+  const json declared = json::parse(pool->lease()->declaration());
+  if (declared.contains("choices")) {
     std::vector<Kernel> all;
-    for (const auto& choice : hello.at("choices")) {
+    for (const auto& choice : declared.at("choices")) {
       KernelRequest one = request;
       one.name += ":" + choice.get<std::string>();
       one.keep_worker &= all.empty();
@@ -138,7 +132,7 @@ std::vector<Kernel> declared_kernels(const KernelRequest& request) {
     return all;
   }
   try {
-    read_declaration(hello, kernel);
+    read_declaration(declared, kernel);
   } catch (const UsageError& error) {
     throw UsageError(fmt::format("in the declaration of {}: {}", kernel.name, error.what()));
   }

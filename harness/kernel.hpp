@@ -29,6 +29,7 @@ struct Kernel {
   Where domain;                      // steers generation; only `limits` goes beyond it
   std::vector<std::string> options;  // the opt-in options and cache dtypes that it reads
   Where lacks;                       // holds all others at their defaults
+  Where expressible;  // the part of the domain that a Python function's parameters can express
   std::string layout = "bthd";
   bool has_backward = false;
   bool has_lse = false;

@@ -2,18 +2,19 @@
 #pragma once
 
 #include <span>
-#include <string_view>
+#include <string>
 
 #include "harness/kernel.hpp"
 
 namespace attncheck::inline harness {
 
 struct Adapter {
-  std::string_view name;
-  std::string_view summary;
+  std::string name;
+  std::string summary;
+  std::string op;  // empty: the adapter declares it
 };
 
-// The libraries' kernels that the Python package can call.
+// The libraries' kernels that have a name. A worker is started for no other.
 std::span<const Adapter> adapters();
 
 // True for file.py:function, module:function, an adapter, and a function that was pickled.
@@ -30,5 +31,9 @@ std::vector<std::string> python_entry(const std::string& executable, const std::
 
 // Declarations, as in "layout=bhtd", may be appended. Throws UsageError for a misspelt adapter.
 std::vector<std::string> python_command(const KernelRequest& request);
+
+// What such a worker asks for at its start, as JSON: the operators' signatures, which are too long
+// for a command line, and the timing method.
+std::string python_tables();
 
 }  // namespace attncheck::inline harness

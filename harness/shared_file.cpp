@@ -12,10 +12,10 @@
 namespace attncheck::inline harness {
 namespace {
 
-constexpr int64_t kSmallest = 1 << 20;
-constexpr int64_t kLargest = 32 << 20;
-constexpr int64_t kKeptBytes = 1 << 30;
-constexpr int kKeptFiles = 256;  // each takes a descriptor
+constexpr int64_t kSmallest = 1 << 20;   // so that all small calls share files of one size
+constexpr int64_t kLargest = 32 << 20;   // a few larger files would use up kKeptBytes
+constexpr int64_t kKeptBytes = 1 << 30;  // they stay in memory until the run ends
+constexpr int kKeptFiles = 256;          // each takes a descriptor
 
 Fd memory_file(int64_t bytes) {
   Fd file(memfd_create("attncheck-tensors", MFD_CLOEXEC), "memfd_create");
@@ -23,7 +23,7 @@ Fd memory_file(int64_t bytes) {
   return file;
 }
 
-class Shelf {
+class FilePool {
  public:
   // Null when it may keep no more.
   std::shared_ptr<const SharedFile> borrow(int64_t bytes) {
@@ -56,9 +56,9 @@ class Shelf {
 SharedFile::SharedFile(int64_t bytes, bool kept)
     : bytes(bytes), kept(kept), file(memory_file(bytes)), memory(file, bytes) {}
 
-std::shared_ptr<const SharedFile> used_file(int64_t bytes) {
-  static Shelf shelf;
-  auto file = bytes <= kLargest ? shelf.borrow(bytes) : nullptr;
+std::shared_ptr<const SharedFile> recycled_file(int64_t bytes) {
+  static FilePool pool;
+  auto file = bytes <= kLargest ? pool.borrow(bytes) : nullptr;
   return file ? file : std::make_shared<SharedFile>(bytes, false);
 }
 

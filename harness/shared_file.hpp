@@ -19,6 +19,6 @@ struct SharedFile {
 
 // Of at least that size, with whatever an earlier call left in it. The first touch of a new page
 // costs more than all else that a small call does with it.
-std::shared_ptr<const SharedFile> used_file(int64_t bytes);
+std::shared_ptr<const SharedFile> recycled_file(int64_t bytes);
 
 }  // namespace attncheck::inline harness

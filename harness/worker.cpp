@@ -11,14 +11,16 @@
 #include <nlohmann/json.hpp>
 
 #include "fixtures/errors.hpp"
+#include "harness/python.hpp"
 
 namespace attncheck::inline harness {
 namespace {
 
 using nlohmann::json;
 
-constexpr double kStartSeconds = 300;
-constexpr double kExitSeconds = 5;
+constexpr double kStartSeconds = 300;   // a framework on a network disk takes minutes to load
+constexpr double kExitSeconds = 5;      // for a dying worker to print its last words
+constexpr double kLongestBuild = 1800;  // seconds, after which even a compiler counts as hung
 
 std::string with_last_words(const std::string& message, std::string output) {
   constexpr size_t kShown = 2000;
@@ -28,8 +30,7 @@ std::string with_last_words(const std::string& message, std::string output) {
 }
 
 std::optional<Raised> read_raised(const json& reply) {
-  const json& said =
-      reply.contains("backward") && reply["backward"].is_object() ? reply["backward"] : reply;
+  const json& said = reply.contains("backward") ? reply["backward"] : reply;
   const std::string status = said.value("status", "");
   if (status != "unsupported" && status != "exception") return std::nullopt;
   return Raised{.message = said.value("message", ""),
@@ -54,20 +55,22 @@ int64_t out_of_memory_kills() {
 
 // A worker that is still working, as on compiling a kernel, says "busy" and starts the time anew.
 Reply await_reply(Process& process, double seconds) {
+  const spdlog::stopwatch since_asked;
   while (true) {
     const spdlog::stopwatch watch;
     const Message message = process.channel().receive(seconds);
-    if (message.status == Message::Status::timed_out) {
+    const json reply = json::parse(message.text, nullptr, false);
+    const bool busy = reply.is_object() && reply.value("status", "") == "busy";
+    if (busy && since_asked.elapsed().count() < kLongestBuild + seconds) continue;
+    if (busy || message.status == Message::Status::timed_out) {
       process.stop(0);
       const std::string cause = fmt::format("no answer within {:.3g} s", seconds);
       return {.status = "hang", .message = with_last_words(cause, process.output())};
     }
-    const json reply = json::parse(message.text, nullptr, false);
     if (!reply.is_object()) {
       const std::string cause = "the worker " + describe_status(process.stop(kExitSeconds));
       return {.status = "crash", .message = with_last_words(cause, process.output())};
     }
-    if (reply.value("status", "") == "busy") continue;
     return {.status = reply.value("status", ""),
             .message = reply.value("message", ""),
             .json = message.text,
@@ -86,11 +89,15 @@ History::~History() {
 
 Worker::Worker(const std::vector<std::string>& command)
     : process_(command), kills_at_start_(out_of_memory_kills()) {
-  const Reply reply = await_reply(process_, kStartSeconds);
+  Reply reply = await_reply(process_, kStartSeconds);
+  if (reply.status == "tables") {
+    process_.channel().send(python_tables());
+    reply = await_reply(process_, kStartSeconds);
+  }
   if (reply.status == "usage") throw UsageError(reply.message);
   if (reply.status == "environment") throw EnvironmentError(reply.message);
   if (reply.status != "ok") throw EnvironmentError("the kernel did not load: " + reply.message);
-  hello_ = reply.json;
+  declaration_ = reply.json;
 }
 
 Reply Worker::call(const std::string& line, const std::string& request, const Fd& memory,

@@ -48,7 +48,7 @@ class Worker {
   // Waits for its declaration. Throws UsageError and EnvironmentError as the worker asks.
   explicit Worker(const std::vector<std::string>& command);
 
-  [[nodiscard]] const std::string& hello() const { return hello_; }
+  [[nodiscard]] const std::string& declaration() const { return declaration_; }
   Reply call(const std::string& line, const std::string& request, const Fd& memory, double seconds);
   // False after a crash, a fault or a hang.
   [[nodiscard]] bool usable() const { return usable_; }
@@ -59,7 +59,7 @@ class Worker {
 
  private:
   Process process_;
-  std::string hello_;
+  std::string declaration_;
   int64_t kills_at_start_;
   bool usable_ = true;
   std::shared_ptr<History> history_;

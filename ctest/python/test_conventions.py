@@ -167,3 +167,21 @@ def test_the_efficient_adapter_draws_gqa_where_pytorch_takes_it(monkeypatch, tak
     monkeypatch.setattr(torch.backends.cuda, "can_use_efficient_attention", can_use)
     domain = declared_by(for_torch.adapter("efficient", "cuda"))["domain"]
     assert ("hkv=hq" not in domain) == takes_gqa
+
+
+def test_an_adapter_of_fla_gets_its_operator_from_its_name(command, tmp_path, monkeypatch):
+    (tmp_path / "fla/ops").mkdir(parents=True)
+    (tmp_path / "fla/ops/linear_attn.py").write_text(
+        "import attncheck\n"
+        "def chunk_linear_attn(q, k, v): raise attncheck.Unsupported('it was called')\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    _, text = command(
+        "attncheck verify fla:chunk_linear_attn --device host --declare packages= --no-probe "
+        f"--cases 1 --property accuracy --out {tmp_path / 'out'}"
+    )
+    result = json.loads((tmp_path / "out/results.jsonl").read_text())
+    assert (result["case"].split()[0], result["reason"]) == ("linear_attention", "it was called"), (
+        text
+    )

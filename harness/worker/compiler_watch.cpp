@@ -23,8 +23,7 @@ using namespace std::chrono_literals;
 constexpr std::array<std::string_view, 5> kCompilers{"libnvidia-ptxjitcompiler.",
                                                      "libnvidia-gpucomp.", "libnvidia-nvvm",
                                                      "libnvrtc.", "libnvJitLink."};
-constexpr auto kLookEvery = 100ms;     // a shorter call is never interrupted
-constexpr auto kLongestBuild = 1800s;  // after which even a compiler counts as hung
+constexpr auto kLookEvery = 100ms;  // a shorter call is never interrupted
 
 std::atomic<uintptr_t> sampled_address;
 
@@ -69,7 +68,7 @@ void CompilerWatch::watch(const std::stop_token& stop) const {
   std::condition_variable_any stopped;
   while (!stopped.wait_for(lock, stop, kLookEvery, [&] { return stop.stop_requested(); })) {
     const auto lasted = Clock::now() - began_.load();
-    if (lasted < kLookEvery || lasted > kLongestBuild || !finds_compiler(std::nullopt)) continue;
+    if (lasted < kLookEvery || !finds_compiler(std::nullopt)) continue;
     if (finds_compiler(sampled_address.exchange(0))) on_compiling_();
     request_sample();
   }

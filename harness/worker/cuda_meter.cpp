@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "harness/timing_method.hpp"
 #include "harness/worker/cuda_error.hpp"
 #include "harness/worker/device.hpp"
 #include "harness/worker/eviction.hpp"
@@ -25,10 +26,10 @@ class CudaMeter final : public Meter {
   explicit CudaMeter(Device& device) : stream_(static_cast<cudaStream_t>(device.stream())) {
     int cache = 0;
     check(cudaDeviceGetAttribute(&cache, cudaDevAttrL2CacheSize, 0));
-    zero_bytes_ = std::max(4 * size_t(cache), size_t{256} << 20);
+    zero_bytes_ = std::max(kTiming.flushed_caches * size_t(cache), kTiming.least_flushed_bytes);
     zeros_ = device.allocate(zero_bytes_, true);
     device.fill(zeros_.get(), 0, zero_bytes_);
-    while (events_.size() < size_t{2} * kMostRepeats) {
+    while (events_.size() < size_t{2} * kTiming.most_repeats) {
       cudaEvent_t event = nullptr;
       check(cudaEventCreate(&event));
       events_.emplace_back(event, cudaEventDestroy);
@@ -42,14 +43,13 @@ class CudaMeter final : public Meter {
 
   void mark() override { check(cudaEventRecord(events_.at(marks_++).get(), stream_)); }
 
-  std::vector<double> take_marks() override {
+  std::vector<double> take_spans() override {
     check(cudaEventSynchronize(events_.at(marks_ - 1).get()));
-    std::vector<double> seconds{0};
-    // Step by step, since a float has too few digits for the time since the first.
-    for (size_t i = 1; i < marks_; ++i) {
+    std::vector<double> seconds;
+    for (size_t i = 1; i < marks_; i += 2) {
       float milliseconds = 0;
       check(cudaEventElapsedTime(&milliseconds, events_[i - 1].get(), events_[i].get()));
-      seconds.push_back(seconds.back() + 1e-3 * milliseconds);
+      seconds.push_back(1e-3 * milliseconds);
     }
     marks_ = 0;
     return seconds;

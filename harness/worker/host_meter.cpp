@@ -63,11 +63,9 @@ class HostMeter final : public Meter {
     if (cpu_time_ && !opens) mark.waits = waits_so_far();
   }
 
-  std::vector<double> take_marks() override {
-    std::vector<double> seconds{0};
-    for (size_t i = 1; i < marks_.size(); ++i) {
-      seconds.push_back(seconds.back() + span(marks_[i - 1], marks_[i]));
-    }
+  std::vector<double> take_spans() override {
+    std::vector<double> seconds;
+    for (size_t i = 1; i < marks_.size(); i += 2) seconds.push_back(span(marks_[i - 1], marks_[i]));
     marks_.clear();
     return seconds;
   }

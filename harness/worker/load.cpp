@@ -10,6 +10,7 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "harness/python.hpp"
 #include "kernels/bundled.hpp"
 #include "kernels/ggml/adapter.hpp"
 
@@ -62,11 +63,10 @@ std::string from_environment(const char* variable, const char* fallback) {
 }
 
 // The adapter takes its tensors in host memory, and moves them to ggml's device itself.
-Loaded load_ggml(const std::string& name, const std::string& device) {
+LoadedKernel load_ggml(const std::string& name, const std::string& device) {
   const size_t colon = name.find(':', name.find(':') + 1);
   const std::string adapter = name.substr(0, colon);
-  const std::vector<std::string> adapters{"ggml:cpu", "ggml:cuda"};
-  if (!contains(adapters, adapter)) throw unknown_name("adapter", adapter, adapters);
+  find_named(adapters(), "adapter", adapter);
   const bool cuda = adapter == "ggml:cuda";
   if (device == (cuda ? "host" : "cuda")) {
     throw EnvironmentError(fmt::format("{} is not built for {}", adapter, device));
@@ -97,7 +97,7 @@ Loaded load_ggml(const std::string& name, const std::string& device) {
 
 }  // namespace
 
-Loaded load_kernel(const std::string& name, const std::string& device) {
+LoadedKernel load_kernel(const std::string& name, const std::string& device) {
   if (name.starts_with("ggml:")) return load_ggml(name, device);
   const size_t selector = name.ends_with(".so") ? std::string::npos : name.rfind(".so:");
   const bool plugin = name.ends_with(".so") || selector != std::string::npos;

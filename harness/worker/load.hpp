@@ -11,7 +11,7 @@
 
 namespace attncheck::inline harness {
 
-struct Loaded {
+struct LoadedKernel {
   std::vector<std::string> choices;  // instead of a kernel, when a plugin has several names
   const attncheck_kernel* kernel = nullptr;
   std::unique_ptr<Device> device;
@@ -23,6 +23,6 @@ struct Loaded {
 
 // `name` is a bundled name, ggml:BACKEND[:FOLDER], path.so or path.so:name; `device` is auto, cuda
 // or host. Throws UsageError and EnvironmentError.
-Loaded load_kernel(const std::string& name, const std::string& device);
+LoadedKernel load_kernel(const std::string& name, const std::string& device);
 
 }  // namespace attncheck::inline harness

@@ -10,18 +10,16 @@ namespace attncheck::inline harness {
 
 class Device;
 
-inline constexpr int kMostRepeats = 200;
-
 class Meter {
  public:
   virtual ~Meter() = default;
 
   // Leaves nothing of earlier calls in the L2 cache.
   virtual void flush() {}
-  // Notes when the stream gets here. It holds two marks for each of kMostRepeats.
+  // Notes when the stream gets here. It holds two marks for each repeat of a pass.
   virtual void mark() = 0;
-  // Waits for the marks, gives their seconds since the first, and forgets them.
-  virtual std::vector<double> take_marks() = 0;
+  // Waits for the marks, gives the seconds within each pair, and forgets them.
+  virtual std::vector<double> take_spans() = 0;
   // The most bytes that were allocated at once within `work`, which waits for the device.
   virtual double allocated_by(const std::function<void()>& work) = 0;
   // The bytes that the process holds between calls, the workspace among them. 0 where they cannot

@@ -28,8 +28,6 @@ namespace {
 using nlohmann::json;
 
 constexpr size_t kWorkspaceGuard = 1 << 16;
-// Room in the kept storage for a call that has a mask more, or a wider dtype, than the one before.
-constexpr size_t kSpareBytes = 16 << 20;
 constexpr size_t kLargestWorkspace = size_t{1} << 48;  // more can only be a size that went negative
 
 json answer(const char* status, const std::string& message) {
@@ -50,7 +48,7 @@ DLDataType dlpack_type(DType dtype) {
   return {.code = uint8_t(code), .bits = uint8_t(8 * info(dtype).bytes), .lanes = 1};
 }
 
-json declaration(const Loaded& loaded) {
+json declaration(const LoadedKernel& loaded) {
   if (!loaded.kernel) return {{"status", "ok"}, {"choices", loaded.choices}};
   const attncheck_kernel& kernel = *loaded.kernel;
   const bool on_host = std::string_view(kernel.device) == "host";
@@ -71,7 +69,7 @@ json declaration(const Loaded& loaded) {
           {"deterministic", text_of(kernel.deterministic)},
           {"batch_invariant", text_of(kernel.batch_invariant)},
           {"bit_equal", text_of(kernel.bit_equal)},
-          {"backward", kernel.backward != nullptr},
+          {"has_backward", kernel.backward != nullptr},
           {"guards_domain", kernel.supports != nullptr},
           // On a GPU, one worker copies while another computes; more only take turns.
           {"max_workers", on_host ? 1024 : 3}};
@@ -135,9 +133,14 @@ class Invocation {
     make_workspace(wanted);
     device_.synchronise();
     const auto backward = request_.at("backward") ? kernel.backward : nullptr;
-    json reply = request_.contains("timing") ? time(kernel.forward, backward)
-                                             : run_once(kernel.forward, backward);
-    if (sanitized_ || reply.at("status") != "ok") return reply;
+    json reply{{"status", "ok"}};
+    if (request_.contains("timing")) {
+      reply["timing"] = time(kernel.forward, backward);
+    } else {
+      run_once(kernel.forward);
+      if (backward) run_once(backward);
+    }
+    if (sanitized_) return reply;
     for (const auto& [begin, end] : extents_) {
       if (mirror_) device_.copy(shared_ + begin, mirror_.get() + begin, end - begin);
     }
@@ -150,18 +153,11 @@ class Invocation {
 
  private:
   using Sizes = std::vector<int64_t>;
-  using Pass = decltype(attncheck_kernel::forward);
 
-  json run_once(Pass forward, Pass backward) {
-    for (const Pass pass : {forward, backward}) {
-      if (!pass) continue;
-      if (request_.at("contend")) device_.contend(call_.schedule);
-      const char* own = call_kernel(pass, call_);
-      const std::string error = own ? own : "";
-      const std::string launch = device_.synchronise();
-      if (own || !launch.empty()) return answer("error", own ? error : launch);
-    }
-    return {{"status", "ok"}};
+  void run_once(Pass pass) {
+    if (request_.at("contend")) device_.contend(call_.schedule);
+    launch(pass, call_, device_);
+    await_launches(device_);
   }
 
   json time(Pass forward, Pass backward) {
@@ -182,13 +178,7 @@ class Invocation {
         if (first < last) timed.outputs.emplace_back(arena + first, last - first);
       }
     }
-    const Times times = time_call(timed, device_);
-    if (times.error) return answer("error", *times.error);
-    json said{{"clock", times.clock}, {"copy_bandwidth", times.copy_bandwidth}};
-    for (const auto& [name, pass] : times.passes) {
-      said[name] = {{"seconds", pass.seconds}, {"held", pass.held}};
-    }
-    return {{"status", "ok"}, {"timing", said}};
+    return time_call(timed, device_);
   }
 
   static const char* c_string(const json& text) {
@@ -211,11 +201,10 @@ class Invocation {
 
   void upload() {
     const size_t size = request_.at("bytes");
-    const bool is_same = request_.value("same_storage", false);
+    const size_t same_bytes = request_.at("same_storage");
+    const bool is_same = same_bytes > 0;
     if (device_.is_host() && !is_same) return;
-    if (is_same && same_.bytes < size) {
-      same_ = {device_.allocate(size + kSpareBytes, true), size + kSpareBytes};
-    }
+    if (is_same && same_.bytes < size) same_ = {device_.allocate(same_bytes, true), same_bytes};
     mirror_ = is_same ? same_.memory : device_.allocate(size, false);
     if (extents_.size() > 1 && !device_.is_host()) device_.fill(mirror_.get(), fill_, size);
     for (const auto& [begin, end] : extents_) {
@@ -272,11 +261,12 @@ class Invocation {
 // Files that the runner keeps, by inode.
 using Mappings = std::map<ino_t, Mapping>;
 
-json run_call(const Message& message, const Loaded& loaded, Mappings& kept, SameStorage& same) {
+json run_call(const Message& message, const LoadedKernel& loaded, Mappings& kept,
+              SameStorage& same) {
   try {
     const json request = json::parse(message.text);
     // A kernel on the host must not be able to reach the tensors of other calls.
-    const int64_t kept_bytes = loaded.device->is_host() ? 0 : request.value("kept", int64_t{0});
+    const int64_t kept_bytes = loaded.device->is_host() ? 0 : request.at("kept").get<int64_t>();
     struct stat file{};
     fstat(message.attachment.get(), &file);
     Mappings own;
@@ -288,6 +278,8 @@ json run_call(const Message& message, const Loaded& loaded, Mappings& kept, Same
         .run(*loaded.kernel);
   } catch (const std::bad_alloc&) {
     return answer("out_of_memory", "the device has too little memory for this case");
+  } catch (const LaunchError& error) {
+    return answer("error", error.what());
   } catch (const DeviceFault& fault) {
     return answer("fault", fault.what());
   } catch (const KernelThrew& error) {
@@ -323,7 +315,7 @@ int serve(const std::string& kernel, const std::string& device) {
   };
   CompilerWatch compilers([&] { send({{"status", "busy"}}); });
   try {
-    const Loaded loaded = load_kernel(kernel, device);
+    const LoadedKernel loaded = load_kernel(kernel, device);
     send(declaration(loaded));
     Mappings kept;
     SameStorage same;

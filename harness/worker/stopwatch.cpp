@@ -4,23 +4,14 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <nlohmann/json.hpp>
 
-#include "harness/worker/kernel_call.hpp"
+#include "harness/timing_method.hpp"
 
 namespace attncheck::inline harness {
 namespace {
 
-constexpr int kLeastRepeats = 5;
-constexpr int kProbes = 3;
-constexpr double kLongProbe = 0.5;      // seconds, beside which noise is nothing
-constexpr double kIdleWait = 3e-5;      // more than waiting for an idle device takes
-constexpr double kFlushSeconds = 4e-5;  // less than a flush takes the device
-constexpr double kMostFlushes = 50;
 constexpr double kOwnHeap = 0x1p20;  // bytes: more than the worker itself holds
-
-struct LaunchError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -36,68 +27,62 @@ class Stopwatch {
     return waits_ ? "host" : "device";
   }
 
-  Times::Pass time(bool backward) {
+  // `held` is the bytes of the workspace, and those that the kernel allocated.
+  nlohmann::json time(bool backward) {
     // The least of a few: other processes can only add to each figure.
     double allocated = HUGE_VAL;
     double issuing = HUGE_VAL;
     double outlasting = HUGE_VAL;
     double once = HUGE_VAL;
     flushes_ = 1;
-    for (int probe = 0; probe < kProbes && (probe == 0 || once < kLongProbe); ++probe) {
+    for (int probe = 0; probe < kTiming.probes && (probe == 0 || once < kTiming.long_probe);
+         ++probe) {
       allocated = std::min(allocated, meter_->allocated_by([&] { repeat(backward, 1, true); }));
       const double start = now();
       issue(backward, false);
       issuing = std::min(issuing, now() - start);
-      const double own = meter_->take_marks()[1];
+      const double own = meter_->take_spans()[0];
       const double through = now();
-      wait();
-      outlasting = std::min(outlasting, now() - through - own / 20);
+      await_launches(device_);
+      outlasting = std::min(outlasting, now() - through - own * kTiming.clock_error);
       once = std::min(once, now() - start);
     }
     // Its work goes on after the stream's has ended, where events would miss it.
-    waits_ |= outlasting > kIdleWait;
+    waits_ |= outlasting > kTiming.idle_wait;
     // A short kernel must be in the queue before the device gets to it.
-    if (issuing > once / 4) flushes_ = int(std::min(issuing / kFlushSeconds + 1, kMostFlushes));
-    const int count = int(std::min<double>(timed_.seconds / once, kMostRepeats));
-    for (const double warm = now() + timed_.seconds / 2; count >= 2 && now() < warm;) {
-      repeat(backward, count / 8 + 1, waits_);
+    if (issuing > once * kTiming.slow_launch) {
+      flushes_ = std::min(int(issuing / kTiming.flush_seconds) + 1, kTiming.most_flushes);
+    }
+    const int count = int(std::min<double>(timed_.seconds / once, kTiming.most_repeats));
+    for (const double warm = now() + timed_.seconds * kTiming.warm_up;
+         count >= 2 && now() < warm;) {
+      repeat(backward, count / kTiming.warm_up_batches + 1, waits_);
     }
     // What it kept from its first call shows in no later rise.
     const double kept = meter_->in_use() - double(timed_.call.workspace_bytes);
-    return {.seconds = repeat(backward, std::max(count, kLeastRepeats), waits_),
-            .held = double(timed_.call.workspace_bytes) + allocated + (kept > kOwnHeap ? kept : 0)};
+    return {
+        {"seconds", repeat(backward, std::max(count, kTiming.least_repeats), waits_)},
+        {"held", double(timed_.call.workspace_bytes) + allocated + (kept > kOwnHeap ? kept : 0)}};
   }
 
   // 0 where the device has no room for it.
   double copy_bandwidth() try {
-    const size_t bytes = size_t{device_.is_host() ? 64U : 1024U} << 20;
+    const size_t bytes = device_.is_host() ? kTiming.host_copy_bytes : kTiming.gpu_copy_bytes;
     const auto buffer = device_.allocate(2 * bytes, true);
     device_.fill(buffer.get(), 0x5a, 2 * bytes);
-    for (int i = 0; i < kLeastRepeats; ++i) {
+    for (int i = 0; i < kTiming.least_repeats; ++i) {
       meter_->mark();
       meter_->copy(buffer.get(), buffer.get() + bytes, bytes);
       meter_->mark();
     }
-    auto seconds = read();
+    auto seconds = meter_->take_spans();
     std::ranges::sort(seconds);
-    return 2 * double(bytes) / seconds[kLeastRepeats / 2];
+    return 2 * double(bytes) / seconds[kTiming.least_repeats / 2];
   } catch (const std::bad_alloc&) {
     return 0;
   }
 
  private:
-  void wait() {
-    if (const std::string error = device_.synchronise(); !error.empty()) throw LaunchError(error);
-  }
-
-  void launch(decltype(attncheck_kernel::forward) pass) {
-    const char* error = call_kernel(pass, timed_.call);
-    if (error == nullptr) return;
-    const std::string kept = error;
-    device_.synchronise();
-    throw LaunchError(kept);
-  }
-
   // With `waiting`, the whole device is idle at each mark.
   void issue(bool backward, bool waiting) {
     for (const auto& output : timed_.outputs) {
@@ -106,29 +91,21 @@ class Stopwatch {
     const attncheck_call& call = timed_.call;
     device_.fill(static_cast<std::byte*>(call.workspace), timed_.fill, call.workspace_bytes);
     if (backward) {
-      if (waiting) wait();
-      launch(timed_.forward);
+      if (waiting) await_launches(device_);
+      launch(timed_.forward, call, device_);
     }
     for (int i = 0; i < flushes_; ++i) meter_->flush();
-    if (waiting) wait();
+    if (waiting) await_launches(device_);
     meter_->mark();
-    launch(backward ? timed_.backward : timed_.forward);
-    if (waiting) wait();
+    launch(backward ? timed_.backward : timed_.forward, call, device_);
+    if (waiting) await_launches(device_);
     meter_->mark();
-  }
-
-  // The seconds within each pair of marks.
-  std::vector<double> read() {
-    const auto marks = meter_->take_marks();
-    wait();
-    std::vector<double> seconds(marks.size() / 2);
-    for (size_t i = 0; i < seconds.size(); ++i) seconds[i] = marks[2 * i + 1] - marks[2 * i];
-    return seconds;
   }
 
   std::vector<double> repeat(bool backward, int count, bool waiting) {
     for (int i = 0; i < count; ++i) issue(backward, waiting);
-    return read();
+    await_launches(device_);
+    return meter_->take_spans();
   }
 
   const TimedCall& timed_;
@@ -140,15 +117,13 @@ class Stopwatch {
 
 }  // namespace
 
-Times time_call(const TimedCall& timed, Device& device) try {
+nlohmann::json time_call(const TimedCall& timed, Device& device) {
   Stopwatch watch(timed, device);
-  Times times{.copy_bandwidth = timed.copy ? watch.copy_bandwidth() : 0};
-  times.passes["forward"] = watch.time(false);
-  if (timed.backward != nullptr) times.passes["backward"] = watch.time(true);
-  times.clock = watch.clock();
+  nlohmann::json times{{"copy_bandwidth", timed.copy ? watch.copy_bandwidth() : 0}};
+  times["forward"] = watch.time(false);
+  if (timed.backward != nullptr) times["backward"] = watch.time(true);
+  times["clock"] = watch.clock();
   return times;
-} catch (const LaunchError& error) {
-  return {.error = error.what()};
 }
 
 }  // namespace attncheck::inline harness

@@ -63,7 +63,7 @@ def _offered(operator: Operator) -> list[str]:
     names = list(operator.inputs)
     for name, option in operator.options.items():
         # An option that brings a tensor shows in that tensor.
-        shown = operator.brought_by(name, "input", "index") and name not in _BESIDE_TENSORS
+        shown = operator.inputs_of(name) and name not in _BESIDE_TENSORS
         if not option["of_inputs"] and not shown and name not in names:
             names.append(name)
     names += [f"max_seqlen{suffix}" for suffix in operator.ragged]

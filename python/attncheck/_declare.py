@@ -58,6 +58,7 @@ class Declarations(TypedDict, total=False):
     packages: str | Sequence[str]
 
 
+_MOST_WORKERS = 1024  # as many as a C kernel may have on the host
 _FLAG = ("True", "False")
 _CHOICES = {
     "framework": ("torch", "jax", "numpy"),
@@ -76,11 +77,11 @@ _CHOICES = {
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
-    """Names the nearest known name if one is near, else all of them."""
+    """For the names that the executable does not know, in the words of its own messages."""
     names = list(known)
     near = difflib.get_close_matches(name, names, n=1)
-    advice = f"did you mean '{near[0]}'?" if near else f"the choices are {', '.join(names)}"
-    return UsageError(f"unknown {what} '{name}': {advice}")
+    advice = f"did you mean '{near[0]}'?" if near else f"known: {', '.join(names)}"
+    return UsageError(f"unknown {what} '{name}'; {advice}")
 
 
 def _text(value: object) -> str:
@@ -103,8 +104,8 @@ def as_text(declarations: Mapping[str, object]) -> dict[str, str]:
             text = text.capitalize() if text.capitalize() in _FLAG else text
             if text not in _CHOICES[key]:
                 raise unknown_name(f"value of {key}", text, _CHOICES[key])
-        if key == "workers" and not (text.isdecimal() and 1 <= int(text) <= 1024):
-            raise UsageError(f"workers={text}: give a whole number from 1 to 1024")
+        if key == "workers" and not (text.isdecimal() and 1 <= int(text) <= _MOST_WORKERS):
+            raise UsageError(f"workers={text}: give a whole number from 1 to {_MOST_WORKERS}")
         if key == "refusals":
             try:
                 re.compile(text)

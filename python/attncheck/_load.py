@@ -21,6 +21,7 @@ from attncheck._transfer.modules import import_file
 
 # What a module's presence says of the framework, the strongest evidence first.
 _EVIDENCE = {"torch": "torch", "triton": "torch", "jax": "jax", "jaxlib": "jax", "numpy": "numpy"}
+_HELPERS_DEEP = 3  # levels that are searched for it; helpers may call each other
 
 
 def _import(place: str) -> ModuleType:
@@ -68,7 +69,7 @@ def _package(value: object) -> str:
     return str(name or type(value).__module__).partition(".")[0]
 
 
-def _packages_used(function: Any, depth: int = 3) -> Iterator[str]:
+def _packages_used(function: Any, depth: int = _HELPERS_DEEP) -> Iterator[str]:
     """The packages that the function's code, and that of its helpers, refers to."""
     yield _package(function)
     function = implementation(function) if callable(function) else None

@@ -7,15 +7,17 @@ from typing import Any
 
 
 class Operator:
-    """The entries of `options` and `tensors` have the keys that harness/python.cpp writes."""
+    """fixtures/signature.hpp explains the entries of `options` and `tensors`."""
 
-    def __init__(self, described: Mapping[str, Any]) -> None:
-        self.name: str = described["name"]
-        self.options = {option["name"]: option for option in described["options"]}
-        self.tensors = {tensor["name"]: tensor for tensor in described["tensors"]}
+    def __init__(self, signature: Mapping[str, Any]) -> None:
+        self.name: str = signature["name"]
+        self.options = {option["name"]: option for option in signature["options"]}
+        # Gradients come from autograd, and an output that updates an input is that input.
+        own = [x for x in signature["operands"] if not x["of"] and not x["updates"]]
+        self.tensors = {tensor["name"]: tensor for tensor in own}
         # For each suffix, as of cu_seqlens_q, the token dimension along which sequences differ.
-        self.ragged: dict[str, str] = dict(described["ragged"])
-        self.inputs = self.with_role("input", "index")
+        self.ragged: dict[str, str] = {x["suffix"]: x["dimension"] for x in signature["ragged"]}
+        self.inputs = self.with_role("query", "key", "value", "parameter", "index")
         self.required = [name for name in self.inputs if not self.tensors[name]["needs"]]
         self.outputs = self.with_role("output")
         # The options under which a kernel draws random numbers.
@@ -28,8 +30,9 @@ class Operator:
         """The options that can bring a tensor into a case."""
         return [need.partition("=")[0] for need in self.tensors[tensor]["needs"]]
 
-    def brought_by(self, option: str, *roles: str) -> list[str]:
-        return [name for name in self.with_role(*roles) if option in self.needs(name)]
+    def inputs_of(self, option: str) -> list[str]:
+        """The inputs that an option brings into a case."""
+        return [name for name in self.inputs if option in self.needs(name)]
 
     def default(self, option: str) -> str:
         return str(self.options[option]["choices"][0])

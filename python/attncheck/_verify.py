@@ -96,8 +96,9 @@ def _serve_here(relay: Channel, function: Callable[..., Any] | None) -> None:
                 message = relay.receive()
                 if message is None:
                     return
-                channel = Channel(socket.socket(fileno=message[1]))
-                if server := _worker.greet(channel, message[0], function):
+                named, (connection,) = message
+                channel = Channel(socket.socket(fileno=connection))
+                if server := _worker.send_declaration(channel, named, function):
                     servers[channel] = server
                 else:
                     channel.connection.close()
@@ -116,7 +117,7 @@ def _execute(
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if in_process:
         environment[_worker.RELAY] = str(theirs.fileno())
-        words = [*words, "--threads", "1", "--timeout", "500h"]
+        words = [*words, "--threads", "1", "--timeout", "500h"]  # a debugger may stop for long
     with ours, theirs, tempfile.TemporaryFile("w+", errors="replace") as printed:
         with scratch.started(
             [_executable.find(), *words],

@@ -10,8 +10,6 @@ from typing import Any
 
 from attncheck._declare import Unavailable, declare
 
-# Each operator's module in fla.ops has the operator's name, but for this one.
-_OPERATORS = {"linear_attn": "linear_attention"}
 _LIMITS = {
     "chunk_delta_rule": "hv=h d<=256 dtype=fp16,bf16",
     "fused_recurrent_delta_rule": "hv=h scale>0",
@@ -62,7 +60,6 @@ def adapter(name: str, device: str) -> Callable[..., Any]:
 
     vars(kernel)["__signature__"] = _signature(function, name)
     return declare(
-        op=_OPERATORS.get(family, family),
         domain="b>=1 t>=1 " + _LIMITS.get(name, ""),
         refusals=_REFUSALS,
         # Triton multiplies fp32 tiles in tf32.

@@ -42,7 +42,7 @@ def _open_device(name: str, wanted: str, declared: Mapping[str, str]) -> Any:
     return _framework_module("_worker.frameworks", name).Arrays(own if wanted == "auto" else wanted)
 
 
-def make_server(setup: Mapping[str, Any], function: Callable[..., Any] | None = None) -> Server:
+def make_server(setup: dict[str, Any], function: Callable[..., Any] | None = None) -> Server:
     """Loads what the runner names, unless the function is at hand."""
     told = _declare.parse(setup["declarations"])
     if setup["adapter"]:
@@ -58,22 +58,25 @@ def make_server(setup: Mapping[str, Any], function: Callable[..., Any] | None = 
         declared = _declare.declared_by(function) | told
         name = declared.get("framework") or _load.framework_of(function)
         arrays = _open_device(name, setup["device"], declared)
-    operators = {described["name"]: Operator(described) for described in setup["operators"]}
+    operators = {signature["name"]: Operator(signature) for signature in setup["operators"]}
     op = declared.get("op") or setup["op"]
     if op and op not in operators:
         raise _declare.unknown_name("operator", op, operators)
     binding = (
         Binding(function, operators[op]) if op else infer_binding(function, operators.values())
     )
-    return Server(binding, declared, arrays, is_adapter=setup["adapter"])
+    return Server(binding, declared, arrays, setup)
 
 
-def greet(
-    channel: Channel, setup: Mapping[str, Any], function: Callable[..., Any] | None = None
+def send_declaration(
+    channel: Channel, setup: dict[str, Any], function: Callable[..., Any] | None = None
 ) -> Server | None:
-    """Sends the declaration, or why there is none."""
+    """Asks for the runner's tables. Then sends the declaration, or why there is none."""
+    channel.send({"status": "tables"})
+    if (tables := channel.receive()) is None:
+        return None
     try:
-        server = make_server(setup, function)
+        server = make_server(setup | tables[0], function)
         declaration = server.declaration()
     except (UsageError, Unavailable) as error:
         status = "usage" if isinstance(error, UsageError) else "environment"
@@ -93,7 +96,7 @@ def answer_next(channel: Channel, server: Server) -> bool:
     message = channel.receive()
     if message is None:
         return False
-    request, file = message
+    request, (file,) = message
     try:
         channel.send(server.answer(request, file))
     finally:
@@ -121,6 +124,6 @@ def main(setup_text: str, declarations: list[str]) -> None:
     if any(name.startswith("NV_SANITIZER") for name in os.environ):
         os.environ.setdefault("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     channel.watch()
-    server = greet(channel, setup)
+    server = send_declaration(channel, setup)
     while server and answer_next(channel, server):
         pass

@@ -9,18 +9,11 @@ from typing import Any
 import numpy as np
 
 from attncheck._binding import TUPLES, Binding
-from attncheck._declare import Unsupported
-from attncheck._worker.expressible import Support, is_same
-from attncheck._worker.frameworks import Framework, Tensor
+from attncheck._worker.expressible import Expressible, is_same
+from attncheck._worker.frameworks import Framework, Tensor, with_axes
 
 # At its default such an option is the kernel's choice, so its parameter keeps its own default.
 _KERNELS_CHOICE = ("splits",)
-
-
-def _without_batch(spec: Tensor) -> Tensor:
-    kept = [i for i, axis in enumerate(spec["axes"]) if axis != "b"]
-    cut = {key: [spec[key][i] for i in kept] for key in ("shape", "strides")}
-    return {**spec, **cut, "axes": spec["axes"].replace("b", "")}
 
 
 def _lengths(offsets: Tensor, memory: mmap.mmap) -> Any:
@@ -33,21 +26,19 @@ class Arguments:
     def __init__(
         self,
         binding: Binding,
-        support: Support,
+        expressible: Expressible,
         declared: Mapping[str, str],
         request: Mapping[str, Any],
     ) -> None:
         self._binding = binding
         self._operator = binding.operator
-        self._support = support
+        self._expressible = expressible
         self._options = request["options"]
         # FLA has one cu_seqlens, in int64, and keeps a batch of 1. FlashAttention has two.
         like_fla = len(self._operator.ragged) == 1
         self._keeps_batch = declared.get("packed_batch", str(like_fla)) == "True"
         self._wide = declared.get("index_dtype", "int64" if like_fla else "int32") == "int64"
         self.tensors = {spec["name"]: self._shown(spec) for spec in request["tensors"]}
-        if "dfinal_state" in self.tensors and support.last_state_has_no_gradient:
-            raise Unsupported("as in Mamba, the state of return_last_state has no gradient")
         self.seed = int(self._options["seed"]["number"])
         self.is_random = any(map(self._is_set, self._operator.random))
 
@@ -56,10 +47,10 @@ class Arguments:
         return option in options and options[option]["text"] != self._operator.default(option)
 
     def _shown(self, spec: Tensor) -> Tensor:
-        tensor = self._operator.tensors[spec["of"] or spec["name"]]
-        paged = tensor["cache"] and self._is_set("page")
-        packed = tensor["ragged"] and self._options["varlen"]["text"] == "packed" and not paged
-        return _without_batch(spec) if packed and not self._keeps_batch else spec
+        paged = self._operator.tensors[spec["of"] or spec["name"]]["cache"] and self._is_set("page")
+        packed = spec["ragged"] and self._options["varlen"]["text"] == "packed" and not paged
+        has_batch = self._keeps_batch or not packed
+        return spec if has_batch else with_axes(spec, spec["axes"].replace("b", ""))
 
     def values(self, arrays: Framework, memory: mmap.mmap) -> dict[str, Any]:
         """For each name that is bound, what the function gets."""
@@ -92,9 +83,9 @@ class Arguments:
     def _option(self, name: str) -> object:
         option, text = self._operator.options[name], self._options[name]["text"]
         if not option["numeric"]:
-            return text if self._support.true_value(name) == "by_name" else self._is_set(name)
+            return text if self._expressible.true_value(name) == "by_name" else self._is_set(name)
         parameter = self._binding.bound[name]
-        if is_same(text, self._support.unsaid(name)):
+        if is_same(text, self._expressible.value_if_omitted(name)):
             # Only None reaches the code that works out the function's own default.
             if parameter.default is None or parameter.default == (None, None):
                 return None

@@ -8,7 +8,6 @@ import select
 import socket
 import sys
 import threading
-import time
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
@@ -29,7 +28,6 @@ _COMPILERS = (
     "/cupy/cuda/compiler.py",
     "<frozen importlib",
 )
-_LONGEST_BUILD = 1800  # seconds, after which even a compiler counts as hung
 _LOOK_EVERY_MS = 100
 
 
@@ -47,7 +45,6 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self._sending = threading.Lock()
-        self._asked_at = time.monotonic()
 
     def fileno(self) -> int:
         return self.connection.fileno()
@@ -58,8 +55,8 @@ class Channel:
         with self._sending:
             self.connection.sendall(line)
 
-    def receive(self) -> tuple[dict[str, Any], int] | None:
-        """A message and its file descriptor; None at the end. The sender waits for an answer."""
+    def receive(self) -> tuple[dict[str, Any], list[int]] | None:
+        """A message and its file descriptors; None at the end. The sender waits for an answer."""
         line = b""
         files: list[int] = []
         while not line.endswith(b"\n"):
@@ -71,8 +68,7 @@ class Channel:
                 return None
             line += piece
             files += attached
-        self._asked_at = time.monotonic()
-        return json.loads(line), files[0]
+        return json.loads(line), files
 
     def watch(self) -> None:
         """From now on, says "busy" while this thread compiles, and exits if the runner is gone."""
@@ -82,8 +78,7 @@ class Channel:
 
         def keep_watch() -> None:
             while not closed.poll(_LOOK_EVERY_MS):
-                patient = time.monotonic() - self._asked_at < _LONGEST_BUILD
-                if patient and _is_compiling(sys._current_frames().get(thread)):
+                if _is_compiling(sys._current_frames().get(thread)):
                     self.send({"status": "busy"})
             os._exit(0)
 

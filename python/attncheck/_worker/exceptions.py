@@ -17,7 +17,8 @@ from types import TracebackType
 from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_FRAMES_SHOWN = 12
+# A report shows the end of a traceback, where the cause is.
+_FRAMES_SHOWN, _CHARACTERS_SHOWN = 12, 8000
 
 # What these raise is about one step of a kernel's work. Any other package is the kernel's own.
 _TOOLS = {"torch", "triton", "numpy", "jax", "jaxlib", "ml_dtypes", "einops", "opt_einsum", "scipy"}
@@ -48,7 +49,7 @@ def user_traceback(error: BaseException) -> str:
         if not frame.filename.startswith((_PACKAGE, "<frozen importlib"))
     ]
     lines = traceback.format_list(frames[-_FRAMES_SHOWN:])
-    return "".join([*lines, *traceback.format_exception_only(error)]).rstrip()[-8000:]
+    return "".join([*lines, *traceback.format_exception_only(error)]).rstrip()[-_CHARACTERS_SHOWN:]
 
 
 def _steps(error: BaseException) -> Iterator[TracebackType]:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from attncheck._binding import Binding
-from attncheck._declare import Unsupported, unknown_name
+from attncheck._declare import unknown_name
 
 _WINDOWS = ("window_left", "window_right")
 # Without causal, these count from the bottom right, which a top-left kernel does not.
@@ -25,20 +24,8 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[^\s,]+", text)
 
 
-def _holds(clause: str, options: Mapping[str, Mapping[str, Any]]) -> bool:
-    """For the clauses that this module writes: = and !=, joined by ->."""
-
-    def is_met(condition: str) -> bool:
-        key, relation, values = re.split("(!?=)", condition, maxsplit=1)
-        texts = [options[x]["text"] if x in options else x for x in values.split(",")]
-        return any(is_same(options[key]["text"], x) for x in texts) == (relation == "=")
-
-    *premises, conclusion = clause.split("->")
-    return is_met(conclusion) or not all(map(is_met, premises))
-
-
-class Support:
-    """`options` and `domain` are those of a kernel's declaration. Raises UsageError."""
+class Expressible:
+    """Gives the opt-in `options` that it reads, and `conditions` on cases. Raises UsageError."""
 
     def __init__(self, binding: Binding, declared: Mapping[str, str]) -> None:
         self._binding = binding
@@ -51,9 +38,6 @@ class Support:
             binding.like_mamba
             and "transposed_state" in operator.options
             and "transposed_state" not in self._bound | self._fixed
-        )
-        self.last_state_has_no_gradient = (
-            binding.like_mamba and binding.spelling("final_state") == "return_last_state"
         )
         opt_ins = [name for name, option in operator.options.items() if option["opt_in"]]
         self._on = [name for name in opt_ins if self._is_on(name)]
@@ -69,17 +53,17 @@ class Support:
         self.told = [
             name
             for name in operator.options
-            if not self._bound.keys().isdisjoint([name, *self._inputs_of(name)])
+            if not self._bound.keys().isdisjoint([name, *operator.inputs_of(name)])
         ]
-        self._required = [
+        self.conditions = [
             *self._allowed_values(),
             *self._sequences(),
             *self._mamba_states(),
             *self._combinations(),
         ]
-        # `require` sees options only. For this clause, `Arguments` looks at the tensors of a call.
-        no_gradient = ["final_state!=no->grad=none"] if self.last_state_has_no_gradient else []
-        self.domain = [*self._required, *no_gradient]
+        # As in Mamba, the state of return_last_state has no gradient.
+        if binding.like_mamba and binding.spelling("final_state") == "return_last_state":
+            self.conditions.append("final_state!=no->grad=none")
 
     def true_value(self, name: str) -> str:
         """What True means for an option that is no number."""
@@ -89,15 +73,9 @@ class Support:
             raise unknown_name(f"value of {name}", meaning, known)
         return meaning
 
-    def unsaid(self, name: str) -> str:
+    def value_if_omitted(self, name: str) -> str:
         """The value of an option for which the function is given nothing, or None."""
         return self._declared.get(f"default_{name}", self._operator.default(name))
-
-    def require(self, options: Mapping[str, Mapping[str, Any]]) -> None:
-        """Raises Unsupported for a case that the parameters cannot express."""
-        for clause in self._required:
-            if not _holds(clause, options):
-                raise Unsupported(f"it takes {clause} only")
 
     def _read_fixed(self) -> Iterator[tuple[str, str]]:
         for word in _words(self._declared.get("fixed", "")):
@@ -107,9 +85,6 @@ class Support:
             if not self._operator.options[name]["numeric"] and value in ("True", "False"):
                 value = self.true_value(name) if value == "True" else self._operator.default(name)
             yield name, value
-
-    def _inputs_of(self, option: str) -> list[str]:
-        return self._operator.brought_by(option, "input", "index")
 
     def _is_on(self, name: str) -> bool:
         operator, bound = self._operator, self._bound
@@ -121,18 +96,18 @@ class Support:
             return True
         if name == "page":
             return "block_table" in bound and not bound.keys().isdisjoint(self._cache_lengths())
-        if tensors := self._inputs_of(name):
+        if tensors := operator.inputs_of(name):
             return all(tensor in bound for tensor in tensors)
         # A function may return a final state without being asked: probing finds out.
-        return bool(
+        return (
             name in bound
             or operator.options[name]["of_inputs"]
-            or operator.brought_by(name, "output")
+            or any(name in operator.needs(output) for output in operator.outputs)
         )
 
     def _cache_lengths(self) -> list[str]:
         """The two tensors that can give the lengths of a paged cache."""
-        used = next(x for x in self._inputs_of("page") if x.startswith("seqused"))
+        used = next(x for x in self._operator.inputs_of("page") if x.startswith("seqused"))
         return [used, used.replace("seqused", "cu_seqlens")]
 
     def _varlens(self) -> list[str]:
@@ -155,7 +130,7 @@ class Support:
             elif option["opt_in"] or option["of_inputs"]:
                 continue
             elif name not in self._bound:
-                yield f"{name}={self.unsaid(name)}"
+                yield f"{name}={self.value_if_omitted(name)}"
             elif not option["numeric"] and self.true_value(name) != "by_name":
                 yield f"{name}={default},{self.true_value(name)}"
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from attncheck._binding import Binding
 from attncheck._declare import Unsupported
-from attncheck._worker.frameworks import Framework, Tensor
+from attncheck._worker.frameworks import Framework, Tensor, with_axes
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp32"}
 
@@ -68,9 +68,8 @@ class Results:
         if value is not None and len(value.shape) == len(sizes) and value.shape[-1] == 1:
             value = value[..., 0]  # as keepdim=True leaves it
         if spec and self._lse:
-            axes = [x for x in self._lse if x in sizes]  # packed tensors have no batch
-            self._require_fit(value, {**spec, "axes": axes, "shape": [sizes[x] for x in axes]})
-            self.store([spec], [self._arrays.permute(value, [axes.index(x) for x in spec["axes"]])])
+            axes = "".join(x for x in self._lse if x in sizes)  # packed tensors have no batch
+            self.store([with_axes(spec, axes)], [value])
         elif value is not None and self._lse is None:
             for order in itertools.permutations("bht"):
                 if list(value.shape) == [sizes[x] for x in order if x in sizes]:

@@ -17,13 +17,15 @@ from attncheck._declare import Unsupported, UsageError
 from attncheck._worker import autotune, exceptions
 from attncheck._worker.arguments import Arguments
 from attncheck._worker.exceptions import user_traceback
-from attncheck._worker.expressible import Support
+from attncheck._worker.expressible import Expressible
 from attncheck._worker.frameworks import Backward, Framework, NoBackward
 from attncheck._worker.results import BadResult, Results
 from attncheck._worker.stopwatch import Forwarded, Stopwatch
 
 Message = dict[str, Any]
 
+_LONGEST_REASON = 2000  # characters: a compiler's error may quote a whole kernel
+_WORKERS = {"cuda": 4, "host": 8}  # each has its own copy of the framework, and its own context
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|RESOURCE_EXHAUSTED|_ALLOC_FAILED|ALLOCATION_FAILED|can't allocate memory", re.I
 )
@@ -41,11 +43,11 @@ def _reason(error: BaseException) -> str:
         return str(error)
     # A bare assert has only its source to say why.
     text = str(error).strip() or traceback.extract_tb(error.__traceback__)[-1].line
-    return f"{type(error).__name__}: {text}"[:2000]
+    return f"{type(error).__name__}: {text}"[:_LONGEST_REASON]
 
 
-def _is_slip(error: Exception) -> bool:
-    """These types mean a bug in any case. One on None may only mean that a tensor is needed."""
+def _is_bug(error: Exception) -> bool:
+    """These types mean a bug. One on None may only mean that it needs an optional tensor."""
     if isinstance(error, AttributeError):
         return "'NoneType' object" not in str(error)
     return isinstance(error, (NameError, SyntaxError, BadResult))
@@ -55,14 +57,14 @@ class Server:
     """A function, bound to an operator and a framework."""
 
     def __init__(
-        self, binding: Binding, declared: Mapping[str, str], arrays: Framework, is_adapter: bool
+        self, binding: Binding, declared: Mapping[str, str], arrays: Framework, setup: Message
     ) -> None:
         binding.require_fit()
         self._binding = binding
-        self._support = Support(binding, declared)
+        self._expressible = Expressible(binding, declared)
         self._declared = declared
         self._arrays = arrays
-        self._is_adapter = is_adapter
+        self._setup = setup
         self._autocast = declared.get("autocast") == "True"
         # Only what the function itself raises can be a refusal.
         self._in_function = False
@@ -73,7 +75,7 @@ class Server:
 
     def declaration(self) -> Message:
         declared, arrays = self._declared, self._arrays
-        domain = list(self._support.domain)
+        domain = list(self._expressible.conditions)
         if "dtypes" in declared:
             domain.append("dtype=" + declared["dtypes"])
         conventions = [
@@ -99,13 +101,14 @@ class Server:
             "device_name": arrays.device_name,
             "versions": versions,
             "domain": " ".join([*domain, *arrays.domain, declared.get("domain", "")]),
-            "options": " ".join(self._support.options),
+            "expressible": " ".join(self._expressible.conditions),
+            "options": " ".join(self._expressible.options),
             "conventions": " ".join(conventions),
             **{
                 key: declared.get(key, "")
                 for key in ("profile", "layout", "deterministic", "batch_invariant", "bit_equal")
             },
-            "backward": arrays.has_autograd and declared.get("backward") != "False",
+            "has_backward": arrays.has_autograd and declared.get("backward") != "False",
             "may_lack_backward": "backward" not in declared,
             "declares_limits": has_domain,
             "guards_domain": declared.get("guards_domain", str(not has_domain)) == "True",
@@ -113,9 +116,9 @@ class Server:
             "allocates": True,
             "sees_memory": arrays.sees_memory,
             "compiles": declared.get("compiles", str(compiles)) == "True",
-            "max_workers": int(declared.get("workers", 4 if arrays.device == "cuda" else 8)),
-            "is_function": not self._is_adapter,
-            "parameters": self._support.told,
+            "max_workers": int(declared.get("workers", _WORKERS[arrays.device])),
+            "is_function": not self._setup["adapter"],
+            "parameters": self._expressible.told,
             "notes": notes,
         }
 
@@ -147,7 +150,7 @@ class Server:
             status = "error"
         elif not self._in_function:
             return {"status": "internal", "message": "".join(traceback.format_exception(error))}
-        elif _is_slip(error):
+        elif _is_bug(error):
             status = "error"
         elif (refusals := self._declared.get("refusals")) and re.search(refusals, message):
             status, message = "unsupported", message.partition(": ")[2]
@@ -165,12 +168,12 @@ class Server:
 
     def _run(self, request: Message, memory: mmap.mmap) -> Message:
         arrays, operator = self._arrays, self._binding.operator
-        self._support.require(request["options"])
+        if "inexpressible" in request:
+            raise Unsupported(f"it takes {request['inexpressible']} only")
         arrays.upload(request, memory)
-        arguments = Arguments(self._binding, self._support, self._declared, request)
+        arguments = Arguments(self._binding, self._expressible, self._declared, request)
         values = arguments.values(arrays, memory)
         results = Results(self._binding, arguments.tensors, self._declared.get("lse"), arrays)
-        dtype = request["case"].partition(" dtype=")[2].split()[0]
         reply: Message = {"status": "ok"}
 
         def function(leaves: Mapping[str, Any]) -> tuple[list[Any], Any]:
@@ -179,9 +182,10 @@ class Server:
         wanted = {spec["of"]: values[spec["of"]] for spec in results.gradients}
 
         def forward() -> Forwarded:
-            return arrays.forward(function, wanted, dtype if self._autocast else None)
+            return arrays.forward(function, wanted, request["dtype"] if self._autocast else None)
 
-        watch = Stopwatch(arrays, forward, request["timing"]) if "timing" in request else None
+        timing, method = request.get("timing"), self._setup["timing_method"]
+        watch = Stopwatch(arrays, forward, timing, method) if timing else None
         if arguments.is_random:
             arrays.seed(arguments.seed)
         tuning = autotune.held() if self._holds_autotuner else contextlib.nullcontext()

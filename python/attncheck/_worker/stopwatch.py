@@ -5,28 +5,27 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from attncheck._worker.frameworks import Backward, Framework
-
-_LEAST_REPEATS, _MOST_REPEATS = 5, 200
-_PROBES = 3
-_LONG_PROBE = 0.5  # seconds, beside which noise is nothing
-_IDLE_WAIT = 5e-5  # more than waiting for an idle device takes
-_FLUSH_SECONDS = 4e-5  # less than a flush takes the device
-_MOST_FLUSHES = 50
 
 Forwarded = tuple[list[Any], Any, Backward]
 
 
 class Stopwatch:
-    """`times` is what the reply says, once the passes have been timed."""
+    """`method` is a TimingMethod of harness/timing_method.hpp. `times` goes into the reply."""
 
     def __init__(
-        self, arrays: Framework, forward: Callable[[], Forwarded], asked: Mapping[str, Any]
+        self,
+        arrays: Framework,
+        forward: Callable[[], Forwarded],
+        asked: Mapping[str, Any],
+        method: Mapping[str, Any],
     ) -> None:
         self._arrays = arrays
-        self._meter = arrays.meter(asked["cpu_time"])
+        self._method = SimpleNamespace(**method)
+        self._meter = arrays.meter(asked["cpu_time"], self._method)
         self._forward = forward
         self._seconds: float = asked["seconds"]
         self._upstream: list[Any] | None = None
@@ -48,11 +47,11 @@ class Stopwatch:
         return list(self._time("backward"))
 
     def _time(self, name: str) -> Any:
-        meter = self._meter
+        meter, method = self._meter, self._method
         probes: list[tuple[float, float, float]] = []
         held: list[float | None] = []
         self._flushes = 1
-        while len(probes) < _PROBES and (not probes or probes[-1][2] < _LONG_PROBE):
+        while len(probes) < method.probes and (not probes or probes[-1][2] < method.long_probe):
             self._spoil()
             held.append(meter.allocated_by(lambda: self._repeat(1, waiting=True)))
             start = time.perf_counter()
@@ -62,20 +61,20 @@ class Stopwatch:
             through = time.perf_counter()
             meter.wait()
             end = time.perf_counter()
-            probes.append((issued - start, end - through - own / 20, end - start))
+            probes.append((issued - start, end - through - own * method.clock_error, end - start))
         # The least of a few: other processes can only add to each figure.
         issuing, outlasting, once = map(min, zip(*probes, strict=True))
         # Its work goes on after the stream's has ended, where events would miss it.
-        self._waits |= outlasting > _IDLE_WAIT
+        self._waits |= outlasting > method.idle_wait
         # A short kernel must be in the queue before the device gets to it.
-        if issuing > once / 4:
-            self._flushes = min(int(issuing / _FLUSH_SECONDS) + 1, _MOST_FLUSHES)
-        count = min(int(self._seconds / once), _MOST_REPEATS)
-        warm = time.perf_counter() + self._seconds / 2
+        if issuing > once * method.slow_launch:
+            self._flushes = min(int(issuing / method.flush_seconds) + 1, method.most_flushes)
+        count = min(int(self._seconds / once), method.most_repeats)
+        warm = time.perf_counter() + self._seconds * method.warm_up
         while count >= 2 and time.perf_counter() < warm:
-            self._repeat(count // 8 + 1, self._waits)
+            self._repeat(count // method.warm_up_batches + 1, self._waits)
         self.times[name] = {
-            "seconds": self._repeat(max(count, _LEAST_REPEATS), self._waits),
+            "seconds": self._repeat(max(count, method.least_repeats), self._waits),
             "held": min((x for x in held if x is not None), default=None),
         }
         self.times["clock"] = "host" if self._waits else meter.clock
@@ -116,10 +115,11 @@ class Stopwatch:
 
     def _copy_bandwidth(self) -> float:
         """0 where the device has no room for it."""
-        size = (64 if self._arrays.device == "host" else 1024) << 20
+        on_host = self._arrays.device == "host"
+        size: int = self._method.host_copy_bytes if on_host else self._method.gpu_copy_bytes
         try:
             copy = self._meter.copier(size)
-            for _ in range(_LEAST_REPEATS):
+            for _ in range(self._method.least_repeats):
                 self._meter.mark()
                 copy()
                 self._meter.mark()

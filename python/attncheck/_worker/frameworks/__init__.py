@@ -10,6 +10,7 @@ import platform
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,7 @@ Forward = Callable[[Mapping[str, Any]], tuple[list[Any], Any]]
 # From the upstream gradient of each output to the gradients of those inputs.
 Backward = Callable[[list[Any]], list[Any]]
 
-_M_PERTURB = -6
-# Room in the kept storage for a call that has a mask more, or a wider dtype, than the one before.
-_SPARE_BYTES = 16 << 20
+_M_PERTURB = -6  # of <malloc.h>
 
 
 class NoBackward(Exception):
@@ -35,6 +34,13 @@ class NoBackward(Exception):
     def __init__(self, zeros: list[Any]) -> None:
         super().__init__("its output is not connected to autograd")
         self.zeros = zeros  # the gradients, if autograd is right
+
+
+def with_axes(spec: Tensor, axes: str) -> Tensor:
+    """The same memory, with only these axes, in this order."""
+    places = [spec["axes"].index(axis) for axis in axes]
+    picked = {key: [spec[key][i] for i in places] for key in ("shape", "strides")}
+    return {**spec, **picked, "axes": axes}
 
 
 def choose_device(wanted: str, library: str, sees_gpu: bool, built_for_gpu: bool) -> str:
@@ -91,7 +97,7 @@ class Framework(ABC):
             return
         if request["same_storage"]:
             if self._kept is None or len(self._kept) < len(memory):
-                self._kept, self._kept_tensors = self._allocate(len(memory) + _SPARE_BYTES), {}
+                self._kept, self._kept_tensors = self._allocate(request["same_storage"]), {}
             self.arena = self._kept[: len(memory)]
         elif self.device != "host":
             self.arena = self._allocate(len(memory))
@@ -141,7 +147,7 @@ class Framework(ABC):
         """Waits for the device. An error that a second call gives again has ended its use."""
         return ""
 
-    def meter(self, cpu_time: bool) -> Meter:
+    def meter(self, cpu_time: bool, method: SimpleNamespace) -> Meter:
         return Meter(cpu_time)
 
     def finish(self, values: list[Any]) -> None:  # noqa: B027
@@ -174,9 +180,6 @@ class Framework(ABC):
 
     def dtype(self, value: Any) -> str:
         return str(value.dtype).removeprefix("torch.")
-
-    def permute(self, value: Any, order: Sequence[int]) -> Any:
-        return value.transpose(order)
 
     @abstractmethod
     def forward(

@@ -6,6 +6,7 @@ import contextlib
 import importlib.metadata
 import mmap
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -78,7 +79,7 @@ class Arrays(for_numpy.Arrays):
             self._case = request["case"]
             self._earlier_peak = _memory(self._place, "peak_bytes_in_use")
 
-    def meter(self, cpu_time: bool) -> Meter:
+    def meter(self, cpu_time: bool, method: SimpleNamespace) -> Meter:
         on_gpu = self.device == "cuda"
         return _GpuMeter(self._place, self._earlier_peak) if on_gpu else Meter(cpu_time)
 

@@ -11,15 +11,6 @@ import numpy as np
 from attncheck._declare import Unsupported
 from attncheck._worker.frameworks import Backward, Forward, Framework, Tensor, choose_device
 
-_DTYPES = {
-    "fp32": "float32",
-    "fp16": "float16",
-    "bool": "bool_",
-    "int32": "int32",
-    "q8_0": "uint8",
-    "q4_0": "uint8",
-}
-_ML_DTYPES = {"bf16": "bfloat16", "fp8": "float8_e4m3fn"}
 _HAS_ML_DTYPES = importlib.util.find_spec("ml_dtypes") is not None
 
 
@@ -37,12 +28,13 @@ class Arrays(Framework):
         return super().versions() | {"numpy": np.__version__}
 
     def view(self, spec: Tensor) -> Any:
-        name = spec["dtype"]
-        if name in _ML_DTYPES and not _HAS_ML_DTYPES:
-            raise Unsupported(f"NumPy has {name} only where ml_dtypes is installed")
+        name = spec["stored_as"]
         # ml_dtypes is slow to import, so that waits for the first tensor that needs it.
-        module = importlib.import_module("ml_dtypes" if name in _ML_DTYPES else "numpy")
-        dtype = np.dtype(getattr(module, (_DTYPES | _ML_DTYPES)[name]))
+        if name not in np.sctypeDict:
+            if not _HAS_ML_DTYPES:
+                raise Unsupported(f"NumPy has {spec['dtype']} only where ml_dtypes is installed")
+            importlib.import_module("ml_dtypes")
+        dtype = np.dtype(name)
         offset = spec["start"] + spec["offset"] * dtype.itemsize
         strides = [stride * dtype.itemsize for stride in spec["strides"]]
         # np.ndarray(buffer=) would not keep the memory mapped.

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import mmap
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,26 +23,17 @@ from attncheck._worker.frameworks import (
 )
 from attncheck._worker.frameworks.meter import Meter
 
-_DTYPES = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp8": torch.float8_e4m3fn,
-    "q8_0": torch.uint8,
-    "q4_0": torch.uint8,
-    "bool": torch.bool,
-    "int32": torch.int32,
-}
 _MIB = 1 << 20
 _MOST_CACHED = 768 * _MIB  # beyond it, memory goes back to the GPU for the other workers
 
 
 class _GpuMeter(Meter):
-    def __init__(self) -> None:
+    def __init__(self, method: SimpleNamespace) -> None:
         super().__init__()
         self.clock = "device"
         cache = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-        self._zeros = torch.zeros(max(4 * cache, 256 * _MIB) // 4, device="cuda")
+        size = max(method.flushed_caches * cache, method.least_flushed_bytes)
+        self._zeros = torch.zeros(size // 4, device="cuda")
 
     def flush(self) -> None:
         # Writing would leave dirty lines, for which the next kernel pays.
@@ -176,8 +167,8 @@ class Arrays(Framework):
                 return str(error).partition("\n")[0]
         return ""
 
-    def meter(self, cpu_time: bool) -> Meter:
-        return _GpuMeter() if self.device == "cuda" else Meter(cpu_time)
+    def meter(self, cpu_time: bool, method: SimpleNamespace) -> Meter:
+        return _GpuMeter(method) if self.device == "cuda" else Meter(cpu_time)
 
     def spoil(self, value: Any) -> None:
         if not 0 <= value.data_ptr() - self.arena.data_ptr() < len(self.arena):
@@ -195,7 +186,7 @@ class Arrays(Framework):
         return index.long()
 
     def _tensor(self, spec: Tensor) -> Any:
-        dtype = _DTYPES[spec["dtype"]]
+        dtype = getattr(torch, spec["stored_as"])
         piece = self.arena[spec["start"] : spec["start"] + max(spec["span"], 1) * dtype.itemsize]
         # Either way the tensor gets a storage of its own, as an allocation would have.
         own = self.request["sanitized"] and spec["input"]
@@ -208,17 +199,14 @@ class Arrays(Framework):
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
-    def permute(self, value: Any, order: Sequence[int]) -> Any:
-        return value.permute(order)
-
     def forward(
         self, function: Forward, wanted: dict[str, Any], autocast: str | None
     ) -> tuple[list[Any], Any, Backward]:
         leaves = [tensor.requires_grad_() for tensor in wanted.values()]
         with contextlib.ExitStack() as modes:
             modes.enter_context(torch.enable_grad())
-            if autocast in ("fp16", "bf16"):
-                modes.enter_context(torch.autocast(self._place, _DTYPES[autocast]))
+            if autocast in ("float16", "bfloat16"):
+                modes.enter_context(torch.autocast(self._place, getattr(torch, autocast)))
             outputs, second = function(wanted)
 
         def backward(upstream: list[Any]) -> list[Any]:
