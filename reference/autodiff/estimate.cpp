@@ -129,12 +129,6 @@ double largest_norm(const Matrix& x) {
   return x.rows() > 0 ? std::sqrt(squared_norms(x).maxCoeff()) : 0;
 }
 
-void add_rounding(Estimate& x, const Format& format) {
-  for_elements(x.value, [&x, rounding = variance_of(format), least = format.min_normal](int64_t i) {
-    x.variance(i) = rounded_variance(x.at(i), rounding, least);
-  });
-}
-
 bool can_exceed(const Estimate& x, double size) {
   std::atomic<bool> can = false;
   for_blocks(x.value.rows(), x.value.cols(), [&](Range block) {

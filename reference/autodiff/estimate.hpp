@@ -39,7 +39,6 @@ Estimate reshaped(Estimate x, int64_t rows, int64_t columns);
 Vector squared_norms(const Matrix& x);
 double largest_norm(const Matrix& x);
 
-void add_rounding(Estimate& x, const Format& format);
 // Whether a kernel's value of any element can exceed that size.
 bool can_exceed(const Estimate& x, double size);
 

@@ -89,6 +89,13 @@ void Tape::check_range(const Estimate& x, const Format& format) {
   overflows = overflows || can_exceed(x, format.max);
 }
 
+void Tape::add_rounding(Estimate& x, const Format& format) {
+  check_range(x, format);
+  for_elements(x.value, [&x, rounding = variance_of(format), least = format.min_normal](int64_t i) {
+    x.variance(i) = rounded_variance(x.at(i), rounding, least);
+  });
+}
+
 Var operator*(Var a, Var b) {
   return a->tape->result(product(*a, *b), [a, b](const Estimate& dy) {
     a->add_gradient(product(dy, *b));
@@ -182,8 +189,7 @@ Var rounded(Var x) {
   Tape& tape = *x->tape;
   if (!tape.numerics.weights) return x;
   const auto round = [&tape](Estimate e) {
-    tape.check_range(e, tape.numerics.work);
-    add_rounding(e, tape.numerics.work);
+    tape.add_rounding(e, tape.numerics.work);
     return e;
   };
   return tape.result(round(*x), [=](Estimate dy) { x->add_gradient(round(std::move(dy))); });

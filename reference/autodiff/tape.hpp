@@ -45,6 +45,8 @@ struct Tape {
   void backward();
   // Sets `overflows` if a kernel's x may be too large for that format.
   void check_range(const Estimate& x, const Format& format);
+  // Adds the error of storing x in that format, and checks its range.
+  void add_rounding(Estimate& x, const Format& format);
 };
 
 Var operator*(Var a, Var b);

@@ -9,7 +9,7 @@
 namespace attncheck::linear {
 namespace {
 
-// Any kernel may sum this many tokens' log gates or terms at once, whatever the scan's `chunk`.
+// Any kernel may sum the log gates or terms of this many tokens, whatever the scan's `chunk`.
 constexpr int64_t kShortestChunk = 64;
 
 // λ, the share of its variance that an error keeps at each step, beyond the decay. The covariance P

@@ -21,10 +21,8 @@ Var l2_normalised(Var x) { return rounded(x * power(sum_channels(x * x) + 1e-6, 
 
 // A kernel may save_for_backward this value for its backward pass in the output's dtype.
 void save_for_backward(Head& x, Var value) {
-  x.tape.backward_steps.emplace_back([&x, value] {
-    x.tape.check_range(*value, x.output_format());
-    add_rounding(*value, x.output_format());
-  });
+  x.tape.backward_steps.emplace_back(
+      [&x, value] { x.tape.add_rounding(*value, x.output_format()); });
 }
 
 }  // namespace

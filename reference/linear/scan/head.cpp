@@ -18,7 +18,7 @@ constexpr double kLeastCoherence = 1.0 / 16;
 // One token's β or gate can scale a whole state.
 constexpr double kStateCoherence = 1.0 / 4;
 
-// What is kept of a head until its turn comes to be added to the tensors that heads share.
+// What is kept of a head until its turn comes to be added to the gradients that heads share.
 struct HeadResults {
   std::vector<Estimate> shares;  // of each result
   double systematic = 0;
@@ -30,8 +30,7 @@ struct HeadResults {
 Var load_input(const HeadLayout& layout, const Array& array, int64_t batch, Head& x) {
   Estimate e = load(layout, array, layout.start(batch, x.index), x.tokens);
   if (layout.cast) {
-    x.tape.check_range(e, x.tape.numerics.work);
-    add_rounding(e, x.tape.numerics.work);
+    x.tape.add_rounding(e, x.tape.numerics.work);
     e.correlated_tokens = 2;  // equal rows are cast alike
   }
   return x.tape.leaf(std::move(e));
@@ -135,12 +134,9 @@ class Evaluation {
     fast_(x);
     part.forward_overflows = x.tape.overflows;
     part.systematic = x.tape.systematic;
-    for (size_t i = 0; i < results_.size(); ++i) {
-      const Operand& operand = *results_[i].operand;
-      if (operand.role != Role::output) continue;
-      const Estimate& output = *x.outputs.at(operand.name);
-      if (results_[i].shared) part.shares[i] = output;
-      if (!results_[i].shared) store(results_[i], output, part, head);
+    for (Result& result : results_) {
+      if (result.operand->role != Role::output) continue;
+      store(result, *x.outputs.at(result.operand->name), part, head);
     }
     for (const HeadLayout& layout : given_) {
       if (layout.operand->role != Role::upstream) continue;
@@ -151,10 +147,7 @@ class Evaluation {
       Result& result = results_[i];
       if (result.operand->role != Role::gradient) continue;
       Estimate gradient = x[result.operand->of]->take_gradient();
-      if (result.group > 1 && numerics_.partials) {
-        x.tape.check_range(gradient, numerics_.work);
-        add_rounding(gradient, numerics_.work);
-      }
+      if (result.group > 1 && numerics_.partials) x.tape.add_rounding(gradient, numerics_.work);
       if (!result.shared) store(result, gradient, part, head);
       if (result.shared) part.shares[i] = std::move(gradient);
     }

@@ -31,7 +31,7 @@ struct HeadLayout {
 int64_t heads_of(const Case& c);
 HeadLayout head_layout(const Case& c, const Operand& operand, const Numerics& numerics);
 
-// With no error but that of flushing to 0.
+// The matrix that begins at `start`, with no error but that of flushing to 0.
 Estimate load(const HeadLayout& layout, const Array& array, int64_t start, int64_t tokens);
 
 }  // namespace attncheck::linear
