@@ -78,7 +78,7 @@ void plan_flags(CLI::App& app, PlanArguments& a) {
   app.add_option("--shard", a.shard, "I/N: only every Nth case, starting with the Ith");
   app.add_flag("--sanitize", a.sanitize, "Also run some cases under compute-sanitizer");
   add_number(app, "--max-failures", a.max_failures, 1,
-             "Leave a kernel after this many failing cases (20)");
+             "Leave a kernel after this many failing cases (go on past faults)");
   app.add_option("--shrink-time", a.shrink_time,
                  "The most time to spend on shrinking one failure (30s)");
 }

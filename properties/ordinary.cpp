@@ -10,7 +10,6 @@
 #include "fixtures/where.hpp"
 
 namespace attncheck::inline properties {
-namespace {
 
 bool has_moderate_values(const Case& c) {
   const auto is_gain = [](const auto& key) {
@@ -25,8 +24,6 @@ bool has_moderate_values(const Case& c) {
          std::ranges::none_of(c.signature->options, is_not_finite);
 }
 
-}  // namespace
-
 bool is_plain(const Case& c) {
   return Clause{.key = "mixed", .relation = "=", .values = {"0"}}.holds(c) &&
          Clause{.key = "contiguous", .relation = "=", .values = {"1"}}.holds(c) &&
@@ -34,19 +31,38 @@ bool is_plain(const Case& c) {
                               [&](const Dimension& d) { return c.integer(d.name) == 0; });
 }
 
-bool is_ordinary(const Case& c) {
+namespace {
+
+bool has_trait(const Case& c, const char* trait) {
+  return Clause{.key = trait, .relation = "=", .values = {"1"}}.holds(c);
+}
+
+// A positive scale, moderate values, aligned rows and no empty sequence.
+bool is_tame(const Case& c) {
   const auto has_empty_sequence = [&](const Ragged& x) {
     return std::ranges::count(sequence_lengths(c, x.dimension), 0) > 0;
   };
+  const bool positive_scale =
+      !c.keys.contains("scale") || parse_real(c.text("scale")).value_or(1) > 0;
+  return positive_scale && has_moderate_values(c) && has_trait(c, "aligned") &&
+         std::ranges::none_of(c.signature->ragged, has_empty_sequence);
+}
+
+}  // namespace
+
+bool is_edge(const Case& c) {
+  constexpr int64_t kLargestGrid = 65535;  // along its second and third axes
+  return !is_tame(c) || has_trait(c, "mixed") || has_trait(c, "far") ||
+         std::ranges::any_of(c.signature->dimensions, [&](const Dimension& x) {
+           return c.integer(x.name) == 0 || c.integer(x.name) > kLargestGrid;
+         });
+}
+
+bool is_ordinary(const Case& c) {
   const auto is_quantised = [&](const Operand* x) {
     return info(c.dtype(*x)).kind == DTypeKind::narrow;
   };
-  const bool positive_scale =
-      !c.keys.contains("scale") || parse_real(c.text("scale")).value_or(1) > 0;
-  return positive_scale && has_moderate_values(c) && is_plain(c) &&
-         Clause{.key = "aligned", .relation = "=", .values = {"1"}}.holds(c) &&
-         std::ranges::none_of(c.operands(), is_quantised) &&
-         std::ranges::none_of(c.signature->ragged, has_empty_sequence);
+  return is_plain(c) && is_tame(c) && std::ranges::none_of(c.operands(), is_quantised);
 }
 
 Case with_moderate_values(Case c) {

@@ -13,6 +13,13 @@ bool is_plain(const Case& c);
 // moderate values.
 bool is_ordinary(const Case& c);
 
+// What few models reach: a scale of 0 or less, extreme values, misaligned rows, mixed dtypes, an
+// empty tensor or sequence, a size past 65535, or offsets past 2^31.
+bool is_edge(const Case& c);
+
+// No extreme pattern, no gain, no NaN in unused slots and no -inf in a bias.
+bool has_moderate_values(const Case& c);
+
 // The same call, with normal inputs in place of the case's pattern, gains and gates.
 Case with_moderate_values(Case c);
 

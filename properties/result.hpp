@@ -63,11 +63,16 @@ struct Result {
 struct Failure {
   Result result;  // of the smallest case
   Case original;
-  int64_t cases = 1;  // of this run that failed in the same way
+  std::string found_by;  // the property, where `result` is that of another until it is explained
+  int64_t cases = 1;     // of this run that failed in the same way
   int failed_runs = 1;
   int runs = 1;
   std::vector<Case> after;           // calls that must come first, in the same process
   std::vector<std::string> passing;  // changes to the case with which it passes
+  // The conditions under which it shows, as in "scale<=0", or "always". Empty where they could not
+  // be found: it was not shrunk, comes and goes, or needs earlier calls.
+  std::string trigger;
+  std::vector<Case> examples;  // some of its failing cases, unshrunk. They are not stored
   std::vector<std::string> hints;
   std::string reproduce;  // a shell command
 };

@@ -1,8 +1,8 @@
 add_library(attncheck_runner STATIC
   find_kernels.cpp runner.cpp
-  schedule/case_order.cpp schedule/run.cpp schedule/side_by_side.cpp
+  schedule/case_order.cpp schedule/known_faults.cpp schedule/run.cpp schedule/side_by_side.cpp
   diagnose/causes.cpp diagnose/explain.cpp diagnose/hints.cpp diagnose/probe.cpp
-  diagnose/probe_cases.cpp diagnose/triage.cpp
+  diagnose/probe_cases.cpp diagnose/triage.cpp diagnose/trigger.cpp
   results/coverage.cpp results/formatting.cpp results/read_folder.cpp results/records.cpp
   results/results_file.cpp results/summary.cpp results/write_file.cpp
   timing/compact_tensors.cpp timing/cost.cpp timing/measure.cpp timing/measurement.cpp

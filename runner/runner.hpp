@@ -25,7 +25,7 @@ struct Plan {
   int64_t sanitized_cases = 0;  // beside the others
   int64_t shard = 0;            // runs the cases whose index leaves this remainder
   int64_t shards = 1;
-  int64_t max_failures = 20;
+  int64_t max_failures = 0;    // failing cases; 0: go on while there is more to find
   double shrink_seconds = 30;  // for each failure
   Execution execution;         // its threads work on as many cases at once
   // Run before the drawn cases, whatever the limits on those. Their indices start at 0.
@@ -40,6 +40,9 @@ std::string describe_selection(const Plan& plan);
 struct Observer {
   std::function<void()> on_start = [] {};  // once the plan has been found valid
   std::function<void(const Result&, double progress)> on_result = [](const Result&, double) {};
+  // A failure that no known fault explains, before it is shrunk.
+  std::function<void(const Result&)> on_discovery = [](const Result&) {};
+  // Each fault, the gravest first, once the cases have ended.
   std::function<void(const Failure&)> on_failure = [](const Failure&) {};
   // May change a result before it counts, as to make a failure a known one.
   std::function<void(Result&)> amend = [](Result&) {};

@@ -112,7 +112,7 @@ std::string format_failure(const Kernel& kernel, const Failure& failure) {
   if (!first.where.empty())
     where.push_back((result.findings.size() > 1 ? "in " + first.tensor + ", " : "") + first.where);
   for (const auto& change : failure.passing) where.push_back(change + " passes");
-  text += field("where", join(where, "; "));
+  text += field("when", failure.trigger) + field("where", join(where, "; "));
   if (failure.failed_runs < failure.runs) {
     text +=
         field("flaky", fmt::format("failed in {} of {} runs", failure.failed_runs, failure.runs));

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <map>
 #include <new>
+#include <string_view>
 
 #include "ctest/properties/emulation.hpp"
 
@@ -80,6 +81,29 @@ const char* needs_room(const attncheck_call* call) {
   return styled<Style{}>(call);
 }
 
+bool groups_heads(const attncheck_call* call) {
+  return attncheck_find_option(call, "hq")->number != attncheck_find_option(call, "hkv")->number;
+}
+
+// Two of its faults give the same symptom: a frequent one at an edge, and a rare one.
+const char* four_faults(const attncheck_call* call) {
+  const DLTensor* q = attncheck_find_tensor(call, "q");
+  if (reinterpret_cast<uintptr_t>(q->data) % 16 != 0) std::abort();
+  const bool edge = attncheck_find_option(call, "scale")->number <= 0;
+  const bool rare = groups_heads(call) && q->shape[1] > 20 &&
+                    std::string_view(attncheck_find_option(call, "causal")->text) == "top_left";
+  emulate(*call, {.diagonal_shift = rare, .dk_factor = q->shape[0] == 3 ? 2.0F : 1.0F});
+  if (edge) emulate(*call, {.dropped_keys = 1});
+  return nullptr;
+}
+
+const char* overwrites_k(const attncheck_call* call) {
+  emulate(*call, {.dropped_keys = groups_heads(call)});
+  const DLTensor* k = attncheck_find_tensor(call, "k");
+  if (k->shape[0] * k->shape[1] > 0) *static_cast<unsigned char*>(k->data) ^= 1;
+  return nullptr;
+}
+
 const char* slow(const attncheck_call* call) {
   usleep(100'000);
   return styled<Style{}>(call);
@@ -112,6 +136,8 @@ const attncheck_kernel* const* attncheck_kernels() {
       describe("caches", "fp32", nullptr, caches),
       describe("trusts_addresses", "fp32", "dtype=fp32", trusts_addresses),
       describe("needs_room", "fp32", nullptr, needs_room),
+      describe("four_faults", "fp32", nullptr, four_faults),
+      describe("overwrites_k", "fp32", nullptr, overwrites_k),
       describe("slow", "fp32", nullptr, slow),
       refusing(),
   };

@@ -1,9 +1,60 @@
-// Which failures are shown as one.
+// Which failures are shown as one, and in which order.
 #include "runner/diagnose/causes.hpp"
 
+#include <set>
+
+#include "fixtures/text.hpp"
 #include "properties/generate/shrink.hpp"
+#include "properties/ordinary.hpp"
+#include "runner/diagnose/trigger.hpp"
 
 namespace attncheck::inline runner {
+namespace {
+
+constexpr int64_t kOneTile = 64;  // tokens. Below it, a least length says little about a fault
+
+// The keys of a trigger that tell one fault from another. An error near its bound shows or not by
+// the data, the dtype and the sizes of a sum, so for such a fault those are left out.
+std::set<std::string> features(const Failure& failure) {
+  const Case& c = failure.result.c;
+  const bool subtle = is_subtle(failure.result);
+  std::set<std::string> keys;
+  for (const Clause& x : trigger_of(failure).value_or(Where{})) {
+    const auto& dimensions = c.signature->dimensions;
+    const auto dimension = std::ranges::find(dimensions, x.key, &Dimension::name);
+    const auto size = parse_integer(x.values[0]);
+    const bool is_size = dimension != dimensions.end() && size > 0;
+    if (x.key == "inputs" || x.key == "grad" || (subtle && (is_size || x.key == "dtype"))) continue;
+    if (is_size && (size == 1 || (dimension->axis == Axis::token && size <= kOneTile))) continue;
+    keys.insert(x.modulus.empty() ? x.key : x.key + "%");
+  }
+  return keys;
+}
+
+// Without triggers: the case but for its data, its dtype and its head dims.
+Case skeleton(Case c) {
+  for (const char* key : {"seed", "inputs", "dtype", "grad"}) c.keys.erase(key);
+  for (const auto& dimension : c.signature->dimensions) {
+    if (dimension.axis == Axis::channel) c.keys.erase(dimension.name);
+  }
+  return c;
+}
+
+}  // namespace
+
+bool is_about_values(const Finding& finding) { return finding.symptom >= Symptom::unwritten; }
+
+bool is_subtle(const Result& result) {
+  return result.findings[0].symptom >= Symptom::out_of_bound && !is_gross(result);
+}
+
+std::string mark_of(const Finding& finding) {
+  if (is_about_values(finding)) return finding.tensor;
+  const auto lines = split(finding.message, "\n");
+  const bool raised = finding.symptom == Symptom::error && !lines.empty();
+  return to_string(finding.symptom) + " " + finding.tensor +
+         (raised ? join(split(lines.back(), "0123456789"), "") : "");
+}
 
 bool look_alike(const Result& a, const Result& b) {
   return a.findings[0].symptom == b.findings[0].symptom &&
@@ -11,18 +62,21 @@ bool look_alike(const Result& a, const Result& b) {
 }
 
 bool have_one_cause(const Failure& a, const Failure& b) {
-  const auto skeleton = [](Case c) {
-    for (const char* key : {"seed", "inputs", "dtype", "grad"}) c.keys.erase(key);
-    for (const auto& dimension : c.signature->dimensions) {
-      if (dimension.axis == Axis::channel) c.keys.erase(dimension.name);
-    }
-    return c;
-  };
-  const auto is_numeric = [](const Failure& f) {
-    return f.result.findings[0].symptom >= Symptom::unwritten;
-  };
-  return skeleton(a.result.c) == skeleton(b.result.c) &&
-         (look_alike(a.result, b.result) || (is_numeric(a) && is_numeric(b)));
+  const bool alike = std::ranges::any_of(a.result.findings, [&](const Finding& x) {
+    return mark_of(x) == mark_of(b.result.findings[0]);
+  });
+  if (!alike || is_edge(a.result.c) != is_edge(b.result.c)) return false;
+  if (a.trigger.empty() || b.trigger.empty()) return skeleton(a.result.c) == skeleton(b.result.c);
+  // Extreme patterns each have faults of their own.
+  const bool by_values = !has_moderate_values(a.result.c) && !has_moderate_values(b.result.c);
+  return features(a) == features(b) && (!by_values || look_alike(a.result, b.result));
+}
+
+Rank rank_of(const Failure& failure) {
+  const Symptom symptom = failure.result.findings[0].symptom;
+  const bool loud = symptom <= Symptom::error || symptom == Symptom::not_finite;
+  if (is_edge(failure.result.c)) return loud ? Rank::loud_at_edge : Rank::silent_at_edge;
+  return loud ? Rank::loud : Rank::silent;
 }
 
 }  // namespace attncheck::inline runner

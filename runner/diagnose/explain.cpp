@@ -308,6 +308,7 @@ Failure explain(const Setting& setting, Failure failure) {
   }
   failure.reproduce = reproducer(setting.kernel, setting.execution, failure.result.c,
                                  failure.result.property, failure.after);
+  if (!failure.found_by.empty()) failure.result.property = failure.found_by;
   return failure;
 }
 

@@ -7,6 +7,8 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/generate/shrink.hpp"
+#include "runner/diagnose/causes.hpp"
+#include "runner/diagnose/trigger.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -16,6 +18,8 @@ using Clock = std::chrono::steady_clock;
 constexpr int kConfirmations = 5;
 constexpr int kPatientConfirmations = 20;  // when the first ones all pass
 constexpr int kFlakyTries = 4;             // for each candidate while shrinking
+constexpr double kShareForShrinking =
+    2.0 / 3;  // of the time; the search for the trigger gets the rest
 
 Result run_case(const Setting& setting, WorkerPool& pool, const Property& property, const Case& c,
                 const std::vector<Case>& after) {
@@ -26,7 +30,7 @@ Result run_case(const Setting& setting, WorkerPool& pool, const Property& proper
     if (!result.findings.empty() && result.findings[0].symptom <= Symptom::hang) return result;
   }
   Trial trial(setting.kernel, pool, c, setting.execution);
-  return check(property, trial);
+  return setting.unexplained(check(property, trial));
 }
 
 // An earlier call of the same shape as `from` must follow it to `to`, or it would leave nothing
@@ -54,9 +58,10 @@ class Triage {
         // A property's later call is a case of its own, once the calls before it are known.
         property_(find_property(failed.after.empty() ? failed.property : "accuracy")),
         symptom_(failed.findings.front().symptom),
+        mark_(mark_of(failed.findings.front())),
         gross_(is_gross(failed)),
         pool_(setting.kernel.command, 1),
-        failure_{.result = failed, .original = failed.c} {
+        failure_{.result = failed, .original = failed.c, .found_by = failed.property} {
     failure_.result.property = property_.name;
     suspected_ = std::exchange(failure_.result.after, {});
   }
@@ -66,7 +71,12 @@ class Triage {
     start_ = Clock::now();
     if (failure_.failed_runs > 1 && setting_.shrink_seconds > 0) {
       shrink_case();
-      find_passing_neighbours();
+      share_ = 1;
+      if (failure_.failed_runs == failure_.runs && failure_.after.empty()) {
+        failure_.trigger =
+            to_string(find_trigger(failure_.result.c, [&](const Case& c) { return shows(c); }));
+        find_passing_neighbours();
+      }
     }
     return std::move(failure_);
   }
@@ -74,11 +84,13 @@ class Triage {
  private:
   [[nodiscard]] bool fails_alike(const Result& result) const {
     return !result.findings.empty() && result.findings.front().symptom == symptom_ &&
+           (symptom_ != Symptom::error || mark_of(result.findings.front()) == mark_) &&
            (!gross_ || is_gross(result));
   }
 
   [[nodiscard]] bool has_time() const {
-    return std::chrono::duration<double>(Clock::now() - start_).count() < setting_.shrink_seconds;
+    return std::chrono::duration<double>(Clock::now() - start_).count() <
+           share_ * setting_.shrink_seconds;
   }
 
   // A hang costs its whole timeout each time, so candidates get a tenth of it.
@@ -199,13 +211,21 @@ class Triage {
     }
   }
 
+  // Any finding with the fault's mark counts: its error may be smaller in another case.
+  Shows shows(const Case& c) {
+    const auto [known, is_new] = answers_.try_emplace(c.line(), Shows::unknown);
+    if (!is_new || !has_time()) return known->second;
+    const Result result = attempt(c, {}, false);
+    const std::string mark = mark_of(failure_.result.findings.front());
+    if (std::ranges::count(result.findings, mark, mark_of) > 0) known->second = Shows::yes;
+    if (result.outcome == Outcome::pass && !result.weak) known->second = Shows::no;
+    return known->second;
+  }
+
   void find_passing_neighbours() {
-    if (failure_.failed_runs < failure_.runs || !failure_.after.empty()) return;
     const Case& c = failure_.result.c;
     const auto offer = [&](const std::string& key, const Case& other) {
-      if (!has_time() || !inconsistency(other).empty()) return;
-      const Result result = attempt(other, {}, false);
-      if (result.outcome == Outcome::pass && !result.weak) {
+      if (inconsistency(other).empty() && shows(other) == Shows::no) {
         failure_.passing.push_back(key + "=" + other.text(key));
       }
     };
@@ -221,10 +241,13 @@ class Triage {
   const Setting& setting_;
   const Property& property_;
   Symptom symptom_;
+  std::string mark_;
   bool gross_;
   WorkerPool pool_;
   Failure failure_;
-  std::vector<Case> suspected_;  // the calls that its property made just before it
+  std::vector<Case> suspected_;           // the calls that its property made just before it
+  std::map<std::string, Shows> answers_;  // by case line
+  double share_ = kShareForShrinking;     // of the time that may have passed
   Clock::time_point start_ = Clock::now();
 };
 
@@ -236,10 +259,12 @@ Result replay(const Setting& setting, const Property& property, const Case& c,
   return run_case(setting, pool, property, c, after);
 }
 
+Failure isolate(const Setting& setting, const Result& failed, const History* history) {
+  return Triage(setting, failed).run(history);
+}
+
 Failure triage(const Setting& setting, const Result& failed, const History* history) {
-  Failure failure = explain(setting, Triage(setting, failed).run(history));
-  failure.result.property = failed.property;
-  return failure;
+  return explain(setting, isolate(setting, failed, history));
 }
 
 }  // namespace attncheck::inline runner

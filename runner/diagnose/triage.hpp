@@ -12,13 +12,18 @@ struct Setting {
   Execution execution;
   Where where;
   double shrink_seconds = 30;  // 0: the case stays as it is
+  // Takes from a result what known faults explain, so that shrinking does not end at one of those.
+  std::function<Result(Result)> unexplained = [](Result result) { return result; };
 };
 
 // Checks one case in a fresh worker, after plain calls of the cases in `after`.
 Result replay(const Setting& setting, const Property& property, const Case& c,
               const std::vector<Case>& after = {});
 
-// `history` is what the worker had run before the failing case.
+// Confirms and shrinks it, and finds its trigger. `history` is what the worker had run before.
+Failure isolate(const Setting& setting, const Result& failed, const History* history);
+
+// The same, and then `explain`.
 Failure triage(const Setting& setting, const Result& failed, const History* history);
 
 // Adds what a result of `replay` needs to be printed: hints and the command.

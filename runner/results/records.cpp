@@ -80,6 +80,7 @@ void keys(auto& io, Failure& failure) {
   io.required("runs", failure.runs);
   io.required("after", failure.after);
   io.required("passing", failure.passing);
+  io.unless_empty("trigger", failure.trigger);
   io.required("hints", failure.hints);
   io.required("reproduce", failure.reproduce);
 }

@@ -73,11 +73,12 @@ Turn CaseOrder::turn(int64_t index) const {
   return turn;
 }
 
-std::optional<GivenCase> CaseOrder::at(int64_t index) const {
+std::optional<GivenCase> CaseOrder::at(int64_t index, Where further) const {
   const auto [stage, round, repeat, property] = turn(index);
   if (stage == Turn::Stage::given) return plan_.given[index];
   if (stage == Turn::Stage::suspected) return GivenCase{property, suspects_[round]};
-  auto c = generate(kernel_, *property, where, plan_.seed, round * turns_of(*property) + repeat);
+  further.insert(further.begin(), where.begin(), where.end());
+  auto c = generate(kernel_, *property, further, plan_.seed, round * turns_of(*property) + repeat);
   if (!c) return std::nullopt;
   return GivenCase{property, std::move(*c)};
 }

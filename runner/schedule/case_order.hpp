@@ -32,8 +32,8 @@ class CaseOrder {
     return std::ssize(plan_.given) + std::ssize(suspects_) + plan_.sanitized_cases;
   }
   [[nodiscard]] Turn turn(int64_t index) const;
-  // Nothing where no draw met the conditions.
-  [[nodiscard]] std::optional<GivenCase> at(int64_t index) const;
+  // Nothing where no draw met the conditions, which are the plan's and `further`.
+  [[nodiscard]] std::optional<GivenCase> at(int64_t index, Where further = {}) const;
 
   const Where where;
   std::vector<std::string> inapplicable;  // properties for which there is no case

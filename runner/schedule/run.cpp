@@ -1,15 +1,22 @@
-// Counts one kernel's results, groups its failures, and concludes.
+// Counts one kernel's results, diagnoses its failures, and concludes.
 #include "runner/schedule/run.hpp"
+
+#include <fmt/core.h>
 
 #include <algorithm>
 
 #include "fixtures/errors.hpp"
-#include "runner/diagnose/causes.hpp"
+#include "fixtures/parallel.hpp"
 
 namespace attncheck::inline runner {
 namespace {
 
-constexpr size_t kMostCauses = 4;  // that are shrunk; the rest stay in the results
+// So that a kernel with many faults still gets its verdict soon, they share this many times
+// --shrink-time. Each gets half of what is left, and at least the second figure.
+constexpr double kShrinkTimes = 2;
+constexpr double kLeastShrinkShare = 0.1;
+// Shrinking can end at another fault than the one that the case showed. It is then shrunk again.
+constexpr int kMostFaultsInCase = 3;
 
 }  // namespace
 
@@ -27,7 +34,7 @@ std::shared_ptr<WorkerPool> Run::resize(int size) {
   return std::exchange(pool, std::move(fresh));
 }
 
-void Run::deliver(Result result, std::shared_ptr<History> history, double elapsed) {
+bool Run::deliver(Result& result, double elapsed) {
   const double progress = std::max(double(result.index + plan.shards) / double(order.end()),
                                    plan.seconds > 0 ? elapsed / plan.seconds : 0);
   // What a drawn case varies may lie in a backward pass that the kernel refused.
@@ -38,18 +45,52 @@ void Run::deliver(Result result, std::shared_ptr<History> history, double elapse
   observer.amend(result);
   summary_.add(result);
   observer.on_result(result, std::min(progress, 1.0));
-  if (result.outcome != Outcome::fail) return;
-  // Each further hang would cost a whole timeout.
-  if (summary_.cases.failed >= plan.max_failures || result.findings[0].symptom == Symptom::hang) {
-    stop();
+  if (result.outcome != Outcome::fail) return false;
+  const Result fresh = faults_.unexplained(result);
+  if (fresh.findings.empty()) {
+    count_failure(result);
+    return false;
   }
-  const auto group =
-      std::ranges::find_if(groups_, [&](const Group& g) { return look_alike(g.first, result); });
-  if (group != groups_.end()) {
-    ++group->cases;
-  } else {
-    groups_.push_back({.first = std::move(result), .history = std::move(history)});
+  observer.on_discovery(fresh);
+  if (summary_.cases.failed == plan.max_failures) stop();
+  return true;
+}
+
+Setting Run::setting() const {
+  Setting setting{kernel, plan.execution, order.where, plan.shrink_seconds};
+  setting.execution.where = order.where;
+  setting.execution.cache = nullptr;  // shrinking would fill it with cases that never return
+  return setting;
+}
+
+void Run::diagnose(const Result& result, const History* history) {
+  Setting hurried = setting();
+  hurried.unexplained = [this](Result x) { return faults_.unexplained(std::move(x)); };
+  for (int round = 1; round <= kMostFaultsInCase; ++round) {
+    const Result fresh = faults_.unexplained(result);
+    if (fresh.findings.empty()) return;
+    const auto start = Clock::now();
+    hurried.shrink_seconds = std::max((kShrinkTimes * plan.shrink_seconds - shrinking_) / 2,
+                                      kLeastShrinkShare * plan.shrink_seconds);
+    Failure failure = isolate(hurried, fresh, history);
+    shrinking_ += seconds_since(start);
+    faults_.add(std::move(failure), fresh);
   }
+}
+
+void Run::go_on(const Result& result) {
+  count_failure(result);
+  steering = std::make_shared<KnownFaults>(faults_);
+}
+
+void Run::count_failure(const Result& result) {
+  faults_.count(result);
+  const std::string dead_end =
+      summary_.cases.failed == plan.max_failures ? "of --max-failures" : faults_.dead_end();
+  if (dead_end.empty()) return;
+  summary_.omissions.push_back(
+      fmt::format("the run ended after {} cases, because {}", summary_.cases.total(), dead_end));
+  stop();
 }
 
 Summary Run::conclude() {
@@ -82,22 +123,12 @@ void Run::note_omissions() {
 }
 
 void Run::report_failures() {
-  Setting setting{kernel, plan.execution, order.where, plan.shrink_seconds};
-  setting.execution.where = order.where;
-  setting.execution.cache = nullptr;  // shrinking would fill it with cases that never return
-  auto& failures = summary_.failures;
-  for (const Group& group : groups_) {
-    if (failures.size() == kMostCauses) break;
-    Failure failure = triage(setting, group.first, group.history.get());
-    failure.cases = group.cases;
-    const auto same = std::ranges::find_if(
-        failures, [&](const Failure& f) { return have_one_cause(f, failure); });
-    if (same != failures.end()) {
-      same->cases += failure.cases;
-    } else {
-      failures.push_back(std::move(failure));
-    }
-  }
+  auto& failures = summary_.failures = faults_.ranked();
+  parallel_for(std::ssize(failures), std::min(plan.execution.threads, kernel.max_workers),
+               [&](int64_t i) {
+                 failures[i] = explain(setting(), std::move(failures[i]));
+                 failures[i].cases = std::max<int64_t>(failures[i].cases, 1);
+               });
   for (const Failure& failure : failures) observer.on_failure(failure);
 }
 

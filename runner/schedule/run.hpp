@@ -5,7 +5,7 @@
 #include <chrono>
 
 #include "properties/call_times.hpp"
-#include "runner/schedule/case_order.hpp"
+#include "runner/schedule/known_faults.hpp"
 
 namespace attncheck::inline runner {
 
@@ -29,6 +29,8 @@ class Run {
   const Observer& observer;
   const CaseOrder order;
   const std::shared_ptr<CallTimes> times = std::make_shared<CallTimes>();
+  // Replaced whenever a fault is found. A case keeps those that it was drawn under.
+  std::shared_ptr<const KnownFaults> steering = std::make_shared<KnownFaults>();
   std::shared_ptr<WorkerPool> pool;  // for its next cases; those under way keep the one they have
   int workers = 0;                   // the size of that
   std::exception_ptr error;          // what kept it from ending
@@ -46,24 +48,25 @@ class Run {
   void stop();
   // Returns the pool that it had.
   std::shared_ptr<WorkerPool> resize(int size);
-  // Takes the results in the order of their cases.
-  void deliver(Result result, std::shared_ptr<History> history, double elapsed);
-  // Shrinks its failures, and tells the observer.
+  // Takes the results in the order of their cases. Returns whether this one shows a new fault,
+  // which `diagnose` must then be given before the next result comes.
+  bool deliver(Result& result, double elapsed);
+  // It takes seconds, and other threads may check cases meanwhile.
+  void diagnose(const Result& result, const History* history);
+  // Steers later cases by what `diagnose` found, or ends the run.
+  void go_on(const Result& result);
+  // Explains its faults, and tells the observer.
   Summary conclude();
 
  private:
-  // Failures that look alike, before they are shrunk.
-  struct Group {
-    Result first;
-    std::shared_ptr<History> history;
-    int64_t cases = 1;
-  };
-
+  [[nodiscard]] Setting setting() const;
+  void count_failure(const Result& result);
   void note_omissions();
   void report_failures();
 
   std::vector<std::weak_ptr<WorkerPool>> pools_;
-  std::vector<Group> groups_;
+  KnownFaults faults_;
+  double shrinking_ = 0;  // seconds so far
   Summary summary_;
 };
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <condition_variable>
 #include <shared_mutex>
 
 #include "fixtures/parallel.hpp"
@@ -27,6 +28,10 @@ constexpr double kReviewSeconds = 1;
 // shortened until a call should take this share of --timeout.
 constexpr double kShareOfTimeout = 1.0 / 8;
 
+// While a failure is shrunk, threads check so many later cases. Those that the fault's trigger then
+// rules out are drawn again, so results do not depend on how far the threads had come.
+constexpr int64_t kMostAhead = 512;
+
 // Whether its tensors, with their gaps, take so much of a GPU that a few such cases could fill it.
 bool spans_far(const Case& c) {
   double bytes = 0;
@@ -42,7 +47,8 @@ struct Job {
   Run* run;
   int64_t index;
   std::shared_ptr<WorkerPool> pool;
-  GivenCase given;
+  std::shared_ptr<const KnownFaults> steering;
+  std::optional<GivenCase> given;
   std::optional<Result> result;
   std::exception_ptr error;
   std::shared_ptr<History> history;
@@ -71,6 +77,8 @@ class SideBySide {
       } catch (...) {
         const std::lock_guard lock(mutex_);
         for (Run* run : runs_) run->stop();
+        abandoned_ = true;
+        changed_.notify_all();
         throw;
       }
     });
@@ -124,7 +132,7 @@ class SideBySide {
     std::vector<Job> jobs;
     for (Run* run : runs_) {
       if (!run->has_next() || run->order.turn(run->next) != first) continue;
-      jobs.push_back({.run = run, .index = run->next, .pool = run->pool});
+      jobs.push_back({.run = run, .index = run->next});
       run->next += run->plan.shards;
     }
     return jobs;
@@ -133,7 +141,7 @@ class SideBySide {
   // A case that spans far and finds no room is tried again, while no other such case runs.
   std::unique_ptr<Trial> check_job(Job& job, const Execution& execution) {
     const Kernel& kernel = job.run->kernel;
-    const Case& drawn = job.given.c;
+    const Case& drawn = job.given->c;
     const Shortened shortened = kernel.is_function && job.index >= job.run->order.first_drawn()
                                     ? largest_in_time(kernel, *job.pool, drawn, execution,
                                                       kShareOfTimeout * execution.timeout)
@@ -143,7 +151,7 @@ class SideBySide {
       auto trial = std::make_unique<Trial>(kernel, *job.pool, c, execution);
       trial->result.shortened = shortened.too_slow;
       trial->result.index = job.index;
-      job.result = check(*job.given.property, *trial);
+      job.result = check(*job.given->property, *trial);
       job.history = trial->history;
       return trial;
     };
@@ -188,42 +196,95 @@ class SideBySide {
     }
   }
 
+  static bool is_stale(const Job& job) {
+    return !job.run->stopped && job.steering != job.run->steering;
+  }
+
+  // The next step's position and jobs: first those that were drawn before a fault was known.
+  std::optional<std::pair<int64_t, std::vector<Job>>> take(std::unique_lock<std::mutex>& lock) {
+    for (; !abandoned_; changed_.wait(lock)) {
+      if (!stale_.empty()) {
+        auto node = stale_.extract(stale_.begin());
+        return std::pair(node.key(), std::move(node.mapped()));
+      }
+      if (delivering_ && taken_ - delivered_ > kMostAhead) continue;
+      if (std::vector<Job> jobs = take_jobs(); !jobs.empty())
+        return std::pair(taken_++, std::move(jobs));
+      if (delivered_ == taken_) break;
+    }
+    return std::nullopt;
+  }
+
+  // A job that already has the result of the case that it draws keeps it.
+  void draw_and_check(std::vector<Job>& jobs) {
+    std::map<decltype(Case::keys), std::vector<Job*>> by_case;
+    for (Job& job : jobs) {
+      if (!job.pool) continue;
+      auto given = job.steering->case_at(job.run->order, job.index);
+      if (given == job.given) continue;
+      job.given = std::move(given);
+      job.result.reset();
+      job.error = nullptr;
+      if (job.given) by_case[job.given->c.keys].push_back(&job);
+    }
+    for (const auto& [keys, same] : by_case) check_jobs(same[0]->given->c, same);
+    for (Job& job : jobs) job.pool.reset();
+  }
+
+  void deliver(Job& job, std::unique_lock<std::mutex>& lock) {
+    Run& run = *job.run;
+    if (run.stopped) return;
+    if (!job.error && job.result && run.deliver(*job.result, seconds(run))) {
+      lock.unlock();
+      try {
+        run.diagnose(*job.result, job.history.get());
+      } catch (...) {
+        job.error = std::current_exception();
+      }
+      lock.lock();
+      run.go_on(*job.result);
+      for (auto each = waiting_.begin(); each != waiting_.end();) {
+        const auto entry = each++;
+        if (std::ranges::any_of(entry->second, is_stale)) stale_.insert(waiting_.extract(entry));
+      }
+      changed_.notify_all();
+    }
+    if (job.error) {
+      run.error = job.error;
+      run.stop();
+    }
+  }
+
   bool step() {
     std::unique_lock lock(mutex_);
     auto retired = review_workers();
-    std::vector<Job> jobs = take_jobs();
-    if (jobs.empty()) return false;
-    const int64_t position = taken_++;
+    auto taken = take(lock);
+    if (!taken) return false;
+    auto& [position, jobs] = *taken;
+    for (Job& job : jobs) {
+      if (!is_stale(job)) continue;
+      job.steering = job.run->steering;
+      job.pool = job.run->pool;
+    }
     lock.unlock();
     retired.clear();  // waits for processes to end
-
-    std::map<decltype(Case::keys), std::vector<Job*>> by_case;
-    for (Job& job : jobs) {
-      auto given = job.run->order.at(job.index);
-      if (!given) continue;
-      job.given = std::move(*given);
-      by_case[job.given.c.keys].push_back(&job);
-    }
-    for (const auto& [keys, same] : by_case) check_jobs(same[0]->given.c, same);
-    for (Job& job : jobs) job.pool.reset();
+    draw_and_check(jobs);
 
     lock.lock();
-    for (const Job& job : jobs) {
+    for (Job& job : jobs) {
       job.run->busy += job.seconds;
-      busy_ += job.seconds;
+      busy_ += std::exchange(job.seconds, 0);
     }
-    waiting_.emplace(position, std::move(jobs));
-    for (; waiting_.contains(delivered_); waiting_.erase(delivered_++)) {
-      for (Job& job : waiting_.at(delivered_)) {
-        if (job.run->stopped) continue;
-        if (job.error) {
-          job.run->error = job.error;
-          job.run->stop();
-        } else if (job.result) {
-          job.run->deliver(std::move(*job.result), std::move(job.history), seconds(*job.run));
-        }
+    (std::ranges::any_of(jobs, is_stale) ? stale_ : waiting_).emplace(position, std::move(jobs));
+    // One thread at a time delivers, since it gives up the lock to diagnose a failure.
+    if (!std::exchange(delivering_, true)) {
+      for (; waiting_.contains(delivered_); ++delivered_) {
+        auto node = waiting_.extract(delivered_);
+        for (Job& job : node.mapped()) deliver(job, lock);
       }
+      delivering_ = false;
     }
+    changed_.notify_all();
     return true;
   }
 
@@ -240,7 +301,11 @@ class SideBySide {
   std::mutex mutex_;  // guards the rest, and the runs
   int64_t taken_ = 0;
   int64_t delivered_ = 0;
-  std::map<int64_t, std::vector<Job>> waiting_;
+  std::map<int64_t, std::vector<Job>> waiting_;  // for their turn to be delivered
+  std::map<int64_t, std::vector<Job>> stale_;    // to be drawn again
+  bool delivering_ = false;
+  bool abandoned_ = false;  // a thread has thrown, so some step will never end
+  std::condition_variable changed_;
   double busy_ = 0;
   Clock::time_point reviewed_ = start_;
   double review_seconds_ = kReviewSeconds;

@@ -1,0 +1,103 @@
+// Triggers, and runs that go on past a fault.
+#include <gmock/gmock.h>
+
+#include "ctest/support/command.hpp"
+#include "properties/generate/shrink.hpp"
+#include "runner/diagnose/causes.hpp"
+#include "runner/diagnose/trigger.hpp"
+#include "runner/find_kernels.hpp"
+#include "runner/runner.hpp"
+
+namespace attncheck::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+// The trigger that is found for a fault which shows just where `planted` holds.
+std::string found_for(const std::string& planted, const std::string& found) {
+  const Case c = parse_case("softmax_attention " + found);
+  const Where where = parse_where(*c.signature, planted);
+  EXPECT_TRUE(holds(where, c)) << planted;
+  const Case smallest = shrink(c, [&](const Case& x) { return holds(where, x); });
+  return to_string(find_trigger(
+      smallest, [&](const Case& x) { return holds(where, x) ? Shows::yes : Shows::no; }));
+}
+
+TEST(Trigger, IsTheConditionThatWasPlanted) {
+  const std::string busy =
+      " b=3 hq=8 hkv=2 tq=77 tk=333 dtype=fp16 causal=top_left scale=-0.2 softcap=30 inputs=peaked";
+  for (const char* planted :
+       {"scale<=0", "hkv!=hq causal!=none", "causal=top_left", "tk>tq", "tk%64!=0 tk>=129",
+        "b>=2 softcap!=0 grad!=none", "hq>=5", "dtype=fp16", "inputs=peaked", "d>=128"}) {
+    EXPECT_EQ(found_for(planted, "d=128" + busy), planted);
+  }
+  EXPECT_EQ(found_for("", "d=32" + busy), "always");
+  EXPECT_EQ(found_for("d%16!=0", "d=40" + busy), "d%16!=0");
+  EXPECT_EQ(found_for("dv!=d", "d=32 dv=64" + busy), "dv!=d");
+  EXPECT_EQ(found_for("aligned=0", "d=32 q.offset=1 k.offset=8" + busy), "aligned=0");
+  EXPECT_EQ(found_for("mixed=1", "d=32 v.dtype=bf16" + busy), "mixed=1");
+  EXPECT_EQ(found_for("b=0", "b=0 tq=5 d=32"), "b=0");
+  EXPECT_EQ(found_for("tq=1", "tq=1 tk=70 d=32"), "tq=1");
+}
+
+TEST(Trigger, WidensToWhatTwoSightingsShare) {
+  const Signature& s = find_operator("softmax_attention").signature;
+  EXPECT_EQ(to_string(widened(parse_where(s, "tk>=300 causal!=none dtype=bf16 inputs=peaked"),
+                              parse_where(s, "tk>=90 causal!=none inputs=uniform"))),
+            "tk>=90 causal!=none inputs=peaked,uniform");
+}
+
+struct Watched {
+  Summary summary;
+  std::vector<std::string> cases;
+  std::vector<std::string> triggers;
+};
+
+Watched watch(const std::string& name, int threads, int64_t cases = 300) {
+  const Kernel kernel =
+      find_kernels({.name = std::string(BROKEN_KERNELS) + ":" + name, .executable = executable()})
+          .at(0);
+  Watched run;
+  run.summary =
+      verify(kernel,
+             {.properties = {"accuracy", "layout"},
+              .where = "b<=3 hq<=4 tq<=40 tk<=40 d<=32 dv<=32",
+              .cases = cases,
+              .shrink_seconds = 600,
+              .execution = {.threads = threads}},
+             {.on_result = [&](const Result& x, double) { run.cases.push_back(x.c.line()); }});
+  for (const Failure& failure : run.summary.failures) run.triggers.push_back(failure.trigger);
+  return run;
+}
+
+TEST(Steering, ReportsEachFaultOnceAndTheGravestFirstOnAnyNumberOfThreads) {
+  const Watched run = watch("four_faults", 1);
+  ASSERT_THAT(run.triggers, ElementsAre("b>=3 grad!=none", "hkv!=hq tq>=21 causal=top_left",
+                                        "scale<=0", "aligned=0"));
+  std::vector<Rank> ranks(run.triggers.size());
+  std::ranges::transform(run.summary.failures, ranks.begin(), rank_of);
+  EXPECT_THAT(ranks,
+              ElementsAre(Rank::silent, Rank::silent, Rank::silent_at_edge, Rank::loud_at_edge));
+  EXPECT_EQ(run.summary.failures[3].cases, 1);  // no case goes back to a crash
+  EXPECT_GT(run.summary.cases.passed, 3 * run.summary.cases.failed);
+  EXPECT_EQ(watch("four_faults", 5).cases, run.cases);
+}
+
+TEST(Steering, ChecksTheValuesOfAKernelThatAlwaysOverwritesAnInput) {
+  const Watched run = watch("overwrites_k", 2, 120);
+  ASSERT_EQ(run.summary.failures.size(), 2) << testing::PrintToString(run.triggers);
+  EXPECT_EQ(run.summary.failures[0].result.findings[0].symptom, Symptom::input_changed);
+  EXPECT_THAT(run.triggers[1], HasSubstr("hkv!=hq"));
+  EXPECT_EQ(run.summary.cases.total(), 120);
+}
+
+TEST(Steering, EndsARunInWhichNothingElseCanShow) {
+  const Watched run = watch("drops_last_key", 2);
+  EXPECT_EQ(run.summary.failures.size(), 1) << testing::PrintToString(run.triggers);
+  EXPECT_LT(run.summary.cases.total(), 60);
+  EXPECT_THAT(run.summary.omissions, ElementsAre(HasSubstr("the run ended after")));
+}
+
+}  // namespace
+}  // namespace attncheck::test

@@ -1,0 +1,231 @@
+// Finds the conditions under which a fault shows.
+#include "runner/diagnose/trigger.hpp"
+
+#include <algorithm>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/patterns.hpp"
+#include "fixtures/text.hpp"
+#include "properties/generate/shrink.hpp"
+#include "properties/ordinary.hpp"
+#include "runner/diagnose/probe_cases.hpp"
+
+namespace attncheck::inline runner {
+namespace {
+
+using Words = std::vector<std::string>;
+
+constexpr const char* kAlways = "always";
+
+// The sizes of the tiles and vectors whose tails kernels get wrong.
+constexpr std::array<int64_t, 5> kTiles{8, 16, 32, 64, 128};
+
+class Search {
+ public:
+  Search(const Case& c, const std::function<Shows(const Case&)>& shows) : c_(c), shows_(shows) {}
+
+  // What costs a kernel no compilation comes first, in case time runs out.
+  Where run() && {
+    for (const Dimension& dimension : c_.signature->dimensions) vary_apart(dimension);
+    for (const Dimension& dimension : c_.signature->dimensions) {
+      if (dimension.axis != Axis::channel) vary_size(dimension);
+    }
+    for (const auto& key : optional_keys(c_)) {
+      const Case without = pruned(c_.without(key));
+      if (holds(trigger_, without) && ask(without) != Shows::yes) vary_key(key);
+    }
+    if (c_.has_backward() && ask(c_.with("grad", "none")) != Shows::yes)
+      add("grad", "!=", {"none"});
+    for (const Dimension& dimension : c_.signature->dimensions) {
+      if (dimension.axis == Axis::channel) vary_size(dimension);
+    }
+    if (const Split dtypes = vary("dtype", dtype_names()); !dtypes.passing.empty()) {
+      add("dtype", "=", dtypes.failing);
+    }
+    return std::move(trigger_);
+  }
+
+ private:
+  struct Split {
+    Words failing;  // the case's own value is among them
+    Words passing;
+  };
+
+  // A case that breaks a condition which is already known says nothing of another.
+  [[nodiscard]] Shows ask(const Case& other) const {
+    const Case c = simplified(pruned(other));
+    return inconsistency(c).empty() && holds(trigger_, c) ? shows_(c) : Shows::unknown;
+  }
+
+  void add(const std::string& key, const char* relation, Words values, std::string modulus = "") {
+    const Clause clause{.key = key,
+                        .modulus = std::move(modulus),
+                        .relation = relation,
+                        .values = std::move(values)};
+    const bool known = std::ranges::count(trigger_, clause.text(), &Clause::text) > 0;
+    if (!known && clause.holds(c_)) trigger_.push_back(clause);
+  }
+
+  [[nodiscard]] Split vary(const std::string& key, const Words& values) const {
+    Split split{.failing = {c_.text(key)}};
+    for (const auto& value : values) {
+      if (value == c_.text(key)) continue;
+      const Shows answer = ask(c_.with(key, value));
+      if (answer == Shows::yes) split.failing.push_back(value);
+      if (answer == Shows::no) split.passing.push_back(value);
+    }
+    return split;
+  }
+
+  // A key without which the case passes.
+  void vary_key(const std::string& key) {
+    const auto& options = c_.signature->options;
+    const auto option = std::ranges::find(options, key, &Option::name);
+    if (option != options.end()) return vary_option(*option);
+    if (key == "inputs") return add(key, "=", vary(key, names_of(patterns())).failing);
+    if (key.ends_with("gain")) return add(key, "!=", {c_.without(key).text(key)});
+    if (key == "storage") return add(key, "=", {c_.text(key)});
+    if (key.ends_with(".seed")) return;
+    if (key.ends_with(".dtype")) {
+      const bool real = is_real(parse_any_dtype(c_.text(key)));
+      return real ? add("mixed", "=", {"1"}) : add(key, "=", {c_.text(key)});
+    }
+    // The key places a tensor in memory. The narrowest trait that it gives the case describes it.
+    for (const char* trait :
+         {"far=1", "broadcast=1", "unit_stride=0", "aligned=0", "contiguous=0"}) {
+      const Clause clause = parse_where(*c_.signature, trait).at(0);
+      if (clause.holds(c_) && !clause.holds(with_dense_tensors(c_)))
+        return add(clause.key, "=", clause.values);
+    }
+  }
+
+  void vary_option(const Option& option) {
+    const std::string& key = option.name;
+    const std::string& usual = option.choices[0];
+    // Windows and lists of lengths fail or pass by the sizes, and not by their own values.
+    if (option.counts_tokens || option.list) return add(key, "!=", {usual});
+    const auto [failing, passing] = vary(key, {option.choices.begin() + 1, option.choices.end()});
+    const auto not_positive = [](const std::string& x) { return parse_real(x).value_or(1) <= 0; };
+    if (passing.empty()) return add(key, "!=", {usual});
+    if (std::ranges::all_of(failing, not_positive) && std::ranges::none_of(passing, not_positive)) {
+      return add(key, "<=", {"0"});
+    }
+    add(key, "=", failing);
+  }
+
+  void vary_size(const Dimension& dimension) {
+    const std::string& name = dimension.name;
+    const int64_t size = c_.integer(name);
+    if (size == 0) {
+      if (c_.keys.contains(name)) add(name, "=", {"0"});
+      return;
+    }
+    if (dimension.axis == Axis::channel) {
+      if (!vary_tail(name) && !copies(dimension)) vary_head_dim(name);
+      return;
+    }
+    const bool least = size > 1 && c_.keys.contains(name) && is_least(dimension);
+    const bool tail = dimension.axis == Axis::token && vary_tail(name);
+    if (least) add(name, ">=", {std::to_string(size)});
+    // Shrinking cannot tell whether a fault needs a size of 1, as one of a decoding path does.
+    if (size == 1 && !tail && ask(c_.with(name, 2)) == Shows::no &&
+        ask(c_.with(name, 5)) == Shows::no)
+      add(name, "=", {"1"});
+  }
+
+  [[nodiscard]] bool is_least(const Dimension& dimension) const {
+    const Case less = c_.with(dimension.name, c_.integer(dimension.name) - 1);
+    // With a single key, most faults of a softmax vanish. That is not worth a condition.
+    const bool single_key =
+        dimension.axis == Axis::token && copies(dimension) && less.integer(dimension.name) == 1;
+    return !single_key && holds(trigger_, less) && ask(less) != Shows::yes;
+  }
+
+  // The fault may need a dimension to differ from the one that it copies by default.
+  void vary_apart(const Dimension& dimension) {
+    const auto& [name, axis, other] = dimension;
+    if (!copies(dimension) || c_.integer(name) == c_.integer(other)) return;
+    const int64_t own = c_.integer(name);
+    const int64_t others = c_.integer(other);
+    if (ask(c_.with(other, std::max(own, others)).without(name)) == Shows::yes) return;
+    const bool one_way =
+        axis == Axis::token && ask(c_.with(name, others).with(other, own)) == Shows::no;
+    add(name, !one_way ? "!=" : own < others ? "<" : ">", {other});
+  }
+
+  // Whether whole tiles pass, and the fault comes back in the tail of the next one.
+  bool vary_tail(const std::string& name) {
+    const int64_t size = c_.integer(name);
+    const auto whole = [&](int64_t tile) { return (size + tile - 1) / tile * tile; };
+    if (size % kTiles.back() == 0 || ask(c_.with(name, whole(kTiles.back()))) != Shows::no)
+      return false;
+    for (const int64_t tile : kTiles) {
+      if (size % tile == 0 || ask(c_.with(name, whole(tile))) != Shows::no) continue;
+      if (ask(c_.with(name, size + tile)) != Shows::yes) return false;
+      add(name, "!=", {"0"}, std::to_string(tile));
+      return true;
+    }
+    return false;
+  }
+
+  void vary_head_dim(const std::string& name) {
+    const auto [failing, passing] = vary(name, {"32", "64", "128"});
+    if (passing.empty()) return;
+    const auto size = [](const std::string& x) { return std::stoll(x); };
+    const std::string least = std::ranges::min(failing, {}, size);
+    if (size(least) > size(passing.back())) return add(name, ">=", {least});
+    add(name, "=", failing);
+  }
+
+  const Case& c_;
+  const std::function<Shows(const Case&)>& shows_;
+  Where trigger_;
+};
+
+}  // namespace
+
+Where find_trigger(const Case& smallest, const std::function<Shows(const Case&)>& shows) {
+  return Search(smallest, shows).run();
+}
+
+Where widened(const Where& a, const Where& b) {
+  Where both;
+  for (Clause clause : a) {
+    const auto other = std::ranges::find_if(b, [&](const Clause& x) {
+      return x.key == clause.key && x.modulus == clause.modulus && x.relation == clause.relation;
+    });
+    if (other == b.end()) continue;
+    if (clause.relation == "=") {
+      std::ranges::copy_if(other->values, std::back_inserter(clause.values),
+                           [&](const auto& x) { return !contains(clause.values, x); });
+    } else if (clause.relation == ">=") {
+      clause.values = {
+          std::to_string(std::min(std::stoll(clause.values[0]), std::stoll(other->values[0])))};
+    } else if (clause.values != other->values) {
+      continue;
+    }
+    both.push_back(std::move(clause));
+  }
+  return both;
+}
+
+Clause negated(Clause clause) {
+  static const std::map<std::string, std::string> opposites{{"=", "!="}, {"!=", "="}, {"<", ">="},
+                                                            {">=", "<"}, {">", "<="}, {"<=", ">"}};
+  clause.relation = opposites.at(clause.relation);
+  return clause;
+}
+
+std::string to_string(const Where& trigger) {
+  Words words(trigger.size());
+  std::ranges::transform(trigger, words.begin(), &Clause::text);
+  return words.empty() ? kAlways : join(words, " ");
+}
+
+std::optional<Where> trigger_of(const Failure& failure) {
+  if (failure.trigger.empty()) return std::nullopt;
+  return failure.trigger == kAlways ? Where{}
+                                    : parse_where(*failure.result.c.signature, failure.trigger);
+}
+
+}  // namespace attncheck::inline runner
