@@ -21,6 +21,7 @@ struct Call {
   bool contend = false;  // other work runs on the GPU at the same time
   uint8_t fill = kNanFill;
   bool sanitized = false;  // one exact allocation for each tensor, and no poison
+  bool dry = false;        // the worker only says what the call would compile, and launches nothing
   // Where set, it gives the rows of each input as they are stored, in place of `inputs`.
   std::function<RowReader(const Operand&)> stored;
 };

@@ -13,6 +13,7 @@
 namespace attncheck::inline harness {
 
 class WorkerPool;
+struct Variants;
 
 struct Kernel {
   std::string name;                   // as the user would type it
@@ -45,14 +46,20 @@ struct Kernel {
   bool sees_memory = true;       // its inputs lie where the case puts them, and are no copies
   bool allocates = false;        // it makes its own outputs, and its worker copies them
   bool compiles = false;         // each new head dim or dtype is expensive
+  std::shared_ptr<const Variants> variants;  // the few that are drawn, where it compiles
+  std::vector<std::string> given_outputs;    // those that it is handed a buffer for, all the same
   int max_workers = 1;
   std::vector<std::string> notes;  // checks that cannot be applied to it
 
   bool is_function = false;             // a user's Python function: hints may offer declarations
   bool may_lack_backward = false;       // it does not say, so `has_backward` is a guess
   std::vector<std::string> parameters;  // the options that such a function is told
-  std::vector<Case> suspects;           // on which it had a fault while it was probed
-  std::string doubt;                    // why the limits that probing found cannot be believed
+  std::vector<std::string> declared;    // the keys that its author declared, as in "layout"
+  // Conventions and roundings that it has without declaring them, as in "layout=bhtd". It is
+  // checked under them, and cannot pass until they are declared.
+  std::vector<std::string> learned;
+  std::vector<Case> suspects;  // on which it had a fault while it was probed
+  std::string doubt;           // why the limits that probing found cannot be believed
 
   [[nodiscard]] bool takes(const Case& c) const { return holds(domain, c) && holds(lacks, c); }
   // As in "cuda (NVIDIA H100)".
@@ -64,6 +71,8 @@ struct KernelRequest {
   std::string executable;  // of attncheck itself
   std::string device = "auto";
   std::string profile;       // replaces the declared one
+  bool learn = false;        // what it leaves undeclared: see Kernel::learned
+  int threads = 1;           // for probing and learning
   bool keep_worker = false;  // as Kernel::spare
 
   // For a Python function.
