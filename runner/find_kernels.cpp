@@ -1,11 +1,25 @@
 // Adds what probing finds to the kernels' own declarations.
 #include "runner/find_kernels.hpp"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 
 #include "runner/diagnose/probe.hpp"
 
 namespace attncheck::inline runner {
+namespace {
+
+void probe(Kernel& kernel, WorkerPool& pool, double timeout) {
+  std::string refusal;
+  if (const auto plain = find_plain_case(kernel, pool, timeout, &refusal)) {
+    probe_limits(kernel, pool, *plain, timeout);
+  } else if (!kernel.declares_limits && !refusal.empty()) {
+    spdlog::warn("{}", refusal);
+  }
+}
+
+}  // namespace
 
 std::vector<Kernel> find_kernels(const KernelRequest& request) {
   std::vector<Kernel> kernels = declared_kernels(request);

@@ -50,8 +50,26 @@ class Probe {
   Probe(Kernel& kernel, WorkerPool& pool, double timeout)
       : kernel_(kernel), signature_(kernel.op->signature), pool_(pool), timeout_(timeout) {}
 
-  void run() {
-    const Reply reply = find_plain_case();
+  std::optional<Case> find_plain_case(std::string* refusal) {
+    const auto cases = plain_cases(kernel_);
+    Reply first;
+    for (const Case& c : cases) {
+      Reply reply = call(c);
+      if (!has_raised(reply)) return c;
+      if (first.status != "exception") first = std::move(reply);
+    }
+    if (refusal != nullptr && !cases.empty()) {
+      *refusal = fmt::format("{} refused all {} plain cases, such as '{}':\n{}",
+                             printable(kernel_.name), cases.size(), cases[0].line(),
+                             printable(json::parse(first.json).value("traceback", first.message)));
+    }
+    return std::nullopt;
+  }
+
+  void run(const Case& plain) {
+    if (std::ranges::count(kernel_.suspects, plain) > 0) return;
+    plain_ = plain;
+    const Reply reply = call(plain);
     if (reply.status != "ok") return;
     const std::string lse = json::parse(reply.json).value("lse", "");
     if (const std::string result = json::parse(reply.json).value("unjudged", ""); !result.empty()) {
@@ -160,34 +178,6 @@ class Probe {
   void narrow(const std::string& clause) {
     clauses_.push_back(clause);
     kernel_.domain.push_back(parse_where(signature_, clause).at(0));
-  }
-
-  Reply find_plain_case() {
-    const auto cases = plain_cases(kernel_);
-    Reply first;
-    for (const Case& c : cases) {
-      plain_ = c;
-      Reply reply = call(c);
-      if (!has_raised(reply)) return reply;
-      if (first.status != "exception") first = std::move(reply);
-    }
-    if (cases.empty() || kernel_.declares_limits) return first;
-    spdlog::warn("{} refused all {} plain cases, such as '{}':\n{}", printable(kernel_.name),
-                 cases.size(), cases[0].line(),
-                 printable(json::parse(first.json).value("traceback", first.message)));
-    for (const auto& layout : other_layouts(kernel_)) {
-      const std::string declared = std::exchange(kernel_.layout, layout);
-      const bool taken = std::ranges::any_of(cases, [&](const Case& c) {
-        // One head in the place of the tokens would be taken by a kernel for short sequences too.
-        return c.integer(signature_.dimensions[1].name) > 1 && !has_raised(call(c));
-      });
-      kernel_.layout = declared;
-      if (!taken) continue;
-      kernel_.notes.push_back(fmt::format(
-          "its own layout: it takes a plain case once you declare layout=\"{}\"", layout));
-      break;
-    }
-    return first;
   }
 
   // It has none only if no case that it took gives gradients. One that raises is left to the run.
@@ -370,6 +360,13 @@ class Probe {
 
 }  // namespace
 
-void probe(Kernel& kernel, WorkerPool& pool, double timeout) { Probe(kernel, pool, timeout).run(); }
+std::optional<Case> find_plain_case(Kernel& kernel, WorkerPool& pool, double timeout,
+                                    std::string* refusal) {
+  return Probe(kernel, pool, timeout).find_plain_case(refusal);
+}
+
+void probe_limits(Kernel& kernel, WorkerPool& pool, const Case& plain, double timeout) {
+  Probe(kernel, pool, timeout).run(plain);
+}
 
 }  // namespace attncheck::inline runner

@@ -6,10 +6,16 @@
 
 namespace attncheck::inline runner {
 
+// A case that the kernel runs without raising, under its present layout. If it crashes or hangs
+// there, the case is also added to Kernel::suspects. If there is none, `refusal` gets a message
+// with the first traceback.
+std::optional<Case> find_plain_case(Kernel& kernel, WorkerPool& pool, double timeout,
+                                    std::string* refusal = nullptr);
+
 // Finds whether it has a backward pass and returns an LSE and, unless it declares limits, which
 // cases it refuses. The kernel gains what was found, and a note with the declaration to paste.
 // Nothing is judged here: a call that crashes, has an accident or gives wrong values counts as
 // taken.
-void probe(Kernel& kernel, WorkerPool& pool, double timeout);
+void probe_limits(Kernel& kernel, WorkerPool& pool, const Case& plain, double timeout);
 
 }  // namespace attncheck::inline runner
