@@ -14,8 +14,9 @@ from typing import Any
 
 from attncheck._binding import Binding
 from attncheck._declare import Unsupported, UsageError
-from attncheck._worker import autotune, exceptions
+from attncheck._worker import exceptions
 from attncheck._worker.arguments import Arguments
+from attncheck._worker.compilation import autotune
 from attncheck._worker.exceptions import user_traceback
 from attncheck._worker.expressible import Expressible
 from attncheck._worker.frameworks import Backward, Framework, NoBackward
