@@ -125,8 +125,10 @@ std::string Arena::write_request() const {
                          {"schedule", call_.schedule},
                          {"contend", call_.contend},
                          {"sanitized", call_.sanitized},
+                         {"dry", call_.dry},
                          {"same_storage", c.text("storage") == "same" ? bytes_ + kSpareBytes : 0},
                          {"backward", c.has_backward()}};
+  if (c.keys.contains("config")) request["config"] = c.keys.at("config");
   const auto broken =
       std::ranges::find_if(kernel_.expressible, [&](auto& x) { return !x.holds(c); });
   if (broken != kernel_.expressible.end()) request["inexpressible"] = broken->text();

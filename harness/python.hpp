@@ -29,7 +29,9 @@ std::vector<std::string> python_entry(const std::string& executable, const std::
                                       const std::string& call,
                                       const std::string& on_exception = "raise");
 
-// Declarations, as in "layout=bhtd", may be appended. Throws UsageError for a misspelt adapter.
+// Declarations, as in "layout=bhtd", may be appended, and a later one replaces an earlier one of
+// its key. To try other declarations, start a worker with them: that is a fork, not a new import.
+// Throws UsageError for a misspelt adapter.
 std::vector<std::string> python_command(const KernelRequest& request);
 
 // What such a worker asks for at its start, as JSON: the operators' signatures, which are too long

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, cast
@@ -33,6 +34,7 @@ class Declarations(TypedDict, total=False):
     framework: Literal["torch", "jax", "numpy"]
     device: Literal["auto", "cuda", "host"]
     layout: str
+    output_layout: str
     causal: Literal["bottom_right", "top_left", "by_name"]
     fixed: str | Mapping[str, object]
     default_scale: float
@@ -63,6 +65,7 @@ _FLAG = ("True", "False")
 _CHOICES = {
     "framework": ("torch", "jax", "numpy"),
     "device": ("auto", "cuda", "host"),
+    "output_layout": tuple(map("".join, itertools.permutations("bthd"))),
     "lse": ("bht", "bth", "hbt", "htb", "tbh", "thb", "False"),
     "lse_base": ("e", "2"),
     "lse_empty": ("inf", "-inf"),

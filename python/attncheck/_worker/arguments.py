@@ -38,6 +38,7 @@ class Arguments:
         like_fla = len(self._operator.ragged) == 1
         self._keeps_batch = declared.get("packed_batch", str(like_fla)) == "True"
         self._wide = declared.get("index_dtype", "int64" if like_fla else "int32") == "int64"
+        self._output_layout = declared.get("output_layout")
         self.tensors = {spec["name"]: self._shown(spec) for spec in request["tensors"]}
         self.seed = int(self._options["seed"]["number"])
         self.is_random = any(map(self._is_set, self._operator.random))
@@ -47,7 +48,10 @@ class Arguments:
         return option in options and options[option]["text"] != self._operator.default(option)
 
     def _shown(self, spec: Tensor) -> Tensor:
-        paged = self._operator.tensors[spec["of"] or spec["name"]]["cache"] and self._is_set("page")
+        name = spec["of"] or spec["name"]
+        if self._output_layout and name == self._operator.outputs[0]:
+            spec = with_axes(spec, "".join(x for x in self._output_layout if x in spec["axes"]))
+        paged = self._operator.tensors[name]["cache"] and self._is_set("page")
         packed = spec["ragged"] and self._options["varlen"]["text"] == "packed" and not paged
         has_batch = self._keeps_batch or not packed
         return spec if has_batch else with_axes(spec, spec["axes"].replace("b", ""))

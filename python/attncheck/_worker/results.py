@@ -26,14 +26,20 @@ def _flattened(result: object) -> Iterator[object]:
 
 
 class Results:
-    """Of one call. `lse` is the declaration of that name."""
+    """Of one call. Those of a `dry` call are checked, but not stored."""
 
     def __init__(
-        self, binding: Binding, tensors: Mapping[str, Tensor], lse: str | None, arrays: Framework
+        self,
+        binding: Binding,
+        tensors: Mapping[str, Tensor],
+        declared: Mapping[str, str],
+        arrays: Framework,
+        dry: bool,
     ) -> None:
         self._binding = binding
         self._tensors = tensors
-        self._lse = lse
+        self._lse = declared.get("lse")
+        self._dry = dry
         self._arrays = arrays
         self.outputs = [tensors[name] for name in binding.operator.outputs if name in tensors]
         self.gradients = [t for t in tensors.values() if t["of"] and not t["input"]]
@@ -57,7 +63,8 @@ class Results:
             self._require_fit(value, spec)
             self.dtypes[spec["name"]] = _DTYPES[self._arrays.dtype(value)]
             try:
-                self._arrays.store(spec, value)
+                if not self._dry:
+                    self._arrays.store(spec, value)
             except Exception as error:  # a lazy or asynchronous result fails only when it is read
                 raise BadResult(f"{spec['name']} cannot be read: {error}") from None
 

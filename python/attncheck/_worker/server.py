@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
-import importlib.util
 import mmap
 import re
 import sys
@@ -13,10 +12,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from attncheck._binding import Binding
-from attncheck._declare import Unsupported, UsageError
-from attncheck._worker import exceptions
+from attncheck._declare import Unsupported
+from attncheck._worker import compilation, exceptions
 from attncheck._worker.arguments import Arguments
-from attncheck._worker.compilation import autotune
 from attncheck._worker.exceptions import user_traceback
 from attncheck._worker.expressible import Expressible
 from attncheck._worker.frameworks import Backward, Framework, NoBackward
@@ -70,9 +68,6 @@ class Server:
         # Only what the function itself raises can be a refusal.
         self._in_function = False
         arrays.prepare(self._autocast)
-        self._holds_autotuner = declared.get("autotune") == "False"
-        if self._holds_autotuner and not importlib.util.find_spec("triton"):
-            raise UsageError("autotune is Triton's, and Triton is not installed")
 
     def declaration(self) -> Message:
         declared, arrays = self._declared, self._arrays
@@ -88,14 +83,12 @@ class Server:
         has_domain = "domain" in declared
         packages = filter(None, declared.get("packages", "").split(","))
         versions = arrays.versions() | {name: importlib.metadata.version(name) for name in packages}
-        if self._holds_autotuner:
-            versions["autotune"] = "first configuration"
         notes = [*arrays.notes, "writes around the outputs and buffers that it allocates itself"]
         if arrays.device == "cuda":
             notes.append("reruns beside another stream's work")
         if self._binding.never_passed:
             notes.append("parameters never passed: " + ", ".join(self._binding.never_passed))
-        return {
+        declaration = {
             "status": "ok",
             "op": self._binding.operator.name,
             "device": arrays.device,
@@ -120,21 +113,26 @@ class Server:
             "max_workers": int(declared.get("workers", _WORKERS[arrays.device])),
             "is_function": not self._setup["adapter"],
             "parameters": self._expressible.told,
+            "declared": list(declared),
             "notes": notes,
         }
+        compilation.amend(declaration, declared)
+        return declaration
 
     def answer(self, request: Message, file: int) -> Message:
         # The holes of a sparse file must stay untouched, or they would take memory.
         flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if len(request["extents"]) == 1 else 0)
         self._in_function = False
+        added: Message = {}
         try:
-            reply = self._run(request, mmap.mmap(file, request["bytes"], flags))
+            with compilation.around(request, self._declared) as added:
+                reply = self._run(request, mmap.mmap(file, request["bytes"], flags))
         except Exception as error:
             reply = self._failure(error)
         # The frames of an exception hold tensors, so these go only now.
         if reply["status"] != "fault":
             self._arrays.release()
-        return reply
+        return reply | added
 
     def _failure(self, error: Exception, in_backward: bool = False) -> Message:
         message = _reason(error)
@@ -174,7 +172,9 @@ class Server:
         arrays.upload(request, memory)
         arguments = Arguments(self._binding, self._expressible, self._declared, request)
         values = arguments.values(arrays, memory)
-        results = Results(self._binding, arguments.tensors, self._declared.get("lse"), arrays)
+        results = Results(
+            self._binding, arguments.tensors, self._declared, arrays, request.get("dry", False)
+        )
         reply: Message = {"status": "ok"}
 
         def function(leaves: Mapping[str, Any]) -> tuple[list[Any], Any]:
@@ -189,9 +189,8 @@ class Server:
         watch = Stopwatch(arrays, forward, timing, method) if timing else None
         if arguments.is_random:
             arrays.seed(arguments.seed)
-        tuning = autotune.held() if self._holds_autotuner else contextlib.nullcontext()
         # A stopwatch poisons what each repeat leaves, outside the time.
-        with tuning, contextlib.nullcontext() if watch else arrays.poisoned():
+        with contextlib.nullcontext() if watch or request.get("dry", False) else arrays.poisoned():
             self._in_function = True
             outputs, second, backward = watch.forward() if watch else forward()
             self._in_function = False
@@ -202,7 +201,8 @@ class Server:
             if results.gradients:
                 results.require_upstream_dtype(results.outputs[0])
                 reply |= self._backward(backward, results, request["case"])
-        arrays.download()
+        if not request.get("dry", False):
+            arrays.download()
         return reply | {"dtypes": results.dtypes} | ({"timing": watch.times} if watch else {})
 
     def _backward(self, backward: Backward, results: Results, case: str) -> Message:
