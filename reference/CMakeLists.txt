@@ -1,10 +1,11 @@
 add_library(attncheck_reference STATIC
   equivalents.cpp operator.cpp profile.cpp cosine/operator.cpp cosine/unit_vectors.cpp
-  simd/products.cpp
-  softmax/backward.cpp softmax/dot_products.cpp softmax/evaluation.cpp softmax/forward.cpp
-  softmax/input_matrix.cpp softmax/operator.cpp softmax/pairs.cpp softmax/quantised_query.cpp
-  softmax/results.cpp softmax/rough_product.cpp softmax/rounding.cpp softmax/signature.cpp
-  softmax/sums.cpp softmax/tile.cpp softmax/weights.cpp)
+  softmax/operator.cpp softmax/pairs.cpp softmax/signature.cpp
+  softmax/tiling/backward.cpp softmax/tiling/dot_products.cpp softmax/tiling/evaluation.cpp
+  softmax/tiling/forward.cpp softmax/tiling/input_matrix.cpp softmax/tiling/products.cpp
+  softmax/tiling/quantised_query.cpp softmax/tiling/results.cpp softmax/tiling/rough_product.cpp
+  softmax/tiling/rounding.cpp softmax/tiling/sums.cpp softmax/tiling/tile.cpp
+  softmax/tiling/weights.cpp)
 target_compile_options(attncheck_reference PRIVATE
   -O3 -fno-math-errno -fopenmp-simd ${ATTNCHECK_ARCH_FLAGS})
 target_link_libraries(attncheck_reference PUBLIC attncheck_fixtures PRIVATE Eigen3::Eigen)

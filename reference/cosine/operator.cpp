@@ -8,8 +8,8 @@
 #include <numeric>
 
 #include "reference/cosine/unit_vectors.hpp"
-#include "reference/softmax/evaluation.hpp"
 #include "reference/softmax/signature.hpp"
+#include "reference/softmax/tiling/evaluation.hpp"
 
 namespace attncheck {
 namespace {

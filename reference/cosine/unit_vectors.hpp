@@ -2,7 +2,7 @@
 // computed. docs/cosine.md derives the terms.
 #pragma once
 
-#include "reference/softmax/tile.hpp"
+#include "reference/softmax/tiling/tile.hpp"
 
 namespace attncheck::softmax {
 

@@ -8,8 +8,8 @@
 #include "fixtures/quantised.hpp"
 #include "fixtures/text.hpp"
 #include "reference/equivalents.hpp"
-#include "reference/softmax/evaluation.hpp"
 #include "reference/softmax/signature.hpp"
+#include "reference/softmax/tiling/evaluation.hpp"
 
 namespace attncheck {
 namespace {

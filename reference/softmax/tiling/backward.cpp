@@ -3,7 +3,7 @@
 #include <span>
 
 #include "reference/cosine/unit_vectors.hpp"
-#include "reference/softmax/tile.hpp"
+#include "reference/softmax/tiling/tile.hpp"
 
 namespace attncheck::softmax {
 namespace {

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "reference/operator.hpp"
-#include "reference/softmax/slice.hpp"
+#include "reference/softmax/tiling/slice.hpp"
 
 namespace attncheck::softmax {
 

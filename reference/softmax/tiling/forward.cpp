@@ -1,5 +1,5 @@
 // P = softmax(S), O = P V, the LSE, and the Δ = Σ dO O that the backward pass starts from.
-#include "reference/softmax/tile.hpp"
+#include "reference/softmax/tiling/tile.hpp"
 
 namespace attncheck::softmax {
 namespace {

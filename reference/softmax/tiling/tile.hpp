@@ -1,7 +1,7 @@
 // A tile of pairs, and what both passes need of it: the scores and dP, with their errors.
 #pragma once
 
-#include "reference/softmax/slice.hpp"
+#include "reference/softmax/tiling/slice.hpp"
 
 namespace attncheck::softmax {
 

@@ -1,5 +1,5 @@
 // Chooses each line's format and scale, and undoes the scale.
-#include "reference/softmax/rough_product.hpp"
+#include "reference/softmax/tiling/rough_product.hpp"
 
 namespace attncheck::softmax {
 namespace {

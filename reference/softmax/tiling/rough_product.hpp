@@ -1,7 +1,7 @@
 // A product that only a bound needs, and for which fp32 is therefore precise enough.
 #pragma once
 
-#include "reference/softmax/input_matrix.hpp"
+#include "reference/softmax/tiling/input_matrix.hpp"
 
 namespace attncheck::softmax {
 

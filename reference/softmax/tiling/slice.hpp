@@ -4,9 +4,9 @@
 #pragma once
 
 #include "reference/softmax/pairs.hpp"
-#include "reference/softmax/rounding.hpp"
-#include "reference/softmax/sums.hpp"
-#include "reference/softmax/weights.hpp"
+#include "reference/softmax/tiling/rounding.hpp"
+#include "reference/softmax/tiling/sums.hpp"
+#include "reference/softmax/tiling/weights.hpp"
 
 namespace attncheck::softmax {
 

@@ -1,5 +1,5 @@
 // The error of long sums.
-#include "reference/softmax/sums.hpp"
+#include "reference/softmax/tiling/sums.hpp"
 
 namespace attncheck::softmax {
 namespace {

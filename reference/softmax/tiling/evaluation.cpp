@@ -1,10 +1,10 @@
 // The way from whole tensors to slices and tiles, and how those are shared among threads.
-#include "reference/softmax/evaluation.hpp"
+#include "reference/softmax/tiling/evaluation.hpp"
 
 #include "fixtures/parallel.hpp"
 #include "fixtures/sequences.hpp"
 #include "reference/cosine/unit_vectors.hpp"
-#include "reference/softmax/results.hpp"
+#include "reference/softmax/tiling/results.hpp"
 
 namespace attncheck {
 namespace softmax {

@@ -1,7 +1,7 @@
 // The softmax and its derivative, element by element, with their errors.
 #pragma once
 
-#include "reference/softmax/dot_products.hpp"
+#include "reference/softmax/tiling/dot_products.hpp"
 
 namespace attncheck::softmax {
 

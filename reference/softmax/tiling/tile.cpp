@@ -1,6 +1,6 @@
 // From products to the scores that enter the softmax: softcap, ALiBi, biases and masks.
 // docs/error-model.md derives their errors.
-#include "reference/softmax/tile.hpp"
+#include "reference/softmax/tiling/tile.hpp"
 
 #include "reference/cosine/unit_vectors.hpp"
 

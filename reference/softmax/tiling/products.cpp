@@ -1,5 +1,5 @@
 // One product tiled for the registers, and the ways in which its operands are laid out for it.
-#include "reference/simd/products.hpp"
+#include "reference/softmax/tiling/products.hpp"
 
 #include <array>
 #include <utility>

@@ -1,5 +1,5 @@
 // Makes room for the results, and writes tiles into it.
-#include "reference/softmax/results.hpp"
+#include "reference/softmax/tiling/results.hpp"
 
 #include <sys/mman.h>
 

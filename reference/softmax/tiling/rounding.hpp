@@ -1,7 +1,7 @@
 // The rounding of a line of intermediates, whose equal elements round alike.
 #pragma once
 
-#include "reference/softmax/lines.hpp"
+#include "reference/softmax/tiling/lines.hpp"
 
 namespace attncheck::softmax {
 

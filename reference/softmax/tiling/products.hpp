@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "reference/simd/grid.hpp"
+#include "reference/softmax/tiling/grid.hpp"
 
 namespace attncheck::simd {
 

@@ -2,7 +2,7 @@
 // such numbers that are about to be summed. docs/error-model.md derives the terms.
 #pragma once
 
-#include "reference/softmax/input_matrix.hpp"
+#include "reference/softmax/tiling/input_matrix.hpp"
 
 namespace attncheck::softmax {
 

@@ -2,7 +2,7 @@
 #include <span>
 
 #include "fixtures/quantised.hpp"
-#include "reference/softmax/dot_products.hpp"
+#include "reference/softmax/tiling/dot_products.hpp"
 
 namespace attncheck::softmax {
 namespace {

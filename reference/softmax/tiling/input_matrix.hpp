@@ -4,7 +4,7 @@
 #include <array>
 
 #include "reference/profile.hpp"
-#include "reference/simd/products.hpp"
+#include "reference/softmax/tiling/products.hpp"
 
 namespace attncheck::softmax {
 

@@ -1,5 +1,5 @@
 // One line of the softmax, with its errors.
-#include "reference/softmax/weights.hpp"
+#include "reference/softmax/tiling/weights.hpp"
 
 #include <numeric>
 #include <utility>

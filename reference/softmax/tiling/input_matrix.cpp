@@ -1,5 +1,5 @@
 // What the error model needs to know of an input.
-#include "reference/softmax/input_matrix.hpp"
+#include "reference/softmax/tiling/input_matrix.hpp"
 
 #include <string_view>
 #include <unordered_map>

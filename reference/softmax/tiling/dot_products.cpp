@@ -1,5 +1,5 @@
 // The error of dot products.
-#include "reference/softmax/dot_products.hpp"
+#include "reference/softmax/tiling/dot_products.hpp"
 
 namespace attncheck::softmax {
 namespace {

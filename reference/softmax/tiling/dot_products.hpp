@@ -1,7 +1,7 @@
 // A tile of dot products, S or dP, with their errors.
 #pragma once
 
-#include "reference/softmax/lines.hpp"
+#include "reference/softmax/tiling/lines.hpp"
 
 namespace attncheck::softmax {
 

@@ -1,5 +1,5 @@
 // Sorts a line into bins, to find the elements that round alike.
-#include "reference/softmax/rounding.hpp"
+#include "reference/softmax/tiling/rounding.hpp"
 
 namespace attncheck::softmax {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "reference/softmax/lines.hpp"
-#include "reference/softmax/rough_product.hpp"
+#include "reference/softmax/tiling/lines.hpp"
+#include "reference/softmax/tiling/rough_product.hpp"
 
 namespace attncheck::softmax {
 
