@@ -8,5 +8,7 @@ add_library(attncheck_reference STATIC
   softmax/tiling/weights.cpp)
 target_compile_options(attncheck_reference PRIVATE
   -O3 -fno-math-errno -fopenmp-simd ${ATTNCHECK_ARCH_FLAGS})
+# GCC 12 takes the AVX-512 intrinsics in Eigen for uninitialised (its bug 105593).
+target_compile_options(attncheck_reference PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 target_link_libraries(attncheck_reference PUBLIC attncheck_fixtures PRIVATE Eigen3::Eigen)
 include(linear/sources.cmake)

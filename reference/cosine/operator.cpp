@@ -7,6 +7,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "reference/cosine/bounds.hpp"
 #include "reference/cosine/unit_vectors.hpp"
 #include "reference/softmax/signature.hpp"
 #include "reference/softmax/tiling/evaluation.hpp"
@@ -14,7 +15,7 @@
 namespace attncheck {
 namespace {
 
-constexpr double kLeastNorm = 1e-12;  // as in PyTorch's normalize
+using namespace cosine;
 
 double norm_of(const Array& x, int64_t start, int64_t width) {
   const double* group = &x.values[start];
@@ -30,22 +31,17 @@ void normalise(Array& x, int64_t width) {
 
 // The gradient of x / |x| is (g − y (y·g)) / |x|, of which `gradient` holds the numerator.
 void divide_by_norms(Expected& gradient, const Array& x, int64_t width, const Numerics& numerics) {
-  const Format& work = numerics.work;
-  // An unfused kernel divides first, and then stores each of the terms.
-  const double underflow = numerics.scores ? work.u() * work.min_normal : 0;
   for (int64_t start = 0; start < x.size(); start += width) {
     const double norm = norm_of(x, start, width);
-    // It has no direction, or a kernel's rounded norm may say so: any finite value will do.
-    const bool any = norm <= kLeastNorm * (1 + 2 * work.u() + double(width) * kFp32.u());
+    const bool any = has_no_direction(norm, width, numerics.work);  // any finite value will do
     const double per_norm = 1 / norm;
     for (int64_t i = start; i < start + width; ++i) {
       gradient.value.values[i] = any ? 0 : gradient.value.values[i] * per_norm;
       if (!numerics.bounds) continue;
-      const double size = std::abs(x.values[i]);
-      const double bias = gradient.systematic.values[i] * per_norm + kFp32.min_normal +
-                          underflow * (2 + size + double(width) * size * per_norm);
+      const double systematic = gradient.systematic.values[i] * per_norm +
+                                division_error(x.values[i], per_norm, width, numerics);
       gradient.sigma.values[i] = any ? 0 : gradient.sigma.values[i] * per_norm;
-      gradient.systematic.values[i] = any ? INFINITY : std::min(bias, DBL_MAX);
+      gradient.systematic.values[i] = any ? INFINITY : std::min(systematic, DBL_MAX);
     }
   }
 }
@@ -84,8 +80,8 @@ struct CosineAttention : Operator {
                                       int threads) const override {
     const int64_t width = c.integer("d") / c.integer("groups");
     Settings settings = settings_of(c);
-    settings.unit_width = width;
-    settings.operand_variance = softmax::normalising_variance(width, numerics);
+    const UnitVectors step(width, numerics);
+    settings.step = &step;
     Arrays unit = inputs;
     for (const char* name : {"q", "k"}) normalise(unit.at(name), width);
     Expectations results = evaluate_softmax(c, settings, unit, numerics, threads);

@@ -1,30 +1,32 @@
-// What changes in the error model of attention when Q and K are unit vectors that the kernel
-// computed. docs/cosine.md derives the terms.
+// How the errors of unit vectors enter the tiles of softmax attention.
 #pragma once
 
-#include "reference/softmax/tiling/tile.hpp"
+#include "reference/softmax/tiling/operand_step.hpp"
 
-namespace attncheck::softmax {
+namespace attncheck::cosine {
 
-// The relative variance of each element of x / |x|, for groups of `width` channels.
-double normalising_variance(int64_t width, const Numerics& numerics);
+using namespace softmax;
 
-// With a width of 0 the rows are no unit vectors. There are then no groups, and the functions below
-// do nothing.
-Lengths length_errors(const InputMatrix& unit, int64_t width, const Numerics& numerics);
+// Q and K are unit vectors that the kernel computed, in groups of `width` channels.
+class UnitVectors : public OperandStep {
+ public:
+  UnitVectors(int64_t width, const Numerics& numerics) : width_(width), numerics_(numerics) {}
 
-// An error in a group's length moves that group's whole part of a score.
-void add_length_errors(Tile& tile);
+  [[nodiscard]] double element_variance() const override;
+  // The relative error in the length of each group.
+  [[nodiscard]] Lines shared_errors(const InputMatrix& unit) const override;
+  void add_score_errors(Tile& tile) const override;
+  // Turns g into g − y (y·g), for each group y of the tile's lines.
+  void take_back(Sums& g, const Tile& tile, const ScoreGradients& ds,
+                 const Grid& shift) const override;
 
-// Those of a tile of dS, whose values have taken the place of dP.
-struct GradientErrors {
-  Grid variance;
-  Grid bias;
-  Grid ties;
+ private:
+  [[nodiscard]] Range channels_of(int64_t group) const {
+    return {group * width_, (group + 1) * width_};
+  }
+
+  int64_t width_;
+  Numerics numerics_;
 };
 
-// Turns g = dS · tile.across() into g − y (y·g) for each group y of the tile's lines. `shift` is
-// one σ of an error that moves a whole row of g at once, or empty.
-void remove_radial_part(Sums& g, const Tile& tile, const GradientErrors& errors, const Grid& shift);
-
-}  // namespace attncheck::softmax
+}  // namespace attncheck::cosine

@@ -14,9 +14,6 @@
 namespace attncheck {
 namespace {
 
-// Not a key of case lines: `mistakes` sets it to move the causal diagonal.
-const std::string kDiagonalShift = "diagonal_shift";
-
 double scale(const Case& c) {
   return c.text("scale") == "default" ? 1 / std::sqrt(c.real("d")) : c.real("scale");
 }
@@ -30,10 +27,17 @@ Settings settings_of(const Case& c) {
                     .v_scale = c.real("v_scale")};
   if (c.integer("window_left") >= 0) settings.left = c.integer("window_left");
   if (c.integer("window_right") >= 0) settings.right = c.integer("window_right");
-  if (c.text("causal") != "none") {
-    settings.right = c.keys.contains(kDiagonalShift) ? c.integer(kDiagonalShift) : 0;
-  }
+  if (c.text("causal") != "none") settings.right = 0;
   return settings;
+}
+
+// The wrong reference whose causal diagonal lies `shift` keys further right.
+Evaluate with_diagonal_at(int64_t shift) {
+  return [shift](const Case& c, const Arrays& inputs, const Numerics& numerics, int threads) {
+    Settings settings = settings_of(c);
+    settings.right = shift;
+    return evaluate_softmax(c, settings, inputs, numerics, threads);
+  };
 }
 
 // Inputs with which all the keys that a query sees have one weight.
@@ -80,8 +84,8 @@ struct SoftmaxAttention : Operator {
       }
     }
     if (c.text("causal") != "none") {
-      all.push_back({"a causal diagonal that shows one key too many", c.with(kDiagonalShift, 1)});
-      all.push_back({"a causal diagonal that hides one key too many", c.with(kDiagonalShift, -1)});
+      all.push_back({"a causal diagonal that shows one key too many", c, with_diagonal_at(1)});
+      all.push_back({"a causal diagonal that hides one key too many", c, with_diagonal_at(-1)});
     }
     if (c.text("scale") != "default") all.push_back({"scale=default", c.without("scale")});
     if (c.text("scale") != "1") all.push_back({"scale=1", c.with("scale", 1)});

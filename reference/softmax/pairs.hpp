@@ -7,6 +7,10 @@
 
 namespace attncheck {
 
+namespace softmax {
+class OperandStep;
+}
+
 // A case's options as numbers. Those that its operator lacks stay off.
 struct Settings {
   double scale = 1;
@@ -17,11 +21,9 @@ struct Settings {
   double dropout = 0;
   double k_scale = 1;
   double v_scale = 1;
-  // The relative variance of each element of Q and K, where the kernel computes those first.
-  double operand_variance = 0;
-  int64_t unit_width = 0;  // of their groups of channels, where those are unit vectors
-  double fixed_shift =
-      -INFINITY;  // what a kernel may take off the scores in place of their maximum
+  // What a kernel may take off the scores in place of their maximum.
+  double fixed_shift = -INFINITY;
+  const softmax::OperandStep* step = nullptr;  // by which the kernel computes Q and K first
 };
 
 // One query of one head.

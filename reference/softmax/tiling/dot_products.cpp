@@ -1,4 +1,4 @@
-// The error of dot products.
+// Forms dot products, and gives them the errors that the profile names.
 #include "reference/softmax/tiling/dot_products.hpp"
 
 namespace attncheck::softmax {
@@ -7,9 +7,9 @@ namespace {
 // Operands that are cast, and running sums that are rounded, err with Σ (a b)².
 void add_operand_errors(Dots& x, const InputMatrix& a, Range lines, const InputMatrix& b,
                         const Columns& columns, double scale, const Numerics& numerics) {
-  const double rounding = variance_of(numerics.work);
   // The scale goes into only one of the two.
-  const double casts = a.cast_variance + b.cast_variance - (a.rescaled ? rounding : 0);
+  const double casts =
+      a.cast_variance + b.cast_variance - (a.rescaled ? variance_of(numerics.work) : 0);
   if (casts <= 0 && !numerics.half_sums) return;
   const double d = a.value.columns();
   Grid squares(lines.size(), a.value.columns());
@@ -18,97 +18,59 @@ void add_operand_errors(Dots& x, const InputMatrix& a, Range lines, const InputM
   });
   const Grid energy = times_transposed(squares, {0, lines.size()}, b.value, columns, b.channels(),
                                        square(scale), b.form(Form::squared_size));
-  // A cast operand is the same all along its line: one channel's share of its error may follow
-  // the sign of what it is multiplied by, and the whole may be common to the line.
-  const double one_channel = 3 * casts / d;
-  const double half_sums = numerics.half_sums ? rounding * d / 2 : 0;
-  x.update([&](int64_t i, int64_t j, Uncertain dot) {
-    dot.variance += casts * energy[i][j] + half_sums * (energy[i][j] + square(dot.value));
-    dot.bias += sqrt(one_channel * energy[i][j]);
-    return dot;
+  x.spell_out().update([&, casts, d](int64_t i, int64_t j, Packed dot) {
+    if (numerics.half_sums) dot = half_sums(dot, energy[i][j], d, numerics.work);
+    return cast_operands(dot, energy[i][j], casts, d);
   });
-  for (int64_t i = 0; i < lines.size(); ++i) {
-    Pack most{};
-    for (int64_t j = 0; j < energy.packs(); ++j) most = max(most, energy[i][j]);
-    x.shared[i] = casts * max_of(most);
-  }
-}
-
-// They are rounded before and after the scale.
-void add_stored_scores(Dots& x, double scale, const Format& work) {
-  const double either_scale = std::max(std::abs(scale), 1.0);
-  const double twice = 2 * variance_of(work);
-  Pack largest{};
-  x.update([&](int64_t, int64_t, Uncertain dot) {
-    dot.variance += twice * square(max(abs(dot.value), either_scale * work.min_normal));
-    largest = max(largest, abs(dot.value) + reach(dot));
-    return dot;
-  });
-  x.overflows |= max_of(largest) * either_scale / std::abs(scale) > work.max;
+  // The whole error of a cast may be common to the line.
+  for (int64_t i = 0; i < lines.size(); ++i) x.shared[i] = casts * energy.row(i).maxCoeff();
 }
 
 }  // namespace
 
-DotLine Dots::operator[](int64_t i) const {
-  return {.value = lines.value[i],
-          .variance = lines.variance ? lines.variance[i] : nullptr,
-          .bias = lines.bias[i],
-          .norm2 = norm2[0],
-          .variance_per_norm2 = variance_per_norm2[i],
-          .relative_bias = relative_bias,
-          .least_bias = least_bias};
-}
-
 Lines& Dots::spell_out() {
   if (lines.variance) return lines;
   Grid variance(lines.value.rows(), lines.value.columns());
-  Grid bias(lines.value.rows(), lines.value.columns());
+  Grid systematic(lines.value.rows(), lines.value.columns());
   for (int64_t i = 0; i < variance.rows(); ++i) {
-    const DotLine from = (*this)[i];
-    const Line to{lines.value[i], variance[i], bias[i]};
-    for (int64_t j = 0, packs = variance.packs(); j < packs; ++j) to.set(j, from[j]);
+    const Line line{lines.value[i], variance[i], systematic[i]};
+    line.fill(variance.packs(), true, [from = (*this)[i]](int64_t j) { return from[j]; });
   }
   lines.variance = std::move(variance);
-  lines.bias = std::move(bias);
+  lines.systematic = std::move(systematic);
   return lines;
 }
 
 Dots dot_products(const InputMatrix& a, Range lines, const InputMatrix& b, const Columns& columns,
                   double scale, const Numerics& numerics) {
-  const double d = a.value.columns();
-  const double either_scale = std::max(std::abs(scale), 1.0);
-
-  // Each of d additions errs by at most step · ‖a‖‖b‖. Those that truncate all err towards 0, on a
-  // running sum that is half the result on average. Two more roundings apply the scale.
-  Dots x{.norm2 = gather(b.norm2, columns),
-         .copies = gather(b.copies, columns),
-         .variance_per_norm2 = {a.norm2.begin() + lines.begin, a.norm2.begin() + lines.end},
-         .relative_bias = d * numerics.step / 2 + 2 * kU,
-         .least_bias = d * kFlush * either_scale,
+  Dots x{.error = DotProduct(a.value.columns(), scale, numerics.step),
+         .line_norm2 = &a.norm2[lines.begin],
+         .column_norm2 = columns.gather([&](int64_t row) { return b.norm2[row]; }),
+         .copies = b.copies_in(columns),
          .shared = std::vector<double>(lines.size())};
-  const double a_norm2 = std::ranges::max(x.variance_per_norm2);
-  for (double& variance : x.variance_per_norm2) variance *= square(numerics.step * scale) * d / 3;
   x.lines.value = times_transposed(a.value, lines, b.value, columns, b.channels(), scale);
   if (columns.size() == 0 || !numerics.bounds) return x;
 
-  const double norms =
-      std::sqrt(a_norm2 * *std::max_element(x.norm2.row(0), x.norm2.row(0) + columns.size()));
-  x.overflows = a.overflows || b.overflows || 2 * either_scale * norms > kFp32.max ||
-                (numerics.half_sums && either_scale * norms > numerics.work.max);
+  const Format work = numerics.work;
+  const double norms = std::sqrt(*std::max_element(x.line_norm2, x.line_norm2 + lines.size()) *
+                                 x.column_norm2.row(0).maxCoeff());
+  x.overflows = a.overflows || b.overflows || 2 * either_scale(scale) * norms > kFp32.max ||
+                (numerics.half_sums && either_scale(scale) * norms > work.max);
   // A quantised K has no gradients, so the scores of the forward pass are the only dot products.
   if (numerics.q8_query) add_q8_query(x, a.value, lines, b.value, columns, scale, numerics.key);
-  // Truncation shrinks each operand by a little under u on average, and errs like rounding around
-  // that. The shrinkage is bounded, so z σ covers it with a σ of half its size.
   if (numerics.tf32_operands) {
-    x.update([](int64_t, int64_t, Uncertain dot) {
-      dot.variance += square(kTf32.u() * dot.value);
-      return dot;
-    });
+    x.spell_out().update([](int64_t, int64_t, Packed dot) { return tf32_operands(dot); });
   }
   add_operand_errors(x, a, lines, b, columns, scale, numerics);
-  if (numerics.scores && scale != 0) add_stored_scores(x, scale, numerics.work);
+  if (numerics.scores && scale != 0) {
+    x.spell_out().update(
+        [=](int64_t, int64_t, Packed dot) { return stored_scores(dot, scale, work); });
+    const double largest =
+        largest_in(x.lines.value, [&](int64_t i, int64_t j) { return size_of(x.lines[i][j]); });
+    x.overflows |= largest * either_scale(scale) / abs(scale) > work.max;
+  }
   // A product that overflowed, times 0, is NaN.
-  if (numerics.scores && scale == 0) x.overflows |= norms > numerics.work.max;
+  if (numerics.scores && scale == 0) x.overflows |= norms > work.max;
   return x;
 }
 

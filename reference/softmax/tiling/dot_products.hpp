@@ -1,48 +1,36 @@
 // A tile of dot products, S or dP, with their errors.
 #pragma once
 
-#include "reference/softmax/tiling/lines.hpp"
+#include "reference/softmax/bounds/dot_products.hpp"
+#include "reference/softmax/tiling/input_matrix.hpp"
 
 namespace attncheck::softmax {
 
-// A view of one line. Its errors are stored, or else follow from the value and the column's norm.
+// A view of one line. Its errors are stored, or else follow from the value and the norms.
 struct DotLine {
-  const Pack* value;
-  const Pack* variance;
-  const Pack* bias;
-  const Pack* norm2;
-  double variance_per_norm2;
-  double relative_bias;
-  double least_bias;
+  Line stored;
+  DotProduct error;
+  double line_norm2;
+  const Pack* column_norm2;
 
-  Uncertain operator[](int64_t j) const {
-    if (variance != nullptr) return {value[j], variance[j], bias[j]};
-    return {.value = value[j],
-            .variance = variance_per_norm2 * norm2[j],
-            .bias = relative_bias * abs(value[j]) + least_bias};
+  Packed operator[](int64_t j) const {
+    return stored.variance != nullptr ? stored[j]
+                                      : error(stored.value[j], line_norm2, column_norm2[j]);
   }
 };
 
 struct Dots {
   Lines lines;  // only their values, until `spell_out`
-  Grid norm2;   // of each column
-  Grid copies;  // of each column: how many elements of a line may share an element's error
-  std::vector<double> variance_per_norm2;
-  double relative_bias;
-  double least_bias;
+  DotProduct error;
+  const double* line_norm2;
+  Grid column_norm2;
+  Grid copies;                 // see InputMatrix::copies_in
   std::vector<double> shared;  // a relative variance that is common to a whole line
   bool overflows = false;
 
-  DotLine operator[](int64_t i) const;
+  DotLine operator[](int64_t i) { return {lines[i], error, line_norm2[i], column_norm2[0]}; }
   // Stores the errors, so that more can be added to them.
   Lines& spell_out();
-
-  // Replaces each pack x by change(i, j, x).
-  template <class Change>
-  void update(Change change) {
-    Lines& all = spell_out();
-    each_pack(all.value, [&](int64_t i, int64_t j) { all[i].set(j, change(i, j, all[i][j])); });
-  }
 };
 
 // scale · a[lines] · b[columns]ᵀ

@@ -3,7 +3,7 @@
 
 #include "fixtures/parallel.hpp"
 #include "fixtures/sequences.hpp"
-#include "reference/cosine/unit_vectors.hpp"
+#include "reference/softmax/tiling/operand_step.hpp"
 #include "reference/softmax/tiling/results.hpp"
 
 namespace attncheck {
@@ -74,9 +74,9 @@ class Evaluation {
     if (!formats_.contains(name)) return {};
     const int64_t width = inputs_.at(name).shape[3];
     InputMatrix factor{.value = Grid(rows, width)};
-    const bool unit_vectors = makes_scores(name) && settings_.unit_width > 0;
-    // The gradient of a unit vector takes its sums apart again, and needs all their digits.
-    const bool rough = !unit_vectors && (!makes_scores(name) || formats_.contains("do"));
+    // An OperandStep takes the sums of dQ and dK apart again, and needs all their digits.
+    const bool rough =
+        !makes_scores(name) || (formats_.contains("do") && settings_.step == nullptr);
     if (!numerics_.bounds || !rough) return factor;
     factor.rough[Form::size] = FloatGrid(rows, width);
     factor.rough[Form::squared_size] = FloatGrid(rows, width);
@@ -90,16 +90,16 @@ class Evaluation {
     if (!rows) return;
     const Array& input = inputs_.at(name);
     for (int64_t row = 0; row < rows.rows(); ++row) {
-      const double* from = &input[place.locate(row, by_query)];
       rows[row][rows.packs() - 1] = Pack{};
-      std::transform(from, from + rows.columns(), rows.row(row),
-                     [scale](double x) { return scale * x; });
+      rows.row(row) =
+          scale * Eigen::ArrayXd::Map(&input[place.locate(row, by_query)], rows.columns());
     }
     const bool scores = makes_scores(name);
+    const OperandStep* step = scores ? settings_.step : nullptr;
     describe(factor, scale == 1 ? formats_.at(name) : kFp32, numerics_, scores,
-             scores ? settings_.operand_variance : 0);
+             step != nullptr ? step->element_variance() : 0);
     fill_rough_forms(factor);
-    if (scores) factor.lengths = length_errors(factor, settings_.unit_width, numerics_);
+    if (step != nullptr) factor.shared_errors = step->shared_errors(factor);
   }
 
   [[nodiscard]] double cast_variance(const std::string& name) const {
@@ -122,10 +122,7 @@ class Evaluation {
              .v = reserve("v", keys),
              .d_o = reserve("do", group_ * per_head),
              .per_head = per_head,
-             .scale = settings_.scale,
-             .softcap = settings_.softcap,
-             .dropout = settings_.dropout,
-             .fixed_shift = numerics_.fixed_shift ? settings_.fixed_shift : -kInfinity,
+             .settings = settings_,
              .bias_variance = cast_variance("bias"),
              .sink_variance = cast_variance("sinks"),
              .numerics = numerics_,

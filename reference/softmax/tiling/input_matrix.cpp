@@ -20,15 +20,15 @@ std::vector<double> count_copies(const Grid& x) {
 
 void measure(InputMatrix& factor) {
   const Grid& x = factor.value;
-  const Form size_of = factor.form(Form::size);
+  const Form form = factor.form(Form::size);
   Pack largest{};
-  Pack smallest = splat(kInfinity);
+  Pack smallest = splat<Pack>(kInfinity);
   Pack filled{};
   factor.norm2.resize(x.rows());
   for (int64_t i = 0; i < x.rows(); ++i) {
     Pack norm2{};
     for (int64_t c = 0; c < x.packs(); ++c) {
-      const Pack size = size_of(x[i][c]);
+      const Pack size = form(x[i][c]);
       norm2 += square(size);
       largest = max(largest, size);
       smallest = min(smallest, size > 0 ? abs(x[i][c]) : kInfinity);
@@ -37,7 +37,7 @@ void measure(InputMatrix& factor) {
     factor.norm2[i] = sum_of(norm2);
   }
   factor.largest = max_of(largest);
-  factor.smallest = -max_of(-smallest);
+  factor.smallest = min_of(smallest);
   factor.has_zeros = sum_of(filled) < double(x.rows() * x.columns());
 }
 
@@ -58,13 +58,6 @@ void describe(InputMatrix& factor, const Format& own, const Numerics& numerics, 
   measure(factor);
   if (inexact) factor.copies = count_copies(factor.value);
   factor.overflows = (cast && factor.largest > work.max) || (to_key && factor.largest > key.max);
-}
-
-Grid gather(const std::vector<double>& of_rows, const Columns& columns) {
-  if (of_rows.empty()) return {};
-  Grid line = Grid::zeros(1, columns.size());
-  std::ranges::transform(columns.rows, line.row(0), [&](int64_t row) { return of_rows[row]; });
-  return line;
 }
 
 }  // namespace attncheck::softmax

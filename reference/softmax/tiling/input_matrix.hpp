@@ -3,21 +3,10 @@
 
 #include <array>
 
-#include "reference/profile.hpp"
+#include "reference/softmax/tiling/lines.hpp"
 #include "reference/softmax/tiling/products.hpp"
 
 namespace attncheck::softmax {
-
-using namespace simd;
-
-inline constexpr double kU = kFp32.u();
-inline constexpr double kFlush = kFp32.min_normal;  // a product below it may become 0
-
-// The relative error in the length of each group of each row, where those are unit vectors.
-struct Lengths {
-  Grid variance;
-  Grid bias;
-};
 
 // An element's size is |value|, or where a cast can underflow, at least the smallest normal number.
 struct InputMatrix {
@@ -31,14 +20,17 @@ struct InputMatrix {
   double smallest = kInfinity;  // |value| that is not 0
   bool has_zeros = false;
   bool overflows = false;
-  Lengths lengths;
+  Lines shared_errors;  // see OperandStep
   // For each Form::Kind, times `rough_scale`, where a RoughProduct can use fp32.
   std::array<FloatGrid, 3> rough;
   double rough_scale = 0;
 
   [[nodiscard]] Range channels() const { return {0, value.columns()}; }
   [[nodiscard]] Form form(Form::Kind kind) const { return {.kind = kind, .floor = floor}; }
-  [[nodiscard]] int64_t groups() const { return lengths.bias.columns(); }
+  // For each column: how many elements of a line may share the error of its cast.
+  [[nodiscard]] Grid copies_in(const Columns& columns) const {
+    return columns.gather([&](int64_t row) { return copies.empty() ? 1 : copies[row]; });
+  }
 };
 
 // Works out the rest from a factor's values. `rescaled`: the kernel may multiply it by a constant
@@ -46,16 +38,5 @@ struct InputMatrix {
 // of the kernel's and no inputs.
 void describe(InputMatrix& factor, const Format& own, const Numerics& numerics, bool rescaled,
               double computed);
-
-// One line with the entries of these columns. Nothing, for no entries.
-Grid gather(const std::vector<double>& of_rows, const Columns& columns);
-
-// A line of InputMatrix::copies.
-struct Copies {
-  explicit Copies(const Grid& gathered) : counts(gathered ? gathered[0] : nullptr) {}
-  Pack operator[](int64_t j) const { return counts != nullptr ? counts[j] : splat(1); }
-
-  const Pack* counts;
-};
 
 }  // namespace attncheck::softmax

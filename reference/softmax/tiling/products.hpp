@@ -1,12 +1,11 @@
-// Matrix products of a few lines with many rows of an input. An element's terms are always added in
-// the same order, wherever it lies.
+// Matrix products of a few lines with many rows of an input.
 #pragma once
 
 #include <vector>
 
 #include "reference/softmax/tiling/grid.hpp"
 
-namespace attncheck::simd {
+namespace attncheck::softmax {
 
 // Some rows of an input, side by side: the columns of a tile.
 struct Columns {
@@ -16,6 +15,13 @@ struct Columns {
   std::vector<int64_t> rows;
 
   [[nodiscard]] int64_t size() const { return std::ssize(rows); }
+  // One line with entry(row) for each column.
+  template <class Entry>
+  [[nodiscard]] Grid gather(Entry entry) const {
+    Grid line = Grid::zeros(1, size());
+    std::ranges::transform(rows, line.row(0).data(), entry);
+    return line;
+  }
 };
 
 // How an input's elements enter a product.
@@ -24,12 +30,10 @@ struct Form {
 
   Kind kind = value;
   double floor = 0;  // the least size of what is not 0
-  double scale = 1;  // applied before squaring
 
-  [[nodiscard]] bool is_plain() const { return kind == value && scale == 1; }
   Pack operator()(Pack x) const {
-    if (kind == value) return scale * x;
-    const Pack magnitude = x != 0 ? scale * max(abs(x), floor) : 0;
+    if (kind == value) return x;
+    const Pack magnitude = x != 0 ? max(abs(x), floor) : 0;
     return kind == size ? magnitude : square(magnitude);
   }
 };
@@ -39,37 +43,22 @@ Grid times_transposed(const Grid& a, Range lines, const Grid& b, const Columns& 
                       Range channels, double scale = 1, Form form = {});
 
 // x · form(b[columns]). Only the packs that hold `channels` are computed.
-Grid times(const Grid& x, const Grid& b, const Columns& columns, Range channels, Form form = {});
+Grid times(const Grid& x, const Grid& b, const Columns& columns, Range channels, Form form);
 
-// As many rows of an input as stay in the cache while several products use them.
-struct Block {
-  Range rows;
-  int64_t column;  // of the first one
-  bool ends_range;
-};
+// x · b[columns] in fp32, and how many roundings a term can pass through in it.
+FloatGrid times(const FloatGrid& x, const FloatGrid& b, const Columns& columns);
+int64_t roundings_in_product(const Columns& columns);
 
-inline constexpr int64_t kBlockRows = 256;
-std::vector<Block> blocks_of(const Columns& columns);
-
-// sum += x · form(b) over one block, for the first `lines` lines.
-void add_product(Grid& sum, const Grid& x, int64_t lines, const Grid& b, const Block& block,
-                 Range channels, Form form);
-void add_product(FloatGrid& sum, const FloatGrid& x, int64_t lines, const FloatGrid& b,
-                 const Block& block);
-
-// A running sum is followed exactly at every kChunk-th term.
-inline constexpr int64_t kChunk = 64;
-
-// The product x · b, and what became of its running sums on the way.
+// The product x · b[columns], and what became of its running sums on the way.
 struct Trace {
   // Unless it `follows` them, there is only the total.
-  Trace(int64_t lines, int64_t width, bool follows);
-  void add(const Grid& x, const Grid& b, const Block& block);
+  Trace(const Grid& x, const Grid& b, const Columns& columns, bool follows);
 
   Grid total;
   Grid highest;
   Grid lowest;
   Grid chunk_energy;  // Σ (a chunk's sum)²
+  Grid range_energy;  // Σ (a range's sum)², where there are several
 };
 
-}  // namespace attncheck::simd
+}  // namespace attncheck::softmax

@@ -1,48 +1,37 @@
 // How far a score moves when Q is quantised as ggml's q8_1. docs/ggml.md derives it.
-#include <span>
-
 #include "fixtures/quantised.hpp"
 #include "reference/softmax/tiling/dot_products.hpp"
 
 namespace attncheck::softmax {
 namespace {
 
-// Q in blocks of 32 multiples of max |q| / 127. The data fixes the error, but for its sign at a
-// tie.
+// Q in blocks of 32 multiples of max |q| / 127: a QuantisedElement for each element.
 struct QuantisedQuery {
   Grid error;
-  Grid tie;         // half a step where the multiple may be either neighbour
-  Grid step_error;  // what storing the step in fp16 can add, all with one sign in a block
-  Grid sum_error;   // of each block's sum in fp16
+  Grid tie;
+  Grid step_error;
+  Grid sum_error;  // of each block's sum in fp16
   bool overflows = false;
 };
 
 QuantisedQuery quantise_query(const Grid& q, Range lines, double scale) {
-  constexpr double kTie = 8 * 127 * kU;  // how far fp32 can misjudge a multiple
-  const double folded = scale == 0 ? 1 : std::min(std::abs(scale), 1.0);
   const auto zeros = [&] { return Grid::zeros(lines.size(), q.columns()); };
   QuantisedQuery result{zeros(), zeros(), zeros(),
                         Grid::zeros(lines.size(), q.columns() / kBlockValues)};
   for (int64_t i = 0; i < lines.size(); ++i) {
-    const double* row = q.row(lines.begin + i);
+    const auto row = q.row(lines.begin + i);
     for (int64_t first = 0; first < q.columns(); first += kBlockValues) {
-      double step = 0;
-      double sum = 0;
-      for (const double x : std::span(row + first, kBlockValues)) {
-        step = std::max(step, std::abs(x) / 127);
-        sum += x;
-      }
+      const auto block = row.segment(first, kBlockValues);
+      const double step = block.abs().maxCoeff() / 127;
       if (step == 0) continue;
-      const double relative = kFp16.u() * std::max(1.0, kFp16.min_normal / (folded * step));
       for (int64_t c = first; c < first + kBlockValues; ++c) {
-        const double off = std::round(row[c] / step) - row[c] / step;
-        const bool tied = std::abs(off) > 0.5 - kTie;
-        result.error.row(i)[c] = tied ? 0 : step * off;
-        result.tie.row(i)[c] = tied ? step * (0.5 + kTie + relative) : 0;
-        result.step_error.row(i)[c] = std::min(relative, 1.0) * (row[c] + step * off);
+        const QuantisedElement element = q8_query(row[c], step, scale);
+        result.error.row(i)[c] = element.error;
+        result.tie.row(i)[c] = element.tie;
+        result.step_error.row(i)[c] = element.step_error;
       }
-      result.sum_error.row(i)[first / kBlockValues] = kFp16.u() * std::abs(sum);
-      result.overflows |= step * std::max(std::abs(scale), 1.0) > kFp16.max;
+      result.sum_error.row(i)[first / kBlockValues] = kFp16.u() * std::abs(block.sum());
+      result.overflows |= step * either_scale(scale) > kFp16.max;
     }
   }
   return result;
@@ -73,11 +62,11 @@ Grid offset_shift(const QuantisedQuery& q, const Grid& k, const Columns& columns
   Grid offsets = Grid::zeros(columns.size(), k.columns() / kBlockValues);
   for (int64_t j = 0; j < columns.size(); ++j) {
     for (int64_t first = 0; first < k.columns(); first += kBlockValues) {
-      const std::span block(k.row(columns.rows[j]) + first, kBlockValues);
-      const auto [least, most] = std::ranges::minmax(block);
-      const double offset = most > -least ? most : least;
+      const auto block = k.row(columns.rows[j]).segment(first, kBlockValues);
+      const double offset =
+          block.maxCoeff() > -block.minCoeff() ? block.maxCoeff() : block.minCoeff();
       offsets.row(j)[first / kBlockValues] = offset;
-      std::ranges::transform(block, stored.row(j) + first, [&](double x) { return x - offset; });
+      stored.row(j).segment(first, kBlockValues) = block - offset;
     }
   }
   const Columns all({{0, columns.size()}});
@@ -93,8 +82,8 @@ void add_q8_query(Dots& s, const Grid& q, Range lines, const Grid& k, const Colu
   const QuantisedQuery quantised = quantise_query(q, lines, scale);
   const Grid shift = quantisation_shift(quantised, k, columns);
   const Grid offset = key == DType::q4_0 ? offset_shift(quantised, k, columns) : Grid();
-  s.update([&](int64_t i, int64_t j, Uncertain score) {
-    score.bias += std::abs(scale) * (offset ? max(shift[i][j], offset[i][j]) : shift[i][j]);
+  s.spell_out().update([&](int64_t i, int64_t j, Packed score) {
+    score.systematic += std::abs(scale) * (offset ? max(shift[i][j], offset[i][j]) : shift[i][j]);
     return score;
   });
   s.overflows |= quantised.overflows;

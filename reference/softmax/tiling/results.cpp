@@ -23,12 +23,12 @@ void fill_with_zeros(Array& array) {
   array.values.resize(count);
 }
 
-void leave_unchecked(Array& bias, const Pairs& pairs, int64_t sample) {
-  const int64_t per_token = bias.shape[2] * bias.shape[3];
-  for (int64_t b = 0; b < bias.shape[0]; ++b) {
+void leave_unchecked(Array& systematic, const Pairs& pairs, int64_t sample) {
+  const int64_t per_token = systematic.shape[2] * systematic.shape[3];
+  for (int64_t b = 0; b < systematic.shape[0]; ++b) {
     for (int64_t token = 0; token < pairs.queries[b]; ++token) {
-      if (is_sampled(token, bias.shape[1], sample)) continue;
-      std::fill_n(&bias[{b, token, 0, 0}], per_token, kInfinity);
+      if (is_sampled(token, systematic.shape[1], sample)) continue;
+      std::fill_n(&systematic[{b, token, 0, 0}], per_token, kInfinity);
     }
   }
 }
@@ -40,7 +40,7 @@ void accumulate(Expected& sum, int64_t i, const Scalar& term, double terms) {
   if (sum.systematic.values.empty()) return;
   sum.sigma.values[i] += std::sqrt(term.variance);
   sum.systematic.values[i] =
-      std::min(DBL_MAX, sum.systematic.values[i] + term.bias + terms * kU * std::abs(term.value));
+      std::min(DBL_MAX, sum.systematic.values[i] + parameter_sum_error(term, terms));
 }
 
 }  // namespace
@@ -69,7 +69,7 @@ Results::Results(const Case& c, const Pairs& pairs, bool bounds, int threads) : 
                [&](int64_t i) { fill_with_zeros(*arrays[i]); });
   for (auto& [name, expected] : all_) expected.coherence.assign(expected.systematic.rows(), 1);
   const int64_t sample = c.integer("sample");
-  for (Array* bias : of_forward) leave_unchecked(*bias, pairs, sample);
+  for (Array* systematic : of_forward) leave_unchecked(*systematic, pairs, sample);
 
   const Array& o = all_.at("o").value;
   if (all_.contains("dsinks")) sink_terms_.resize(o.rows());
@@ -90,11 +90,8 @@ void Results::guess_output(const Slice& slice, const Place& place) {
   for (int64_t row = 0; row < place.queries(); ++row) {
     const Query& query = slice.queries[row];
     if (query.end == query.begin) continue;
-    std::transform(before.row(query.end), before.row(query.end) + v.columns(),
-                   before.row(query.begin), &guess[place.locate(row, true)],
-                   [share = 1 / double(query.end - query.begin)](double last, double first) {
-                     return share * (last - first);
-                   });
+    Eigen::ArrayXd::Map(&guess[place.locate(row, true)], v.columns()) =
+        1 / double(query.end - query.begin) * (before.row(query.end) - before.row(query.begin));
   }
 }
 
@@ -111,12 +108,12 @@ void Results::scatter(const std::string& name, const Sums& sums, const Place& pl
   const int64_t width = sums.value.columns();
   for (int64_t i = 0; i < rows.size(); ++i) {
     const int64_t start = flatten(expected.value.shape, place.locate(rows.begin + i, by_query));
-    std::copy_n(sums.value.row(i), width, &expected.value.values[start]);
+    std::copy_n(sums.value.row(i).data(), width, &expected.value.values[start]);
     if (!bounds_) continue;
-    std::transform(sums.variance.row(i), sums.variance.row(i) + width,
-                   &expected.sigma.values[start], [](double x) { return std::sqrt(x); });
-    std::transform(sums.bias.row(i), sums.bias.row(i) + width, &expected.systematic.values[start],
-                   [](double x) { return std::min(x, DBL_MAX); });
+    for (int64_t c = 0; c < width; ++c) {
+      expected.sigma.values[start + c] = std::sqrt(sums.variance.row(i)[c]);
+      expected.systematic.values[start + c] = std::min(sums.systematic.row(i)[c], DBL_MAX);
+    }
     expected.coherence[start / width] = float(sums.coherence[i]);
   }
   note_overflow(name, sums.overflows);

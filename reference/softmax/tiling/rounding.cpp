@@ -4,9 +4,6 @@
 namespace attncheck::softmax {
 namespace {
 
-// A line has at most this many groups with over 1/kHeavy of its weight, and for so few the
-// worst-case sum is smaller than z σ, since z² / 3 > kHeavy.
-constexpr double kHeavy = 12;
 constexpr int64_t kMostBins = 1 << 30;
 
 }  // namespace
@@ -15,18 +12,14 @@ Rounder::Rounder(int64_t length, const Format& format, double truncation, bool b
     : packs_(packs_for(length)),
       format_(format),
       truncation_(truncation),
-      storage_(kRows, length + kLanes),
-      bins_{.shift = 52 - (format.digits - 1) - 2,
-            .floor = format.min_normal,
-            .count = std::bit_ceil(uint64_t(std::min(16 * length, kMostBins)))},
-      counts_(bounds ? bins_.count + kLanes : 0) {
-  if (!bounds) storage_ = Grid::zeros(kRows, length + kLanes);
-}
+      storage_(Grid::zeros(kRows, length + kLanes)),
+      bins_(std::bit_ceil(uint64_t(std::min(16 * length, kMostBins)))),
+      counts_(bounds ? bins_ + kLanes : 0) {}
 
 void Rounder::find_groups() {
   int32_t* counts = counts_.data();
   const int32_t base = base_;
-  std::fill_n(counts + bins_.count, kLanes, std::max(counts[bins_(Pack{})[0]], base));
+  std::fill_n(counts + bins_, kLanes, std::max(counts[bin_of(0.0, format_) & (bins_ - 1)], base));
 
   const int64_t length = packs_ * kLanes;
   const auto* bins = reinterpret_cast<const int32_t*>(storage_[kBins]);
@@ -46,10 +39,7 @@ Rounded Rounder::view(double sum) {
   return {.before = line(),
           .size = storage_[kSizes],
           .group = reinterpret_cast<const Counts*>(storage_[kGroups]),
-          .u = format_.u(),
-          .min_normal = format_.min_normal,
-          .heavy = sum / kHeavy,
-          .truncation = truncation_};
+          .rounding = LineRounding(format_, truncation_, sum)};
 }
 
 }  // namespace attncheck::softmax

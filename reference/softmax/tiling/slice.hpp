@@ -3,10 +3,10 @@
 // dK = c dSᵀ Q. A tile holds whole lines of the sum that it forms, so that ties can be counted.
 #pragma once
 
+#include "reference/softmax/bounds/options.hpp"
 #include "reference/softmax/pairs.hpp"
 #include "reference/softmax/tiling/rounding.hpp"
 #include "reference/softmax/tiling/sums.hpp"
-#include "reference/softmax/tiling/weights.hpp"
 
 namespace attncheck::softmax {
 
@@ -17,17 +17,20 @@ struct Slice {
   InputMatrix d_o;             // as q; empty without a backward pass
   int64_t per_head;            // queries
   std::vector<Query> queries;  // as q. Within a head, neither end of the window ever falls.
-  double scale;
-  double softcap;
-  double dropout;
-  double fixed_shift;
+  const Settings& settings;
   double bias_variance;  // relative, where a bias may be cast
   double sink_variance;
   Numerics numerics;
   bool wants_dbias;
-  Format stored;                   // the format in which the backward pass finds O
-  std::vector<QueryState> states;  // as q: written by query_tile, read by key_tile
+  Format stored;                           // the format in which the backward pass finds O
+  std::vector<QueryState<double>> states;  // as q: written by query_tile, read by key_tile
 
+  [[nodiscard]] bool has_fixed_shift() const {
+    return numerics.fixed_shift && !std::isinf(settings.fixed_shift);
+  }
+  [[nodiscard]] Scalar sink_score(int64_t row) const {
+    return sink(queries[row].sink, sink_variance);
+  }
   // Of P and dS.
   [[nodiscard]] Format weight_format() const { return numerics.weights ? numerics.work : kFp32; }
   // For lines of P or dS, which tf32 may also truncate.
