@@ -11,6 +11,8 @@
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "properties/ordinary.hpp"
+#include "runner/results/declaration.hpp"
 
 namespace attncheck {
 namespace {
@@ -56,6 +58,26 @@ std::vector<Task> pick_bundled(const std::vector<Kernel>& kernels, const Plan& p
     }
   }
   return picked;
+}
+
+// Learning never earns a pass. The declaration gets the limits that probing found only where the
+// whole run bears them out, since a refusal inside a declared domain is a failure.
+void require_declaration(Task& task) {
+  const Kernel& kernel = task.kernel;
+  if (kernel.learned.empty()) return;
+  const bool whole = task.plan.shards == 1;
+  const auto limits_hold = std::make_shared<bool>(whole);
+  task.observer.amend = [&kernel, limits_hold](const Result& result) {
+    const bool refused = result.outcome == Outcome::unsupported || !result.backward_refusal.empty();
+    if (refused && is_plain(result.c) && kernel.takes(result.c)) *limits_hold = false;
+  };
+  task.observer.on_end = [&kernel, whole, limits_hold](Summary& summary) {
+    if (summary.verdict() == Verdict::failed) return;
+    // An omission would hide any other gap.
+    if (whole && summary.omissions.empty() && !summary.gap().empty())
+      summary.omissions.push_back(summary.gap());
+    summary.omissions.push_back(undeclared_gap(kernel, *limits_hold));
+  };
 }
 
 // Prints and records what one kernel's run gives.
@@ -105,6 +127,7 @@ std::vector<Summary> verify_aloud(std::vector<Task> tasks, ResultsFolder& folder
 
 int run_verify(VerifyArguments& arguments, const std::string& command_line) {
   const Plan plan = arguments.plan.plan(arguments.kernel.execution());
+  arguments.kernel.learn = true;
   const std::vector<Kernel> found = load_kernels(arguments.kernel, 1);
   std::vector<Task> all;
   if (arguments.kernel.names.empty()) {
@@ -112,6 +135,7 @@ int run_verify(VerifyArguments& arguments, const std::string& command_line) {
   } else {
     for (const Kernel& kernel : found) all.push_back({kernel, plan});
   }
+  for (Task& task : all) require_declaration(task);
   std::vector<Kernel> kernels(all.size());
   std::ranges::transform(all, kernels.begin(), [](const auto& x) { return x.kernel; });
   ResultsFolder folder(arguments.out,

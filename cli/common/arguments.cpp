@@ -95,6 +95,8 @@ std::vector<Kernel> KernelArguments::kernels(size_t kept_workers) const {
                                .executable = own_executable(),
                                .device = device,
                                .profile = profile,
+                               .learn = learn && !no_probe,
+                               .threads = limits.threads,
                                .keep_worker = size_t(i) < kept_workers,
                                .op = op,
                                .declarations = declarations,

@@ -16,6 +16,7 @@ struct KernelArguments {
   int64_t threads = 0;
   std::vector<std::string> declarations;
   bool no_probe = false;
+  bool learn = false;  // set by a command that never passes a kernel on what was learned
 
   // Throws UsageError for the slips that show before any kernel is loaded.
   void check() const;

@@ -154,6 +154,8 @@ std::string format_summary(const Kernel& kernel, const Summary& summary) {
                   summary.backward_refusals.empty() ? "" : ", backward refused", summary.seconds);
   if (verdict == Verdict::unchecked) text += field("because", summary.gap());
   if (verdict == Verdict::failed) text += field("incomplete", join(summary.omissions, "\n"));
+  if (verdict == Verdict::failed && !kernel.learned.empty())
+    text += field("checked as", join(kernel.learned, ", ") + ", which it does not declare");
   for (const auto& [kind, alarm] : summary.alarms) text += field(kind, alarm);
   for (const auto& [kind, remark] : summary.remarks) text += field(kind, remark);
   text += field("covered", join(summary.coverage.describe(), "\n"));

@@ -38,7 +38,8 @@ std::set<fs::path> runs_in(const fs::path& folder) {
 std::string plan_of(const RunInfo& run, const KernelRecord& record) {
   const Kernel& k = record.kernel;
   return nlohmann::json{run.seed, run.selection, run.version,   k.name,    k.op->signature.name,
-                        k.device, k.profile,     record.domain, k.options, k.flags}
+                        k.device, k.profile,     record.domain, k.options, k.flags,
+                        k.learned}
       .dump();
 }
 
@@ -131,7 +132,7 @@ class Merger {
   // Returns its place in the report, where an earlier folder may have put it.
   size_t add_kernel(const KernelRecord& record) {
     const auto identity = [](const Kernel& k) {
-      return std::tie(k.name, k.op, k.device, k.device_name, k.versions, k.profile);
+      return std::tie(k.name, k.op, k.device, k.device_name, k.versions, k.profile, k.learned);
     };
     auto& kernels = report_.kernels;
     auto entry = std::ranges::find_if(

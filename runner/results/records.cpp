@@ -138,13 +138,14 @@ void keys(auto& io, KernelRecord& record) {
   io.required("profile", kernel.profile);
   io.required("domain", domain);
   io.if_present("options", kernel.options);
+  io.unless_empty("learned", kernel.learned);
   io.required("notes", kernel.notes);
   io.if_present("flags", kernel.flags);
   io.required("verdict", ending.verdict);
   if (ending.is_unfinished()) return;
   io.if_present("gap", ending.gap);
   io.unless_empty("asked", ending.asked);
-  if (ending.asked) io.required("omissions", ending.summary.omissions);
+  io.if_present("omissions", ending.summary.omissions);
   io.if_present("inapplicable", ending.summary.inapplicable);
   io.if_present("alarms", ending.summary.alarms);
   io.if_present("remarks", ending.summary.remarks);
@@ -167,6 +168,7 @@ void keys(auto& io, RunRecord& run) {
   info.shard = shard_from_1 - 1;
   io.if_present("selection", info.selection);
   io.if_present("remarks", info.remarks);
+  io.unless_empty("phases", info.phases);
   io.required("kernels", run.kernels);
 }
 

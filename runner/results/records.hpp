@@ -20,6 +20,7 @@ struct RunInfo {
   int64_t shards = 1;
   std::string selection;  // which cases were asked for: the same in all shards of one run
   std::vector<Remark> remarks;
+  std::map<std::string, double> phases;  // seconds, by the name of a Phase
 };
 
 // How a kernel's run ended.
@@ -27,7 +28,7 @@ struct Ending {
   std::string verdict = "unfinished";  // or a recorded_name
   std::string gap;
   Summary summary;             // once read, it has only the members that run.json keeps
-  std::optional<Asked> asked;  // only a shard records it, and the summary's omissions
+  std::optional<Asked> asked;  // only a shard records it
   int64_t results = 0;         // how many cases each .jsonl file must hold of the kernel
   int64_t measurements = 0;
 

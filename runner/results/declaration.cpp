@@ -1,0 +1,88 @@
+// Spells a declaration as flags, as a decorator, or as the fields of a C plugin.
+#include "runner/results/declaration.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "fixtures/text.hpp"
+
+namespace attncheck::inline runner {
+namespace {
+
+using Words = std::vector<std::string>;
+
+struct Keyword {
+  std::string key;
+  std::string value;
+};
+
+Keyword keyword_of(const std::string& text) {
+  const size_t equals = text.find('=');
+  return {text.substr(0, equals), text.substr(equals + 1)};
+}
+
+// The part of a function's domain that neither its author nor its parameters gave it.
+std::string probed_limits(const Kernel& kernel) {
+  if (!kernel.is_function || kernel.declares_limits) return "";
+  Words limits;
+  for (const Clause& clause : kernel.domain) {
+    if (std::ranges::count(kernel.expressible, clause.text(), &Clause::text) == 0)
+      limits.push_back(clause.text());
+  }
+  return join(limits, " ");
+}
+
+std::string as_flags(const std::vector<Keyword>& keywords) {
+  Words flags;
+  for (const auto& [key, value] : keywords)
+    flags.push_back(fmt::format("--declare {}={}", key, shell_quote(value)));
+  return join(flags, " ");
+}
+
+std::string as_decorator(const std::vector<Keyword>& keywords) {
+  Words arguments;
+  for (const auto& [key, value] : keywords) {
+    const char* quote = parse_real(value) || value == "True" || value == "False" ? "" : "\"";
+    arguments.push_back(fmt::format("{0}={2}{1}{2}", key, value, quote));
+  }
+  return "@attncheck.declare(" + join(arguments, ", ") + ")";
+}
+
+std::string as_fields(const std::vector<Keyword>& keywords) {
+  Words fields;
+  Words conventions;
+  for (const auto& [key, value] : keywords) {
+    if (key == "layout" || key == "profile") {
+      fields.push_back(fmt::format(".{} = \"{}\",", key, value));
+    } else {
+      conventions.push_back(fmt::format("{}={}", key, value));
+    }
+  }
+  if (!conventions.empty())
+    fields.push_back(fmt::format(".conventions = \"{}\",", join(conventions, " ")));
+  return join(fields, " ");
+}
+
+// A library's function cannot get a decorator, and one from Python's `verify` has no command line.
+std::string where_to_paste(const Kernel& kernel, const std::vector<Keyword>& keywords) {
+  if (!kernel.is_function) return "put this into its attncheck_kernel:\n  " + as_fields(keywords);
+  const std::string decorator = "put this above the function:\n  " + as_decorator(keywords);
+  if (kernel.name.ends_with(".pickle")) return decorator;
+  const bool in_own_file = kernel.name.find(".py:") != std::string::npos;
+  return "add this to the command:\n  " + as_flags(keywords) +
+         (in_own_file ? "\nor " + decorator : "");
+}
+
+}  // namespace
+
+std::string undeclared_gap(const Kernel& kernel, bool with_limits) {
+  std::vector<Keyword> keywords(kernel.learned.size());
+  std::ranges::transform(kernel.learned, keywords.begin(), keyword_of);
+  if (const std::string limits = probed_limits(kernel); with_limits && !limits.empty())
+    keywords.push_back({"domain", limits});
+  return fmt::format("it is right only with {}, which it does not declare.\nIf you mean it so, {}",
+                     join(kernel.learned, ", "), where_to_paste(kernel, keywords));
+}
+
+}  // namespace attncheck::inline runner
