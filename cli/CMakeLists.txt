@@ -1,7 +1,8 @@
 add_library(attncheck_cli STATIC
   campaign.cpp campaign_folder.cpp list.cpp repro.cpp verify.cpp
   common/arguments.cpp common/console.cpp common/ctest_gpu.cpp common/earlier_runs.cpp
-  common/out_files.cpp common/out_folder.cpp common/progress.cpp common/read_toml.cpp)
+  common/out_files.cpp common/out_folder.cpp common/progress.cpp common/read_toml.cpp
+  common/verdict_screen.cpp)
 target_compile_definitions(attncheck_cli PUBLIC ATTNCHECK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attncheck_cli
   PUBLIC attncheck_runner attncheck_log nlohmann_json::nlohmann_json)

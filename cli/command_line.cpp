@@ -5,10 +5,12 @@
 #include <spdlog/spdlog.h>
 
 #include <CLI/CLI.hpp>
+#include <optional>
 #include <span>
 
 #include "cli/commands.hpp"
 #include "cli/common/out_folder.hpp"
+#include "cli/common/progress.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "harness/worker/serve.hpp"
@@ -63,7 +65,7 @@ void kernel_flags(CLI::App& app, KernelArguments& a) {
   add_repeated(app, "--declare", a.declarations,
                "A convention or limit of a Python function: layout=bhtd");
   app.add_flag("--no-probe", a.no_probe,
-               "Do not call a Python function to find what it left undeclared");
+               "Do not call the kernel to find the limits and conventions that it left undeclared");
 }
 
 void plan_flags(CLI::App& app, PlanArguments& a) {
@@ -78,7 +80,7 @@ void plan_flags(CLI::App& app, PlanArguments& a) {
   app.add_option("--shard", a.shard, "I/N: only every Nth case, starting with the Ith");
   app.add_flag("--sanitize", a.sanitize, "Also run some cases under compute-sanitizer");
   add_number(app, "--max-failures", a.max_failures, 1,
-             "Leave a kernel after this many failing cases (go on past faults)");
+             "Leave a kernel after this many failing cases (no limit)");
   app.add_option("--shrink-time", a.shrink_time,
                  "The most time to spend on shrinking one failure (30s)");
 }
@@ -283,9 +285,10 @@ int run_command_line(int argc, char** argv) {
     flags(command, *arguments);
     command.add_flag_callback(
         "-v,--verbose", [] { spdlog::set_level(spdlog::level::debug); },
-        "Log each case, and what the kernel prints");
+        "Add the tables to the verdict, and log each case and what the kernel prints");
     command.add_flag_callback(
-        "-q,--quiet", [] { spdlog::set_level(spdlog::level::err); }, "Log only errors");
+        "-q,--quiet", [] { spdlog::set_level(spdlog::level::err); },
+        "Log only errors, and show no progress");
     runs[name] = [arguments, run, &line] { return run(*arguments, line); };
   };
   add("list", list_flags, run_list);
@@ -318,6 +321,8 @@ int run_command_line(int argc, char** argv) {
     const CLI::Option* option = command.get_option_no_throw(flag);
     return option != nullptr && option->count() > 0 ? option->results()[0] : "";
   };
+  std::optional<Progress> progress;
+  if (command.get_name() != "worker") progress.emplace();
   return run_in_out_folder(value_of("--out"), command.get_name(), value_of("--shard"), line,
                            runs.at(command.get_name()));
 }

@@ -4,6 +4,7 @@
 
 #include "cli/command_line.hpp"
 #include "cli/common/ctest_gpu.hpp"
+#include "cli/common/progress.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
@@ -28,7 +29,7 @@ int after_flushing_output(int status) {
 int main(int argc, char** argv) {
   try {
     spdlog::set_default_logger(spdlog::stderr_color_mt("attncheck"));
-    spdlog::set_pattern("%^%l%$: %v");
+    spdlog::set_pattern(attncheck::kLogPattern);
     attncheck::keep_freed_memory();
     attncheck::use_allotted_gpu();
     return attncheck::after_flushing_output(attncheck::run_command_line(argc, argv));

@@ -15,6 +15,7 @@
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/inputs.hpp"
+#include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "runner/results/results_file.hpp"
 
@@ -52,7 +53,11 @@ std::vector<Case> read_cases(const std::vector<std::string>& words) {
 
 // What a case that did not fail has left unchecked, of all that its line asks for.
 std::string omission(const Case& asked, const Result& result) {
-  if (result.outcome != Outcome::pass) return asked.line() + " was not compared";
+  if (result.outcome != Outcome::pass) {
+    return asked.line() + " was not compared. " +
+           (result.outcome == Outcome::out_of_memory ? "Free some memory, or give a smaller case"
+                                                     : "Give a case that the kernel takes");
+  }
   if (asked.keys.contains("grad") && asked.has_backward()) {
     Summary alone{.asked = {.gradients = true}};
     alone.add(result);
@@ -60,17 +65,20 @@ std::string omission(const Case& asked, const Result& result) {
   }
   for (const TensorError& tensor : result.tensors) {
     if (tensor.not_finite == 0) continue;
-    return fmt::format("{} elements of {} are NaN or infinite, which an overflow could explain",
-                       tensor.not_finite, tensor.name);
+    return fmt::format(
+        "{} elements of {} are NaN or infinite, which an overflow could explain. Try smaller "
+        "values, or a dtype with a wider range",
+        tensor.not_finite, tensor.name);
   }
   return "";
 }
 
 Summary run_kernel(const Setting& setting, const Property& property, const std::vector<Case>& cases,
-                   const std::vector<Case>& after, ResultsFolder& folder) {
+                   const std::vector<Case>& after, bool named, ResultsFolder& folder) {
   Summary summary;
   const spdlog::stopwatch watch;
   for (const Case& c : cases) {
+    const Phase phase("checking", setting.kernel.name);
     Result result = replay(setting, property, c, after);
     result.index = summary.cases.total();
     summary.add(result);
@@ -79,7 +87,7 @@ Summary run_kernel(const Setting& setting, const Property& property, const std::
       print(format_result(setting.kernel, result));
       if (const auto cause = omission(c, result); !cause.empty()) {
         summary.omissions.push_back(cause);
-        if (result.outcome == Outcome::pass) print("NOT CHECKED: " + cause + "\n\n");
+        if (result.outcome == Outcome::pass || named) print("NOT CHECKED: " + cause + "\n\n");
       }
       continue;
     }
@@ -149,7 +157,10 @@ int run_repro(ReproArguments& arguments, const std::string& command_line) {
                           .execution = execution,
                           .shrink_seconds = arguments.shrink ? Plan{}.shrink_seconds : 0};
     Summary summary;
-    report_on_error(folder, [&] { summary = run_kernel(setting, property, cases, after, folder); });
+    report_on_error(folder, [&] {
+      summary =
+          run_kernel(setting, property, cases, after, !arguments.kernel.names.empty(), folder);
+    });
     folder.finish(kernel, summary);
     // With no kernel named, one that does not take the case was not asked for.
     if (arguments.kernel.names.empty() && summary.cases.unsupported == summary.cases.total())
@@ -169,7 +180,10 @@ int run_repro(ReproArguments& arguments, const std::string& command_line) {
   }
   if (!unsaved.empty()) print("nothing failed, so no regression was saved\n");
   write_reports(folder);
-  if (verdicts.empty()) return static_cast<int>(Verdict::unchecked);
+  if (verdicts.empty()) {
+    print("NOT CHECKED: no bundled kernel takes that. Name one that does with --kernel\n");
+    return static_cast<int>(Verdict::unchecked);
+  }
   return static_cast<int>(
       std::accumulate(verdicts.begin(), verdicts.end(), Verdict::passed, worse));
 }

@@ -5,14 +5,16 @@
 #include <spdlog/spdlog.h>
 
 #include "cli/commands.hpp"
-#include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
 #include "cli/common/progress.hpp"
+#include "cli/common/verdict_screen.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
+#include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "properties/ordinary.hpp"
 #include "runner/results/declaration.hpp"
+#include "runner/results/fault_words.hpp"
 
 namespace attncheck {
 namespace {
@@ -80,12 +82,14 @@ void require_declaration(Task& task) {
   };
 }
 
-// Prints and records what one kernel's run gives.
-void announce(Task& task, ResultsFolder& folder, ProgressBar& bar) {
+// Prints and records what one kernel's run gives. Each of the `kernels` of the command answers for
+// an equal part of the time before the first case, and a lone one for all of the command's time.
+void announce(Task& task, ResultsFolder& folder, const Phase& phase, size_t kernels) {
   const Kernel& kernel = task.kernel;
   task.observer.on_start = [&] {
     spdlog::info("checking {} on {}, seed {}", printable(kernel.name), kernel.place(),
                  task.plan.seed);
+    phase.describe(kernel.name, 0);
     folder.open();
   };
   task.observer.on_result = [&, tally = Tally()](const Result& result, double progress) mutable {
@@ -94,32 +98,32 @@ void announce(Task& task, ResultsFolder& folder, ProgressBar& bar) {
     if (spdlog::should_log(spdlog::level::debug)) {
       spdlog::debug("{} {} {}", to_string(result.outcome), result.property, result.c.line());
     }
-    if (result.outcome == Outcome::fail && tally.failed == 1) {
-      bar.clear();
-      print(fmt::format("{} fails {}; it will be shrunk\n", kernel.name, result.property) +
-            field("case", result.c.line()) + format_finding(result.findings.front()) + "\n");
-    }
-    bar.show(progress,
-             fmt::format("{} cases, {} failed  {}", tally.total(), tally.failed, kernel.name));
+    phase.describe(fmt::format("{}, {}", kernel.name, format_tally(tally)), progress);
   };
-  task.observer.on_failure = [&](const Failure& failure) {
+  task.observer.on_discovery = [&](const Result& result) {
+    print(fmt::format("{} fails: {}, at '{}'\n", kernel.name, describe_symptom(result.findings[0]),
+                      result.c.line()));
+  };
+  task.observer.on_failure = [&, number = size_t{0}](const Failure& failure) mutable {
     folder.add(failure);
-    bar.clear();
-    print(format_failure(kernel, failure));
+    if (++number == 1) print("\n");
+    print(format_failure(kernel, failure, number, asked_detail()));
   };
-  task.observer.on_end = [&, conclude = task.observer.on_end](Summary& summary) {
+  task.observer.on_end = [&, conclude = task.observer.on_end, kernels,
+                          before = seconds_of_command()](Summary& summary) {
     conclude(summary);
+    summary.seconds =
+        kernels == 1 ? seconds_of_command() : summary.seconds + before / double(kernels);
     folder.finish(kernel, summary);
-    bar.clear();
-    print(format_summary(kernel, summary));
+    print(format_summary(kernel, summary, asked_detail()));
   };
 }
 
 }  // namespace
 
 std::vector<Summary> verify_aloud(std::vector<Task> tasks, ResultsFolder& folder) {
-  ProgressBar bar;
-  for (Task& task : tasks) announce(task, folder, bar);
+  const Phase phase("checking");
+  for (Task& task : tasks) announce(task, folder, phase, tasks.size());
   std::vector<Summary> summaries;
   report_on_error(folder, [&] { summaries = verify(tasks); });
   return summaries;
@@ -128,7 +132,8 @@ std::vector<Summary> verify_aloud(std::vector<Task> tasks, ResultsFolder& folder
 int run_verify(VerifyArguments& arguments, const std::string& command_line) {
   const Plan plan = arguments.plan.plan(arguments.kernel.execution());
   arguments.kernel.learn = true;
-  const std::vector<Kernel> found = load_kernels(arguments.kernel, 1);
+  std::vector<Kernel> found = load_kernels(arguments.kernel, 1);
+  for (Kernel& kernel : found) note_limits(kernel);
   std::vector<Task> all;
   if (arguments.kernel.names.empty()) {
     all = pick_bundled(found, plan);

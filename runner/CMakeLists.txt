@@ -3,8 +3,9 @@ add_library(attncheck_runner STATIC
   schedule/case_order.cpp schedule/known_faults.cpp schedule/run.cpp schedule/side_by_side.cpp
   diagnose/causes.cpp diagnose/explain.cpp diagnose/hints.cpp diagnose/probe.cpp
   diagnose/probe_cases.cpp diagnose/triage.cpp diagnose/trigger.cpp
-  results/coverage.cpp results/declaration.cpp results/formatting.cpp results/read_folder.cpp
-  results/records.cpp results/results_file.cpp results/summary.cpp results/write_file.cpp
+  results/coverage.cpp results/declaration.cpp results/fault_words.cpp results/formatting.cpp
+  results/read_folder.cpp results/records.cpp results/results_file.cpp results/summary.cpp
+  results/traceback.cpp results/write_file.cpp
   timing/compact_tensors.cpp timing/cost.cpp timing/measure.cpp timing/measurement.cpp
   timing/sampled_reference.cpp)
 target_compile_options(attncheck_runner PRIVATE ${ATTNCHECK_ARCH_FLAGS})

@@ -6,10 +6,10 @@
 #include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
-#include "cli/common/progress.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
+#include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "runner/timing/measure.hpp"
 
@@ -82,7 +82,8 @@ struct Cells {
     summary.add(m);
     ++counts[m.cell];
     if (m.cell == Cell::too_slow)
-      summary.omissions.push_back("it is too slow, or hangs, at " + m.c.line());
+      summary.omissions.push_back("it is too slow, or hangs, at " + m.c.line() +
+                                  ". Give it a longer --timeout, or shorter cases");
   }
 
   // As in "3 cells timed, 1 too slow".
@@ -129,7 +130,8 @@ class Bench {
       folder_.finish(kernel, summary);
       verdict = worse(verdict, summary.verdict());
       print(fmt::format("{} {}: {}\n", verdict_word(summary.verdict()), kernel.name,
-                        cells[i].tally()));
+                        cells[i].tally()) +
+            field("because", summary.verdict() == Verdict::unchecked ? summary.gap() : ""));
     }
     return verdict;
   }
@@ -139,15 +141,16 @@ class Bench {
   std::vector<Measurement> measure(const Series::Point& point,
                                    const std::vector<const Kernel*>& kernels,
                                    std::deque<WorkerPool>& pools) {
-    ProgressBar bar;
+    const Phase phase("timing");
     Workload workload(point.c, options_);
     std::vector<Measurement> all;
     for (int64_t round = 0; round < rounds_; ++round) {
       for (size_t i = 0; i < kernels.size(); ++i) {
         if (round > 0 && all[i].cell != Cell::timed) continue;
         const Kernel& kernel = *kernels[i];
-        bar.show((double(round) + double(i) / double(kernels.size())) / double(rounds_),
-                 fmt::format("{}  batch {}, length {}", kernel.name, point.batch, point.length));
+        phase.describe(
+            fmt::format("{} at batch {}, length {}", kernel.name, point.batch, point.length),
+            (double(round) + double(i) / double(kernels.size())) / double(rounds_));
         const bool with_copy = round == 0 && !contains(copied_on_, kernel.device);
         const Measurement m = workload.measure(kernel, pools[i], with_copy);
         if (m.copy_bandwidth > 0) copied_on_.push_back(kernel.device);

@@ -1,4 +1,4 @@
-// Failures and verdicts as they are printed.
+// Cases and failures as they are printed.
 #pragma once
 
 #include "harness/kernel.hpp"
@@ -18,11 +18,15 @@ std::string verdict_word(Verdict verdict);
 // As in "480 passed, 20 weak".
 std::string format_tally(const Tally& tally);
 
-std::string format_finding(const Finding& finding);
-std::string format_failure(const Kernel& kernel, const Failure& failure);
+enum class Detail { brief, full };
+// Full with --verbose.
+Detail asked_detail();
+
+// `number` is its place among the faults of a verdict, from 1; 0: no verdict lists it.
+std::string format_failure(const Kernel& kernel, const Failure& failure, size_t number = 0,
+                           Detail detail = Detail::full);
 // One case that did not fail, with the error of each tensor.
 std::string format_result(const Kernel& kernel, const Result& result);
 std::string format_tensors(const Result& result);
-std::string format_summary(const Kernel& kernel, const Summary& summary);
 
 }  // namespace attncheck

@@ -1,4 +1,4 @@
-// A progress bar on standard error.
+// The progress line.
 #include "cli/common/progress.hpp"
 
 #include <fmt/core.h>
@@ -6,31 +6,108 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "cli/common/console.hpp"
+#include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
+namespace {
 
-ProgressBar::ProgressBar()
-    : enabled_(isatty(STDERR_FILENO) != 0 && spdlog::get_level() == spdlog::level::info) {}
+constexpr std::chrono::milliseconds kRedraw(100);
+constexpr int kBarCells = 16;
 
-void ProgressBar::show(double share, const std::string& status) {
-  constexpr int kCells = 24;
-  constexpr std::chrono::milliseconds kRedraw(100);  // more often would slow small cases down
-  const auto now = std::chrono::steady_clock::now();
-  if (!enabled_ || (visible_ && now - drawn_ < kRedraw)) return;
-  std::string line = fmt::format("[{:<{}}] {:3.0f}%  {}", std::string(size_t(share * kCells), '#'),
-                                 kCells, 100 * share, printable(status));
+// In a log, the pause after a line is a share of the time so far, which gives 20 lines in ten
+// minutes. CI services end a job that has been silent for ten.
+constexpr double kFirstLineSeconds = 1;
+constexpr double kPauseShare = 1.0 / 3;
+constexpr double kLeastPause = 3;
+constexpr double kLongestPause = 300;
+
+constexpr const char* kWipe = "\x1b[K";  // the rest of the terminal's line
+
+const auto kStart = std::chrono::steady_clock::now();
+std::mutex line_mutex;
+bool line_is_visible = false;
+
+std::string describe(const Phase::State& phase) {
+  std::string text = phase.name + (phase.detail.empty() ? "" : " ") + phase.detail;
+  if (phase.share) return text + fmt::format(", {:.0f}%", 100 * *phase.share);
+  return text + (phase.calls > 0 ? ", " + counted(phase.calls, "call") : "");
+}
+
+// The present phase, and the one that it interrupts, as in "compiling; probing k, 12 calls".
+std::string describe(const std::list<Phase::State>& live) {
+  std::string text = fmt::format("{:.0f} s, {}", seconds_of_command(), describe(live.back()));
+  if (live.front().name != live.back().name) text += "; " + describe(live.front());
+  std::ranges::replace(text, '\n', ' ');
+  return printable(text);
+}
+
+// It leaves the cursor at the start of the line, where a message of the log can wipe it.
+void draw(const std::list<Phase::State>& live) {
+  const auto full = size_t(live.front().share.value_or(0) * kBarCells);
+  std::string line = fmt::format("[{:<{}}] {}", std::string(full, '#'), kBarCells, describe(live));
   winsize window{};
   ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
   if (window.ws_col > 0) line.resize(std::min<size_t>(line.size(), window.ws_col - 1));
-  fmt::print(stderr, "\r{}\x1b[K", line);
-  visible_ = true;
-  drawn_ = now;
+  std::fputs((line + kWipe + "\r").c_str(), stderr);
+  line_is_visible = true;
 }
 
-void ProgressBar::clear() {
-  if (visible_) std::fputs("\r\x1b[K", stderr);
-  visible_ = false;
+// --verbose logs too much for a line to stay in view.
+bool redraws() { return isatty(STDERR_FILENO) != 0 && !spdlog::should_log(spdlog::level::debug); }
+
+void wipe() {
+  if (std::exchange(line_is_visible, false)) std::fputs(kWipe, stderr);
+}
+
+}  // namespace
+
+Progress::Progress() {
+  if (!spdlog::should_log(spdlog::level::info)) return;
+  if (redraws()) spdlog::set_pattern(std::string(kWipe) + kLogPattern);
+  thread_ = std::thread([this] { keep_showing(); });
+}
+
+Progress::~Progress() {
+  if (!thread_.joinable()) return;
+  {
+    const auto lock = hide_progress();
+    ended_ = true;
+  }
+  ending_.notify_one();
+  thread_.join();
+}
+
+void Progress::keep_showing() {
+  double due = kFirstLineSeconds;
+  std::unique_lock lock(line_mutex);
+  while (!ending_.wait_for(lock, kRedraw, [&] { return ended_; })) {
+    const auto live = Phase::live();
+    const double now = seconds_of_command();
+    if (live.empty()) {
+      wipe();
+    } else if (redraws()) {
+      draw(live);
+    } else if (now >= due) {
+      std::fputs(("progress: " + describe(live) + "\n").c_str(), stderr);
+      due = now + std::clamp(kPauseShare * now, kLeastPause, kLongestPause);
+    }
+  }
+}
+
+std::unique_lock<std::mutex> hide_progress() {
+  std::unique_lock lock(line_mutex);
+  wipe();
+  return lock;
+}
+
+double seconds_of_command() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - kStart).count();
 }
 
 }  // namespace attncheck

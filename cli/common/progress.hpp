@@ -1,26 +1,34 @@
-// A progress bar on standard error, when that is a terminal.
+// Shows on standard error which Phase the command is in, and how far it is.
 #pragma once
 
-#include <chrono>
-#include <string>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
 
 namespace attncheck {
 
-class ProgressBar {
- public:
-  ProgressBar();
-  ProgressBar(const ProgressBar&) = delete;
-  ProgressBar& operator=(const ProgressBar&) = delete;
-  ~ProgressBar() { clear(); }
+inline constexpr const char* kLogPattern = "%^%l%$: %v";
 
-  void show(double share, const std::string& status);
-  // Frees the line for other output.
-  void clear();
+// On a terminal it redraws one line. Anywhere else it adds a line now and then, more seldom as the
+// run goes on. It has its own thread, so that it moves while a slow call blocks.
+class Progress {
+ public:
+  Progress();
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
 
  private:
-  bool enabled_;
-  bool visible_ = false;
-  std::chrono::steady_clock::time_point drawn_;
+  void keep_showing();
+
+  std::condition_variable ending_;
+  bool ended_ = false;
+  std::thread thread_;
 };
+
+// Wipes the line off a terminal, and keeps it off until the lock is released.
+[[nodiscard]] std::unique_lock<std::mutex> hide_progress();
+
+double seconds_of_command();
 
 }  // namespace attncheck

@@ -3,10 +3,10 @@
 
 #include "cli/commands.hpp"
 #include "cli/common/console.hpp"
-#include "cli/common/progress.hpp"
 #include "cli/faults/catalogue.hpp"
 #include "cli/faults/other_rules.hpp"
 #include "fixtures/errors.hpp"
+#include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck {
@@ -19,10 +19,10 @@ struct Hunt {
 };
 
 Hunt hunt(const std::string& name, const Plan& plan) {
-  ProgressBar bar;
-  const Summary summary =
-      verify(seeded_kernel(name), plan,
-             {.on_result = [&](const Result&, double progress) { bar.show(progress, name); }});
+  const Phase phase("checking", name);
+  const Summary summary = verify(
+      seeded_kernel(name), plan,
+      {.on_result = [&](const Result&, double progress) { phase.describe(name, progress); }});
   return {summary.failures.empty() ? std::nullopt : std::optional(summary.failures[0]),
           summary.cases.total()};
 }

@@ -2,8 +2,8 @@
 #include <fmt/core.h>
 
 #include "cli/commands.hpp"
-#include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
+#include "cli/common/verdict_screen.hpp"
 #include "cli/gate/changes.hpp"
 #include "cli/gate/gate_run.hpp"
 #include "cli/gate/plugin_file.hpp"
@@ -114,7 +114,7 @@ int run_gate(GateArguments& arguments, const std::string& command_line) {
       continue;
     }
     folder.finish(kernel, summary);
-    print(format_summary(kernel, summary));
+    print(format_summary(kernel, summary, asked_detail()));
     verdict = Verdict::failed;
   }
   write_reports(folder);

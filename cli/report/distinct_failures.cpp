@@ -1,13 +1,16 @@
-// Shows a failure that several folders hold once.
+// Shows a failure that several folders hold once, and the gravest first.
+#include <map>
+
 #include "cli/report/merge.hpp"
 #include "runner/diagnose/causes.hpp"
+#include "runner/diagnose/trigger.hpp"
 #include "runner/results/formatting.hpp"
 
 namespace attncheck {
 namespace {
 
-// For each kernel: nobody reads more, and the page must stay small.
-constexpr size_t kMostFailures = 40;
+// For each kernel and rank: nobody reads more, and the page must stay small.
+constexpr size_t kMostFailures = 24;
 // For each folder whose run did not live to group its failures, which mostly have one cause.
 constexpr size_t kMostUnshrunk = 3;
 
@@ -49,16 +52,37 @@ std::vector<Sighting> sightings(const std::vector<FolderPart>& parts, size_t ind
   return all;
 }
 
+// Whether a run that knew the first would have put the second down to it.
+bool accounts_for(const Failure& known, const Failure& other) {
+  const auto trigger = trigger_of(known);
+  return trigger && holds(*trigger, other.result.c) && look_alike(known.result, other.result) &&
+         mark_of(known.result.findings[0]) == mark_of(other.result.findings[0]) &&
+         rank_of(known) <= rank_of(other);
+}
+
 // Each folder has grouped its own failures already.
 bool belongs(const Sighting& x, const std::vector<const Sighting*>& group) {
   const Sighting& leader = *group[0];
   const bool shrunk = x.failure.runs > 1 && leader.failure.runs > 1;
   if (shrunk && x.part != leader.part && have_one_cause(leader.failure, x.failure)) return true;
   return std::ranges::any_of(group, [&](const Sighting* y) {
-    return x.failure.reproduce == y->failure.reproduce ||
-           (x.part != y->part && x.part->run.shards > 1 && look_alike(*x.first, *y->first) &&
-            x.part->plan == y->part->plan);
+    if (x.failure.reproduce == y->failure.reproduce) return true;
+    if (x.part == y->part || x.part->run.shards == 1 || x.part->plan != y->part->plan) return false;
+    // Triggers tell apart two faults that have one symptom.
+    const bool triggered = !x.failure.trigger.empty() && !y->failure.trigger.empty();
+    return triggered ? accounts_for(y->failure, x.failure) : look_alike(*x.first, *y->first);
   });
+}
+
+// Shrinking can end at different sizes of one fault.
+std::string common_trigger(const std::vector<const Sighting*>& group) {
+  auto common = trigger_of(group[0]->failure);
+  if (!common) return "";
+  for (const Sighting* x : group) {
+    const auto own = trigger_of(x->failure);
+    if (own && !holds(*common, x->failure.result.c)) common = widened(*common, *own);
+  }
+  return to_string(*common);
 }
 
 // Shards and plans add up. A copy, a retry or another split of one plan holds the same cases again.
@@ -87,17 +111,22 @@ std::vector<Failure> distinct_failures(const std::vector<FolderPart>& parts, siz
                                        const Kernel& kernel) {
   const std::vector<Sighting> all = sightings(parts, index, kernel);
   std::vector<std::vector<const Sighting*>> groups;
+  std::map<Rank, size_t> of_rank;
   for (const Sighting& x : all) {
     const auto group = std::ranges::find_if(groups, [&](const auto& g) { return belongs(x, g); });
     if (group != groups.end()) {
       group->push_back(&x);
-    } else if (groups.size() < kMostFailures) {
+    } else if (of_rank[rank_of(x.failure)]++ < kMostFailures) {
       groups.push_back({&x});
     }
   }
   std::vector<Failure> failures;
-  for (const auto& group : groups)
-    failures.emplace_back(group[0]->failure).cases = count_cases(group);
+  for (const auto& group : groups) {
+    Failure& failure = failures.emplace_back(group[0]->failure);
+    failure.cases = count_cases(group);
+    failure.trigger = common_trigger(group);
+  }
+  std::ranges::stable_sort(failures, {}, rank_of);
   return failures;
 }
 

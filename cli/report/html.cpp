@@ -3,9 +3,10 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "cli/common/console.hpp"
+#include "cli/common/verdict_screen.hpp"
 #include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
+#include "runner/results/fault_words.hpp"
 #include "runner/results/formatting.hpp"
 
 namespace attncheck {
@@ -56,6 +57,9 @@ json failure_data(const Failure& failure) {
   Row after(failure.after.size());
   std::ranges::transform(failure.after, after.begin(), &Case::line);
   return {{"property", failure.result.property},
+          {"summary", describe_fault(failure)},
+          {"atEdge", rank_of(failure) >= Rank::silent_at_edge},
+          {"trigger", failure.trigger},
           {"case", c.line()},
           {"original", failure.original.line()},
           {"after", after},
@@ -93,8 +97,8 @@ json kernel_data(const KernelReport& entry) {
             {"verdict", verdict_word(summary.verdict())},
             {"tally", format_tally(summary.cases) + timed_only_note(entry)},
             {"counts", counts(summary.cases)},
-            {"gap", summary.verdict() == Verdict::unchecked ? summary.gap()
-                                                            : join(summary.omissions, "\n")},
+            {"gap", format_gap(summary)},
+            {"learned", kernel.learned},
             {"alarms", pairs(summary.alarms)},
             {"remarks", pairs(summary.remarks)},
             {"notes", kernel.notes},

@@ -40,6 +40,7 @@ std::string to_json(const Report& report) {
                               {"device_name", kernel.device_name},
                               {"verdict", recorded_name(summary.verdict())},
                               {"gap", summary.verdict() == Verdict::unchecked ? summary.gap() : ""},
+                              {"learned", kernel.learned},
                               {"counts",
                                {{"pass", cases.passed},
                                 {"weak", cases.weak},

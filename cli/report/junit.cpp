@@ -2,7 +2,7 @@
 // each case that it was to be timed at.
 #include <fmt/core.h>
 
-#include "cli/common/console.hpp"
+#include "cli/common/verdict_screen.hpp"
 #include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 
@@ -37,13 +37,15 @@ std::vector<Test> tests_of(const KernelReport& entry) {
                            .message = verdict == Verdict::unchecked
                                           ? summary.gap()
                                           : format_tally(summary.cases) + timed_only_note(entry),
-                           .details = format_summary(entry.kernel, summary)}};
+                           .details = format_summary(entry.kernel, summary, Detail::full)}};
   for (const auto& [kind, text] : summary.alarms)
     tests.push_back({kind, "failure", text.substr(0, text.find('\n')), text});
   for (const auto& [property, tally] : summary.properties) {
     std::string details;
-    for (const Failure& failure : summary.failures) {
-      if (failure.result.property == property) details += format_failure(entry.kernel, failure);
+    for (size_t i = 0; i < summary.failures.size(); ++i) {
+      const Failure& failure = summary.failures[i];
+      if (failure.result.property == property)
+        details += format_failure(entry.kernel, failure, i + 1);
     }
     const char* problem = tally.failed > 0 ? "failure" : tally.passed == 0 ? "skipped" : "";
     tests.push_back({property, problem, format_tally(tally), details});

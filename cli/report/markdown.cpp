@@ -1,7 +1,7 @@
 // The report as Markdown, short enough for a pull request.
 #include <fmt/core.h>
 
-#include "cli/common/console.hpp"
+#include "cli/common/verdict_screen.hpp"
 #include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 
@@ -51,18 +51,13 @@ std::string verdicts(const Report& report) {
 }
 
 std::string findings(const KernelReport& entry) {
-  const Summary& summary = entry.summary;
-  std::string said = summary.verdict() == Verdict::unchecked
-                         ? field("because", summary.gap())
-                         : field("incomplete", join(summary.omissions, "\n"));
-  for (const auto& list : {summary.alarms, summary.remarks}) {
-    for (const auto& [kind, text] : list) said += field(kind, text);
-  }
-  said += field("covered", join(summary.coverage.describe(), "\n"));
-  said += field("not checked", join(entry.kernel.notes, "\n"));
-  std::string text = said.empty() ? "" : block(entry.kernel.name + "\n" + said);
-  for (const Failure& failure : summary.failures)
-    text += block(format_failure(entry.kernel, failure));
+  const std::string screen = format_summary(entry.kernel, entry.summary, Detail::brief);
+  // The table of verdicts has its first line.
+  const std::string said = screen.substr(screen.find("\n  ") + 1);
+  std::string text = said == screen ? "" : block(entry.kernel.name + "\n" + said);
+  size_t number = 0;
+  for (const Failure& failure : entry.summary.failures)
+    text += block(format_failure(entry.kernel, failure, ++number));
   return text;
 }
 

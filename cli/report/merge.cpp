@@ -46,14 +46,27 @@ std::string plan_of(const RunInfo& run, const KernelRecord& record) {
 std::string incomplete(const FolderPart& part) {
   const std::string shard = fmt::format("shard {}/{}", part.run.shard + 1, part.run.shards);
   const std::string what = (part.run.shards > 1 ? shard : "the run") + " in " + part.folder;
-  if (part.ending.is_unfinished()) return what + " did not finish";
-  return fmt::format("{} holds {} of its {}", what, part.lines, counted(part.due(), "result"));
+  if (part.ending.is_unfinished()) return what + " did not finish: run it again";
+  return fmt::format("{} holds {} of its {}: copy the folder anew, or run it again", what,
+                     part.lines, counted(part.due(), "result"));
+}
+
+// What a run that failed left out. Of many shards that ended early for one reason, one is named.
+void take_omissions(const FolderPart& part, Summary& summary) {
+  const auto wording = [](const std::string& text) { return split(text, "0123456789"); };
+  for (std::string text : part.ending.summary.omissions) {
+    if (part.run.shards > 1)
+      text = fmt::format("in shard {}/{}, {}", part.run.shard + 1, part.run.shards, text);
+    if (std::ranges::count(summary.omissions, wording(text), wording) == 0)
+      summary.omissions.push_back(text);
+  }
 }
 
 void take_verdict(const FolderPart& part, Summary& summary) {
   const Ending& ending = part.ending;
   if (part.fresh_lines > 0) summary.seconds += ending.summary.seconds;
   if (part.run.shards == 1 && !part.complete()) add_once(summary.omissions, incomplete(part));
+  if (ending.verdict == "fail") take_omissions(part, summary);
   // Any gap of a shard but its omissions may be filled by the other shards.
   const std::string gap = ending.asked ? join(ending.summary.omissions, "\n") : ending.gap;
   if (ending.asked && ending.verdict == "unchecked" && gap.empty()) return;
@@ -89,7 +102,8 @@ Strings gaps_of(SplitRun& split, const Signature& signature, bool name_the_run) 
   if (!missing.empty()) {
     gaps.push_back((missing.size() == 1 ? "missing shard: " : "missing shards: ") +
                    join(missing, ", ") +
-                   (name_the_run ? ", to go with `" + shards[0]->run.command + "`" : ""));
+                   (name_the_run ? ", to go with `" + shards[0]->run.command + "`" : "") +
+                   ". Run what is missing with --shard, and give `report` all the folders");
   }
   whole.hold_to_asked(signature);
   if (gaps.empty() && whole.verdict() == Verdict::unchecked) gaps.push_back(whole.gap());

@@ -24,7 +24,7 @@ struct FolderPart {
   [[nodiscard]] bool complete() const { return !ending.is_unfinished() && lines >= due(); }
 };
 
-// One for each cause, of the kernel that has the place `index` in the report.
+// One for each cause and the gravest first, of the kernel that has the place `index` in the report.
 std::vector<Failure> distinct_failures(const std::vector<FolderPart>& parts, size_t index,
                                        const Kernel& kernel);
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cli/common/console.hpp"
+#include "cli/common/verdict_screen.hpp"
 #include "cli/report/sweeps.hpp"
 #include "fixtures/text.hpp"
 
@@ -83,9 +83,10 @@ std::string to_terminal(const Report& report) {
   std::string text;
   bool has_tolerances = false;
   for (const KernelReport& entry : report.kernels) {
+    size_t number = 0;
     for (const Failure& failure : entry.summary.failures)
-      text += format_failure(entry.kernel, failure);
-    std::string summary = format_summary(entry.kernel, entry.summary);
+      text += format_failure(entry.kernel, failure, ++number);
+    std::string summary = format_summary(entry.kernel, entry.summary, Detail::full);
     text += summary.insert(summary.find('\n'), timed_only_note(entry)) + format_tolerances(entry);
     has_tolerances |= !entry.figures.tolerances.empty();
   }

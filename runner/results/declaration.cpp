@@ -6,11 +6,14 @@
 #include <algorithm>
 
 #include "fixtures/text.hpp"
+#include "runner/results/fault_words.hpp"
 
 namespace attncheck::inline runner {
 namespace {
 
 using Words = std::vector<std::string>;
+
+constexpr const char* kGapOpening = "no case failed, but only with ";
 
 struct Keyword {
   std::string key;
@@ -22,9 +25,10 @@ Keyword keyword_of(const std::string& text) {
   return {text.substr(0, equals), text.substr(equals + 1)};
 }
 
-// The part of a function's domain that neither its author nor its parameters gave it.
-std::string probed_limits(const Kernel& kernel) {
-  if (!kernel.is_function || kernel.declares_limits) return "";
+bool was_probed(const Kernel& kernel) { return kernel.is_function && !kernel.declares_limits; }
+
+// Its domain, but for what follows from a function's parameters.
+std::string limits_of(const Kernel& kernel) {
   Words limits;
   for (const Clause& clause : kernel.domain) {
     if (std::ranges::count(kernel.expressible, clause.text(), &Clause::text) == 0)
@@ -79,10 +83,31 @@ std::string where_to_paste(const Kernel& kernel, const std::vector<Keyword>& key
 std::string undeclared_gap(const Kernel& kernel, bool with_limits) {
   std::vector<Keyword> keywords(kernel.learned.size());
   std::ranges::transform(kernel.learned, keywords.begin(), keyword_of);
-  if (const std::string limits = probed_limits(kernel); with_limits && !limits.empty())
-    keywords.push_back({"domain", limits});
-  return fmt::format("it is right only with {}, which it does not declare.\nIf you mean it so, {}",
-                     join(kernel.learned, ", "), where_to_paste(kernel, keywords));
+  const bool rounds_more = std::ranges::count(keywords, "profile", &Keyword::key) > 0;
+  if (with_limits && was_probed(kernel) && !limits_of(kernel).empty())
+    keywords.push_back({"domain", limits_of(kernel)});
+  return fmt::format(
+      "{}{}, which it does not declare.\n{}If that is what you intend, {}", kGapOpening,
+      listed(kernel.learned),
+      rounds_more ? "That profile allows for more rounding; `attncheck list` says where.\n" : "",
+      where_to_paste(kernel, keywords));
+}
+
+bool is_undeclared_gap(const std::string& gap) { return gap.starts_with(kGapOpening); }
+
+void note_limits(Kernel& kernel) {
+  const std::string limits = limits_of(kernel);
+  if (limits.empty()) return;
+  if (!was_probed(kernel)) {
+    kernel.notes.insert(kernel.notes.begin(), "cases outside its domain: " + limits);
+  } else if (!kernel.learned.empty()) {
+    // The verdict gives one declaration, and not probing's own beside it.
+    const auto offers = [](const std::string& note) {
+      return note.find("@attncheck.declare(") != std::string::npos;
+    };
+    std::ranges::replace_if(kernel.notes, offers,
+                            "cases beyond the limits that probing found: " + limits);
+  }
 }
 
 }  // namespace attncheck::inline runner

@@ -13,6 +13,7 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "runner/results/fault_words.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -73,7 +74,12 @@ void keys(auto& io, Result& result) {
 // They lie under kFailureKey, in the line of the failure's result.
 constexpr const char* kFailureKey = "failure";
 
-void keys(auto& io, Failure& failure) {
+template <class Io>
+void keys(Io& io, Failure& failure) {
+  if constexpr (Io::kWrites) {
+    io.required("summary", describe_fault(failure));
+    io.required("rank", std::string(recorded_name(rank_of(failure))));
+  }
   io.required("original", failure.original);
   io.required("cases", failure.cases);
   io.required("failed_runs", failure.failed_runs);

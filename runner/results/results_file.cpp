@@ -4,10 +4,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "fixtures/errors.hpp"
+#include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck::inline runner {
@@ -83,6 +85,8 @@ void ResultsFolder::abandon(const std::string& cause) {
 
 void ResultsFolder::write_run() {
   RunRecord run{.info = info_};
+  for (const auto& [name, seconds] : Phase::seconds())
+    run.info.phases[name] = std::round(1000 * seconds) / 1000;
   for (const Kernel& kernel : kernels_) {
     std::vector<std::string> domain(kernel.domain.size());
     std::ranges::transform(kernel.domain, domain.begin(), &Clause::text);

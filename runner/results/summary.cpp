@@ -109,7 +109,10 @@ void Summary::hold_to_asked(const Signature& signature) {
   required = asked.properties;
   if (cases.passed == 0) return;
   for (const auto& name : asked.dtypes) {
-    if (!shares.contains(parse_dtype(name))) omissions.push_back("no case in " + name + " passed");
+    if (shares.contains(parse_dtype(name))) continue;
+    omissions.push_back("no case in " + name +
+                        " passed. If the kernel does not take that dtype, leave it out; if it "
+                        "does, run more --cases");
   }
   if (auto cause = gradient_gap(signature); !cause.empty()) omissions.push_back(std::move(cause));
   // After a failure a run may have stopped early, and its verdict is known.
@@ -124,7 +127,9 @@ std::string Summary::gradient_gap(const Signature& signature) const {
   if (backward_raised) {
     return "every backward pass raised an exception; if there is none, declare backward=False";
   }
-  return asked.gradients ? "gradients were asked for, and none was compared" : "";
+  if (!asked.gradients) return "";
+  return "gradients were asked for, and none was compared. If the kernel has no backward pass for "
+         "such cases, ask for grad=none";
 }
 
 std::string Summary::gap() const {

@@ -7,6 +7,7 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
+#include "fixtures/phase.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -64,6 +65,7 @@ Setting Run::setting() const {
 }
 
 void Run::diagnose(const Result& result, const History* history) {
+  const Phase phase("shrinking", "a failure");
   Setting hurried = setting();
   hurried.unexplained = [this](Result x) { return faults_.unexplained(std::move(x)); };
   for (int round = 1; round <= kMostFaultsInCase; ++round) {
@@ -124,6 +126,8 @@ void Run::note_omissions() {
 
 void Run::report_failures() {
   auto& failures = summary_.failures = faults_.ranked();
+  if (failures.empty()) return;
+  const Phase phase("explaining", "the faults");
   parallel_for(std::ssize(failures), std::min(plan.execution.threads, kernel.max_workers),
                [&](int64_t i) {
                  failures[i] = explain(setting(), std::move(failures[i]));

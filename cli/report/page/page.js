@@ -51,11 +51,14 @@ function section(title, lead, choices, draw) {
 }
 
 function verdictCard(kernel) {
+  const faults = kernel.failures.map(({summary, atEdge}, i) =>
+    [`fault ${i + 1}`, summary + (atEdge ? " (an edge case)" : ""), "alarm"]);
   return html("div", {class: "card", "data-verdict": kernel.verdict},
     html("div", {class: "split"}, html("span", {class: "name"}, dot(colourOf(kernel)), kernel.name),
          html("span", {class: "verdict"}, kernel.verdict)),
     tallyBar(kernel.counts), kernel.tally,
-    facts([["device", kernel.place], ["profile", kernel.profile],
+    facts([...faults, ["device", kernel.place], ["profile", kernel.profile],
+           ["undeclared", kernel.learned.join(", ")],
            ["versions", Object.entries(kernel.versions).map((pair) => pair.join(" ")).join(", ")],
            [kernel.verdict === "FAILED" ? "incomplete" : "because", kernel.gap, "alarm"]]));
 }
@@ -67,7 +70,7 @@ function remarkCard(kernel) {
          facts(rows.map(([kind, text, tone]) => [kind, code(text), tone])));
 }
 
-function failureCard(kernel, failure) {
+function failureCard(kernel, failure, number) {
   const {findings, runs, failedRuns} = failure;
   const heats = findings.filter(({heat}) => heat);
   const where = [findings[0].where, ...failure.passing.map((change) => `${change} passes`)];
@@ -75,7 +78,9 @@ function failureCard(kernel, failure) {
     html("div", {class: "split"}, html("span", {class: "name"}, labelOf(kernel)),
       html("span", {class: "soft"}, `${failure.property}: ${findings[0].symptom.replaceAll("_", " ")}`,
            failure.cases > 1 && `, in ${failure.cases} cases`)),
-    facts([[runs > 1 ? "smallest case" : "case", code(failure.case)],
+    facts([[`fault ${number}`, failure.summary, "alarm"],
+           ["trigger", failure.trigger && code(failure.trigger)],
+           [runs > 1 ? "smallest case" : "case", code(failure.case)],
            ["shrunk from", failure.original !== failure.case && code(failure.original)],
            ...failure.after.map((line) => ["after", code(line)]),
            ...findings.map(({tensor, symptom, message}) => [tensor || symptom, code(message), "alarm"]),
@@ -88,7 +93,7 @@ function failureCard(kernel, failure) {
 }
 
 function failures() {
-  const cards = kernels.flatMap((k) => k.failures.map((failure) => failureCard(k, failure)));
+  const cards = kernels.flatMap((k) => k.failures.map((x, i) => failureCard(k, x, i + 1)));
   return cards.length > 0 &&
     html("section", {id: "failures"}, html("h2", {}, "Failures"), html("div", {class: "stack"}, cards));
 }
@@ -185,7 +190,7 @@ function coverage() {
               .map((value) => chip(feature, value))))),
         facts([["domain", kernel.domain && code(kernel.domain)], ["refused", reasons(kernel.refusals)],
                ["no backward", reasons(kernel.backwardRefusals)],
-               ["never varied", kernel.neverVaried.join(" ")], ["not checked", kernel.notes.join("\n")]]))];
+               ["never varied", kernel.neverVaried.join(" ")], ["not covered", kernel.notes.join("\n")]]))];
   };
   return all.length > 0 && section("Coverage",
     "How many cases had each size and option, and what became of them. A weak case is one that a " +
