@@ -9,6 +9,7 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
+#include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "harness/python.hpp"
 #include "kernels/bundled.hpp"
@@ -90,6 +91,7 @@ std::vector<Kernel> KernelArguments::kernels(size_t kept_workers) const {
   std::vector<std::vector<Kernel>> found(asked.size());
   std::vector<std::exception_ptr> errors(asked.size());
   parallel_for(std::ssize(asked), together, [&](int64_t i) {
+    const Phase phase("loading", asked[i]);
     try {
       found[i] = find_kernels({.name = asked[i],
                                .executable = own_executable(),

@@ -42,14 +42,19 @@ std::string describe(const Phase::State& phase) {
 // The present phase, and the one that it interrupts, as in "compiling; probing k, 12 calls".
 std::string describe(const std::list<Phase::State>& live) {
   std::string text = fmt::format("{:.0f} s, {}", seconds_of_command(), describe(live.back()));
-  if (live.front().name != live.back().name) text += "; " + describe(live.front());
+  const auto outer = std::find_if(live.rbegin(), live.rend(),
+                                  [&](const auto& x) { return x.name != live.back().name; });
+  if (outer != live.rend() && (outer->share || live.back().detail.empty()))
+    text += "; " + describe(*outer);
   std::ranges::replace(text, '\n', ' ');
   return printable(text);
 }
 
 // It leaves the cursor at the start of the line, where a message of the log can wipe it.
 void draw(const std::list<Phase::State>& live) {
-  const auto full = size_t(live.front().share.value_or(0) * kBarCells);
+  size_t full = 0;
+  for (const Phase::State& phase : live)
+    full = phase.share ? size_t(*phase.share * kBarCells) : full;
   std::string line = fmt::format("[{:<{}}] {}", std::string(full, '#'), kBarCells, describe(live));
   winsize window{};
   ioctl(STDERR_FILENO, TIOCGWINSZ, &window);

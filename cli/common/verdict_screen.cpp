@@ -31,8 +31,6 @@ std::string format_faults(const Summary& summary) {
     (rank_of(failure) < Rank::silent_at_edge ? ordinary : edges)
         .push_back(fmt::format("fault {}: {}", ++number, describe_fault(failure)));
   }
-  if (ordinary.empty() && !edges.empty() && summary.cases.passed > 0)
-    ordinary.emplace_back("no fault was found");
   return field("ordinary inputs", join(ordinary, "\n")) + field("edge cases", join(edges, "\n"));
 }
 

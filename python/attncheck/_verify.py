@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import select
 import shutil
 import socket
+import subprocess
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from attncheck import _executable, _load, _worker
 from attncheck._declare import Declarations, Unavailable, UsageError, as_text, declared_by
@@ -27,10 +30,13 @@ if TYPE_CHECKING:
 
 Kernel = Callable[..., Any] | str
 
+_PROGRESS = re.compile(r"^progress: .*\n", re.M)
+_ECHO_EVERY_SECONDS = 0.25
+
 
 @dataclass(frozen=True)
 class Failure:
-    """One cause of failure, after shrinking."""
+    """One fault, with the smallest case that shows it."""
 
     property: str
     case: str
@@ -39,6 +45,9 @@ class Failure:
     message: str
     hints: tuple[str, ...]
     reproduce: str
+    summary: str = ""  # as in "dk is wrong with GQA"
+    trigger: str = ""  # conditions for `where`, or "always"; empty where they were not found
+    rank: str = ""  # the gravest first: "silent", "loud", "silent_at_edge", "loud_at_edge"
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,8 +56,10 @@ class Result:
 
     verdict: str  # "pass", "fail" or "unchecked"
     counts: Counter[str]  # of cases, by outcome; "weak" ones do not count as "pass"
-    failures: tuple[Failure, ...]
+    failures: tuple[Failure, ...]  # of each kernel, the gravest first
     report: str
+    # The declarations that it lacks, and was checked under, as in {"layout": "bhtd"}.
+    learned: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -71,6 +82,9 @@ def _failure(line: Any) -> Failure:
         message=finding["message"],
         hints=tuple(line["failure"]["hints"]),
         reproduce=line["failure"]["reproduce"],
+        summary=line["failure"]["summary"],
+        trigger=line["failure"].get("trigger", ""),
+        rank=line["failure"]["rank"],
     )
 
 
@@ -83,7 +97,9 @@ def read_result(folder: Path, status: int, report: str, scratch: Scratch) -> Res
     kernels = json.loads(done.stdout)["kernels"]
     counts = sum((Counter(kernel["counts"]) for kernel in kernels), Counter[str]())
     failures = tuple(_failure(line) for kernel in kernels for line in kernel["failures"])
-    return Result({0: "pass", 1: "fail"}.get(status, "unchecked"), counts, failures, report)
+    learned = dict(text.split("=", 1) for kernel in kernels for text in kernel["learned"])
+    verdict = {0: "pass", 1: "fail"}.get(status, "unchecked")
+    return Result(verdict, counts, failures, report, learned)
 
 
 def _serve_here(relay: Channel, function: Callable[..., Any] | None) -> None:
@@ -110,6 +126,19 @@ def _serve_here(relay: Channel, function: Callable[..., Any] | None) -> None:
             channel.connection.close()
 
 
+def _echo_progress(runner: subprocess.Popen[Any], printed: IO[str]) -> None:
+    """Until the runner ends. It shares the file's offset, which `pread` leaves alone."""
+    seen = 0
+    while runner.returncode is None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            runner.wait(_ECHO_EVERY_SECONDS)
+        fresh = os.pread(printed.fileno(), os.fstat(printed.fileno()).st_size - seen, seen)
+        lines = fresh[: fresh.rfind(b"\n") + 1]
+        seen += len(lines)
+        for line in _PROGRESS.findall(lines.decode(errors="replace")):
+            print("attncheck", line, end="", file=sys.stderr, flush=True)
+
+
 def _execute(
     words: list[str], scratch: Scratch, in_process: bool, function: Callable[..., Any] | None
 ) -> tuple[int, str]:
@@ -129,9 +158,11 @@ def _execute(
             theirs.close()
             if in_process:
                 _serve_here(Channel(ours), function)
-            runner.wait()
+                runner.wait()  # progress would get in a debugger's way
+            else:
+                _echo_progress(runner, printed)
         printed.seek(0)
-        return runner.returncode, printed.read().strip()
+        return runner.returncode, _PROGRESS.sub("", printed.read()).strip()
 
 
 def name_of(

@@ -67,7 +67,10 @@ Setting Run::setting() const {
 void Run::diagnose(const Result& result, const History* history) {
   const Phase phase("shrinking", "a failure");
   Setting hurried = setting();
-  hurried.unexplained = [this](Result x) { return faults_.unexplained(std::move(x)); };
+  hurried.unexplained = [this](Result x) {
+    Phase::count_call();
+    return faults_.unexplained(std::move(x));
+  };
   for (int round = 1; round <= kMostFaultsInCase; ++round) {
     const Result fresh = faults_.unexplained(result);
     if (fresh.findings.empty()) return;
