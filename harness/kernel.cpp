@@ -20,22 +20,25 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, summary, device, device_
                                                 has_backward, guards_domain, declares_limits,
                                                 declares_dtypes, sees_memory, allocates, compiles,
                                                 max_workers, notes, is_function, may_lack_backward,
-                                                parameters)
+                                                parameters, declared)
 
 namespace {
 
 using nlohmann::json;
+
+// What a kernel of the C interface can leave undeclared. It is told everything else by name.
+const std::vector<std::string> kLearnable{"layout", "lse_base", "profile"};
 
 void read_conventions(const std::string& conventions, Kernel& kernel) {
   kernel.has_lse = true;
   for (const auto& word : split(conventions)) {
     if (word == "lse=none") {
       kernel.has_lse = false;
-    } else if (word == "lse_base=2") {
-      kernel.lse_to_natural = std::numbers::ln2;
+    } else if (word == "lse_base=2" || word == "lse_base=e") {
+      kernel.lse_to_natural = word == "lse_base=2" ? std::numbers::ln2 : 1;
     } else if (word == "lse_empty=inf" || word == "lse_empty=-inf") {
       kernel.lse_empty = word == "lse_empty=inf" ? INFINITY : -INFINITY;
-    } else if (word != "lse_base=e") {
+    } else {
       throw unknown_name(
           "convention", word,
           {"lse=none", "lse_base=2", "lse_base=e", "lse_empty=inf", "lse_empty=-inf"});
@@ -105,6 +108,30 @@ void read_declaration(const json& declared, Kernel& kernel) {
   }
 }
 
+bool is_plugin(const std::string& name) {
+  return !name.starts_with("ggml:") &&
+         (name.ends_with(".so") || name.find(".so:") != std::string::npos);
+}
+
+// Puts --declare into what a plugin said of itself, and lists the fields that are then not NULL.
+void amend_plugin(json& declared, const std::vector<std::string>& declarations) {
+  for (const auto& text : declarations) {
+    const std::string key = text.substr(0, text.find('='));
+    if (!contains(kLearnable, key)) throw unknown_name("declaration for a plugin", key, kLearnable);
+    if (text.size() <= key.size() + 1)
+      throw UsageError(fmt::format("--declare {}: give KEY=VALUE, as in layout=bhtd", text));
+    if (key == "lse_base") {
+      declared["conventions"] = declared.value("conventions", "") + " " + text;
+    } else {
+      declared[key] = text.substr(key.size() + 1);
+    }
+  }
+  for (const auto& key : kLearnable) {
+    if (!declared.value(key == "lse_base" ? "conventions" : key, "").empty())
+      declared["declared"].push_back(key);
+  }
+}
+
 }  // namespace
 
 std::vector<Kernel> declared_kernels(const KernelRequest& request) {
@@ -113,14 +140,15 @@ std::vector<Kernel> declared_kernels(const KernelRequest& request) {
       .command = {request.executable, "worker", "--device", request.device, "--", request.name}};
   if (is_python(request.name)) {
     kernel.command = python_command(request);
-  } else if (!request.declarations.empty()) {
-    throw UsageError(fmt::format("--declare is for Python functions, and {} is none", kernel.name));
+  } else if (!request.declarations.empty() && !is_plugin(request.name)) {
+    throw UsageError(
+        fmt::format("--declare is for Python functions and plugins, and {} is none", kernel.name));
   }
   for (const auto& text : request.declarations) {
     kernel.flags.insert(kernel.flags.end(), {"--declare", text});
   }
   const auto pool = std::make_shared<WorkerPool>(kernel.command, 1);
-  const json declared = json::parse(pool->lease()->declaration());
+  json declared = json::parse(pool->lease()->declaration());
   if (declared.contains("choices")) {
     std::vector<Kernel> all;
     for (const auto& choice : declared.at("choices")) {
@@ -132,13 +160,17 @@ std::vector<Kernel> declared_kernels(const KernelRequest& request) {
     return all;
   }
   try {
+    if (is_plugin(request.name)) amend_plugin(declared, request.declarations);
     read_declaration(declared, kernel);
+    // Bundled kernels and adapters mean what they leave out.
+    if (!kernel.is_function && !is_plugin(request.name)) kernel.declared = kLearnable;
   } catch (const UsageError& error) {
     throw UsageError(fmt::format("in the declaration of {}: {}", kernel.name, error.what()));
   }
   if (!request.profile.empty()) {
     parse_profile(request.profile);
     kernel.profile = request.profile;
+    kernel.declared.emplace_back("profile");
     kernel.flags.insert(kernel.flags.end(), {"--profile", request.profile});
   }
   if (request.keep_worker || kernel.is_function) kernel.spare = pool;

@@ -3,6 +3,8 @@ add_library(attncheck_runner STATIC
   schedule/case_order.cpp schedule/known_faults.cpp schedule/run.cpp schedule/side_by_side.cpp
   diagnose/causes.cpp diagnose/explain.cpp diagnose/hints.cpp diagnose/probe.cpp
   diagnose/probe_cases.cpp diagnose/triage.cpp diagnose/trigger.cpp
+  diagnose/learn_conventions.cpp diagnose/learn_numerics.cpp diagnose/rounding_fit.cpp
+  diagnose/sample.cpp
   results/coverage.cpp results/declaration.cpp results/fault_words.cpp results/formatting.cpp
   results/read_folder.cpp results/records.cpp results/results_file.cpp results/summary.cpp
   results/traceback.cpp results/write_file.cpp

@@ -1,36 +1,41 @@
-// Adds what probing finds to the kernels' own declarations.
+// Adds what probing and learning find to the kernels' own declarations.
 #include "runner/find_kernels.hpp"
 
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 
+#include "runner/diagnose/learn.hpp"
 #include "runner/diagnose/probe.hpp"
 
 namespace attncheck::inline runner {
 namespace {
 
-void probe(Kernel& kernel, WorkerPool& pool, double timeout) {
+void examine(Kernel& kernel, const KernelRequest& request, const std::string& where) {
+  const bool learns = request.learn && has_undeclared(kernel);
+  if (!learns && !kernel.is_function) return;
+  if (!kernel.spare) kernel.spare = std::make_shared<WorkerPool>(kernel.command, 1);
   std::string refusal;
-  if (const auto plain = find_plain_case(kernel, pool, timeout, &refusal)) {
-    probe_limits(kernel, pool, *plain, timeout);
-  } else if (!kernel.declares_limits && !refusal.empty()) {
+  const auto plain = learns ? learn_conventions(kernel, request, &refusal)
+                            : find_plain_case(kernel, *kernel.spare, request.timeout, &refusal);
+  if (kernel.is_function && plain) probe_limits(kernel, *kernel.spare, *plain, request.timeout);
+  if (kernel.is_function && !plain && !kernel.declares_limits && !refusal.empty())
     spdlog::warn("{}", refusal);
-  }
+  if (learns && plain && std::ranges::count(kernel.suspects, *plain) == 0)
+    learn_numerics(kernel, request, *plain, parse_where(kernel.op->signature, where));
+  // These calls may have left state in the worker that no case line would bring back.
+  kernel.spare = nullptr;
 }
 
 }  // namespace
 
-std::vector<Kernel> find_kernels(const KernelRequest& request) {
+std::vector<Kernel> find_kernels(const KernelRequest& request, const std::string& where) {
   std::vector<Kernel> kernels = declared_kernels(request);
   for (Kernel& kernel : kernels) {
-    if (kernel.is_function) {
-      if (request.probe) probe(kernel, *kernel.spare, request.timeout);
-      // Probing may have left state in the worker that no case line would bring back.
-      if (request.probe || !request.keep_worker) kernel.spare = nullptr;
-      // The flags now hold what a single case needs of what was found.
-      kernel.flags.emplace_back("--no-probe");
-    }
+    if (request.probe) examine(kernel, request, where);
+    if (!request.keep_worker) kernel.spare = nullptr;
+    // The flags now hold what a single case needs of what was found.
+    if (kernel.is_function) kernel.flags.emplace_back("--no-probe");
     if (kernel.has_lse && kernel.has_backward &&
         std::ranges::count(kernel.op->signature.operands, Role::statistic, &Operand::role) > 0) {
       kernel.notes.emplace_back("the gradient through the LSE");

@@ -203,7 +203,7 @@ def test_a_final_state_that_is_cut_from_autograd_fails_its_gradients():
     assert attncheck.repro(scan, case, **HERE).ok
     (failure,) = attncheck.repro(scan, f"{case} final_state=yes", **HERE).failures
     assert failure.tensor == "dx"
-    assert "final_state!=no->grad=none" in failure.hints[0]
+    assert "domain" not in "".join(failure.hints)
 
 
 def test_an_autotuner_is_held_to_its_first_configuration(tmp_path):

@@ -42,37 +42,6 @@ def test_an_option_that_is_not_named_is_not_varied_and_cannot_be_set():
     assert (refused.verdict, refused.counts) == ("unchecked", {"unsupported": 1})
 
 
-@pytest.mark.parametrize(
-    ("kernel", "keys", "declaration", "keys_then"),
-    [
-        (kernels.top_left, "tk=20 causal=bottom_right", 'causal="top_left"', "causal=top_left"),
-        (kernels.always_causal, "tk=20", 'fixed="causal=bottom_right"', "causal=bottom_right"),
-        (kernels.heads_first, "", 'layout="bhtd"', ""),
-        (kernels.unscaled, "", 'fixed="scale=1"', "scale=1"),
-        (kernels.unscaled_by_default, "", "default_scale=1", ""),
-    ],
-)
-def test_the_declaration_in_a_hint_passes(kernel, keys, declaration, keys_then):
-    assert failure_of(kernel, keys).hints[0].endswith("declare " + declaration)
-    declared = eval(f"dict({declaration})")
-    assert attncheck.repro(kernel, f"{SMALL} tk=20 {keys_then}", **declared).ok
-
-
-def test_an_lse_is_found_and_its_failure_reproduces(command):
-    (failure,) = attncheck.verify(kernels.lse_base_2, **QUICK).failures
-    assert failure.tensor == "lse"
-    assert failure.hints[0].endswith("declare lse_base=2")
-    line = re.sub(r"\S*numpy_kernels", "numpy_kernels", failure.reproduce)
-    assert command(line)[0] == 1
-    assert command(line + " --declare lse_base=2")[0] == 0
-
-
-def test_wrong_values_outside_a_usual_limit_fail_and_name_it():
-    case = "softmax_attention hq=4 hkv=2 tq=9 d=32 dtype=fp32"
-    (failure,) = attncheck.repro(kernels.first_heads_only, case).failures
-    assert "add hkv=hq to its declared domain" in failure.hints[0]
-
-
 def test_probing_prints_a_domain_that_can_be_pasted():
     result = attncheck.verify(kernels.narrow, cases=12, properties="accuracy")
     assert result.ok, result

@@ -63,18 +63,6 @@ def test_probing_leaves_out_an_option_that_is_refused(tmp_path):
     assert " window_left=" in cases
 
 
-@pytest.mark.parametrize(
-    ("kernel", "keys", "words"),
-    [
-        (kernels.masks_unused_slots, "varlen=padded lengths_k=7 unused=poison", "add unused=data"),
-        (kernels.ignores_softcap, "softcap=0.5", 'declare fixed="softcap=0"'),
-    ],
-)
-def test_a_hint_names_what_to_declare(kernel, keys, words):
-    (failure,) = attncheck.repro(kernel, f"{SMALL} {keys}").failures
-    assert words in failure.hints[0]
-
-
 def test_dropout_follows_the_seed_of_the_case():
     case = f"{SMALL} dropout=0.5"
     assert attncheck.repro(kernels.dense, case, property="dropout").ok

@@ -1,274 +1,199 @@
-// Asks of wrong values whether they are rounding, a known mistake or only another convention, and
-// writes the reproducer.
+// Asks of wrong values whether they are a known mistake or rounding, and of any failure whether it
+// lies only where a kernel may refuse to go. Writes the reproducer.
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <numbers>
 
-#include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 #include "properties/generate/shrink.hpp"
+#include "properties/ordinary.hpp"
+#include "runner/diagnose/causes.hpp"
 #include "runner/diagnose/hints.hpp"
+#include "runner/diagnose/rounding_fit.hpp"
 #include "runner/diagnose/triage.hpp"
 #include "runner/results/formatting.hpp"
 
 namespace attncheck::inline runner {
 namespace {
 
-bool fits(Trial& trial, const Outputs& outputs, const Case& c, const std::string& profile,
-          const Evaluate& wrong = nullptr) {
-  return attncheck::fits({trial.inputs(), outputs, trial.result.findings, trial.execution.threads},
-                         c, profile, wrong);
+constexpr int64_t kFreshLength = 64;  // tokens. A shorter case fits much by chance
+
+bool is_wrong_value(const Finding& finding) {
+  return finding.symptom == Symptom::out_of_bound || finding.symptom == Symptom::systematic;
 }
 
-// Runs the kernel again, as it is or as it might be declared, on the cases of one failure.
+// A condition that a kernel may put on its cases, and a failing case changed to meet it.
+struct Limit {
+  std::string clause;
+  Case within;
+};
+
+void add_limits_of_inputs(std::vector<Limit>& limits, const Case& c) {
+  for (const Option& option : c.signature->options) {
+    // NaN in unused slots, or -inf in a bias.
+    if (option.of_inputs && !option.list && !option.needs.empty()) {
+      limits.push_back({option.name + "=" + option.choices[0], c.without(option.name)});
+    }
+    if (option.name == "scale") limits.push_back({"scale>0", c.without("scale")});
+  }
+  for (const Ragged& ragged : c.signature->ragged) {
+    auto lengths = sequence_lengths(c, ragged.dimension);
+    if (c.integer(ragged.dimension) == 0 || std::ranges::count(lengths, 0) == 0) continue;
+    std::ranges::replace(lengths, 0, 1);
+    limits.push_back(
+        {"lengths" + ragged.suffix + "!=drawn", with_lengths(c, ragged.dimension, lengths)});
+  }
+}
+
+// The edges, and the features that no signature promises. An option that a function names is none.
+std::vector<Limit> usual_limits(const Case& c) {
+  std::vector<Limit> limits;
+  add_limits_of_inputs(limits, c);
+  for (const char* clause : {"aligned=1", "contiguous=1"})
+    limits.push_back({clause, with_dense_tensors(c)});
+  Case unmixed = c;
+  std::erase_if(unmixed.keys, [](const auto& key) { return key.first.ends_with(".dtype"); });
+  limits.push_back({"mixed=0", unmixed});
+  for (const auto& [name, axis, other] : c.signature->dimensions) {
+    limits.push_back({name + ">=1", c.with(name, 1)});
+    if (other.empty() || parse_integer(other)) continue;
+    const bool fewer = axis == Axis::token && c.integer(name) < c.integer(other);
+    limits.push_back({name + (fewer ? ">=" : "=") + other, c.without(name)});
+  }
+  return limits;
+}
+
+// Runs the kernel again on the cases of one failure. Its one worker starts with the first call.
 class Inquiry {
  public:
   Inquiry(const Setting& setting, const Failure& failure)
-      : setting_(setting),
-        kernel_(setting.kernel),
+      : kernel_(setting.kernel),
         failure_(failure),
-        cases_{failure.result.c},
-        pool_(kernel_.command, 1) {
-    // A small case fits much by chance, so a hint must fit the case that was first found as well.
-    if (failure.original != cases_[0] && kernel_.op->work(failure.original) <= kMostHintWork) {
-      cases_.push_back(failure.original);
-    }
+        smallest_(failure.result.c),
+        unshrunk_(failure.examples),
+        pool_(kernel_.command, 1),
+        sampler_{kernel_, pool_, setting.execution} {
+    if (std::ranges::count(unshrunk_, failure.original) == 0) unshrunk_.push_back(failure.original);
+    std::ranges::stable_sort(unshrunk_, {}, [&](const Case& c) { return kernel_.op->work(c); });
   }
 
-  std::vector<std::string> hints() {
-    const Finding& finding = failure_.result.findings.front();
-    const bool wrong =
-        finding.symptom == Symptom::out_of_bound || finding.symptom == Symptom::systematic;
-    std::string hint;
-    if (wrong) hint = mistake(kernel_.profile);
-    if (wrong && hint.empty() && may_be_rounding(finding)) hint = rounding();
-    if (kernel_.is_function && finding.symptom != Symptom::hang) {
-      if (wrong && hint.empty()) hint = mistake(lenient());
-      if (wrong && hint.empty()) hint = lse_base(finding);
-      if (hint.empty() && (wrong || finding.symptom == Symptom::error)) hint = layout();
-      if (hint.empty()) hint = limit();
-      if (hint.empty()) hint = accident(finding);
+  std::string hint() {
+    const auto& findings = failure_.result.findings;
+    const Finding& first = findings.front();
+    if (first.symptom == Symptom::hang) return "";
+    // A changed input or a stray write comes before the values, and must not hide them.
+    const auto about_values = std::ranges::find_if(findings, is_about_values);
+    const bool wrong = about_values != findings.end() && is_wrong_value(*about_values) &&
+                       sample_failing_cases();
+    std::string hint = wrong ? mistake(kernel_.profile) : "";
+    if (wrong && hint.empty()) hint = rounding();
+    if (kernel_.is_function) {
+      // A function with a mistake is often written in plain framework operations as well.
+      if (wrong && hint.empty()) hint = mistake(kernel_.profile + "+unfused");
+      if (hint.empty()) hint = limit(first);
+      if (hint.empty()) hint = accident(first);
     }
-    return hint.empty() ? std::vector<std::string>{} : std::vector{hint};
+    if (!wrong || !hint.empty()) return hint;
+    return "no profile fits: none of the roundings that attncheck knows explains these values";
   }
 
  private:
-  // A function with another convention is often written in plain framework operations as well.
-  [[nodiscard]] std::string lenient() const { return kernel_.profile + "+unfused"; }
-
-  // The candidates that fit what the kernel gives for each of the cases.
-  template <class Fits>
-  std::vector<std::string> all_fitting(const Kernel& kernel, std::vector<std::string> candidates,
-                                       Fits test) {
-    for (const Case& c : cases_) {
-      if (candidates.empty()) break;
-      Trial trial(kernel, pool_, c, setting_.execution);
-      try {
-        const Outputs outputs = trial.run(trial.call());
-        if (trial.judge(outputs) && &kernel == &kernel_) return {};
-        std::erase_if(candidates, [&](const auto& x) { return !test(trial, outputs, x); });
-      } catch (const Trial::Ended&) {
-        return {};
-      } catch (const UsageError&) {
-        return {};  // the case's strides do not fit another layout
-      }
+  // A small case fits much by chance, so the one that was first found is sampled too. False if
+  // they do not fail in a plain call.
+  bool sample_failing_cases() {
+    std::vector<Case> cases{smallest_};
+    if (failure_.original != smallest_ && kernel_.op->work(failure_.original) <= kMostHintWork) {
+      cases.push_back(failure_.original);
     }
-    return candidates;
+    for (const Case& c : cases) {
+      const Sample& sample = samples_.emplace_back(sampler_.take(c));
+      if (!sample.ran()) return false;
+      findings_.push_back(judge_under(kernel_.profile, sample, threads()).findings);
+    }
+    return !findings_[0].empty();
   }
 
-  std::string mistake(const std::string& profile) {
-    const auto mistakes = kernel_.op->mistakes(cases_[0]);
-    std::vector<std::string> names(mistakes.size());
-    std::ranges::transform(mistakes, names.begin(), &Mistake::description);
-    const auto fitting =
-        all_fitting(kernel_, names, [&](Trial& trial, const Outputs& outputs, const auto& x) {
-          const auto all = kernel_.op->mistakes(trial.c);
-          const auto same = std::ranges::find(all, x, &Mistake::description);
-          return same != all.end() && fits(trial, outputs, same->instead, profile, same->evaluate);
-        });
-    if (fitting.empty()) return "";
-    const std::string& name = fitting.front();
-    return word_hints(fitting, profile, {}).front() +
-           declaration_for(std::ranges::find(mistakes, name, &Mistake::description)->instead);
-  }
-
-  // Nothing for a function that ignores what it is told: that is no convention.
-  [[nodiscard]] std::string declaration_for(const Case& instead) const {
-    if (!kernel_.is_function) return "";
-    for (const Option& option : kernel_.op->signature.options) {
-      const std::string& name = option.name;
-      const auto& choices = option.choices;
-      const bool numeric = option.numeric;
-      const std::string asked = cases_[0].text(name);
-      const std::string got = instead.text(name);
-      if (asked == got) continue;
-      if (option.opt_in && got == choices[0]) {
-        return fmt::format(": if it is not meant to take that, declare fixed=\"{}={}\"", name, got);
+  [[nodiscard]] std::string mistake(const std::string& profile) const {
+    for (const Mistake& mistake : kernel_.op->mistakes(samples_[0].c)) {
+      bool explains = true;
+      for (size_t i = 0; i < samples_.size() && explains; ++i) {
+        const Sample& x = samples_[i];
+        const auto all = kernel_.op->mistakes(x.c);
+        const auto same = std::ranges::find(all, mistake.description, &Mistake::description);
+        explains = same != all.end() && fits({x.inputs, x.outputs, findings_[i], threads()},
+                                             same->instead, profile, same->evaluate);
       }
-      if (!contains(kernel_.parameters, name)) {
-        return fmt::format(": if it is always so, declare fixed=\"{}={}\"", name, got);
-      }
-      if (option.opt_in) continue;
-      if (numeric && asked == choices[0]) {
-        return fmt::format(": if that is its default, declare default_{}={}", name, got);
-      }
-      if (!numeric && asked != choices[0] && got != choices[0]) {
-        return fmt::format(": if that is what it means by True, declare {}=\"{}\"", name, got);
-      }
+      if (explains) return word_hints({mistake.description}, profile, {}).front();
     }
     return "";
   }
 
-  // One case can fit a rounding that the kernel does not make. Large scores, scores with a common
-  // part and a long sum tell the roundings apart, so the profiles that fit those too are preferred.
-  std::vector<std::string> likeliest(const std::vector<std::string>& profiles) {
-    Case plain = cases_[0];
-    for (const auto& key : optional_keys(plain)) {
-      if (!key.ends_with(".dtype") && holds(kernel_.domain, plain.without(key)))
-        plain = pruned(plain.without(key));
-    }
-    for (const auto& dimension : plain.signature->dimensions) {
-      if (dimension.axis == Axis::token) plain = plain.with(dimension.name, 64);
-    }
-    std::vector<Case> telling{plain.with("inputs", "peaked"),
-                              plain.with("inputs", "positive").with("gain", 3)};
-    for (const auto& dimension : plain.signature->dimensions) {
-      if (dimension.axis == Axis::token) telling.push_back(plain.with(dimension.name, 2048));
-    }
-    auto likely = profiles;
-    for (const Case& c : telling) {
-      if (!holds(kernel_.domain, c) || kernel_.op->work(c) > kMostHintWork / 10) continue;
-      Trial trial(kernel_, pool_, c, setting_.execution);
-      try {
-        const Outputs outputs = trial.run(trial.call());
-        std::erase_if(likely, [&](const auto& x) { return !fits(trial, outputs, trial.c, x); });
-      } catch (const Trial::Ended&) {
-        continue;
-      }
-    }
-    return likely.empty() ? profiles : likely;
-  }
-
-  std::string rounding() {
-    const auto fitting = all_fitting(kernel_, looser_profiles(kernel_.profile),
-                                     [](Trial& trial, const Outputs& outputs, const auto& x) {
-                                       return fits(trial, outputs, trial.c, x);
-                                     });
-    if (fitting.empty()) return "";
-    // Plain framework operations round in several places, and each of those alone may fit a case.
-    const bool unfused = kernel_.is_function && contains(fitting, "unfused") &&
-                         (fitting[0].ends_with("scaled_query") || fitting[0].ends_with("scores") ||
-                          fitting[0].ends_with("rounded_sum"));
-    return word_hints({}, kernel_.profile,
-                      unfused ? std::vector<std::string>{"unfused"} : likeliest(fitting))
-        .at(0);
-  }
-
-  // Whether it is right once declared so, but perhaps for a known mistake.
-  bool is_right_as(const Kernel& declared) {
-    const auto test = [](Trial& trial, const Outputs& outputs, const std::string& profile) {
-      return fits(trial, outputs, trial.c, profile) ||
-             std::ranges::any_of(trial.kernel.op->mistakes(trial.c), [&](const Mistake& mistake) {
-               return fits(trial, outputs, mistake.instead, profile, mistake.evaluate);
-             });
-    };
-    return !all_fitting(declared, {lenient()}, test).empty();
-  }
-
-  std::string lse_base(const Finding& finding) {
-    if (cases_[0].operand(finding.tensor).role != Role::statistic) return "";
-    Kernel declared = kernel_;
-    const bool natural = kernel_.lse_to_natural == 1;
-    declared.lse_to_natural = natural ? std::numbers::ln2 : 1;
-    if (!is_right_as(declared)) return "if its second result is no LSE, declare lse=False";
-    return fmt::format("the LSE would be right in another base: declare lse_base={}",
-                       natural ? "2" : "\"e\"");
-  }
-
-  std::string layout() {
-    for (const auto& layout : other_layouts(kernel_)) {
-      Kernel declared = kernel_;
-      declared.layout = layout;
-      if (!is_right_as(declared)) continue;
-      return fmt::format("it takes its axes in another order: declare layout=\"{}\"", layout);
-    }
-    return "";
-  }
-
-  // What the inputs hold: poison in unused slots, -inf in a bias, empty sequences, strong gates.
-  std::vector<std::string> input_limits() {
-    const Case& c = cases_[0];
-    for (const Option& option : c.signature->options) {
-      const std::string value = c.text(option.name);
-      if (!option.of_inputs || value == option.choices[0]) continue;
-      if (option.list) {
-        const auto ragged = std::ranges::find(c.signature->ragged, option.name,
-                                              [](const Ragged& x) { return "lengths" + x.suffix; });
-        if (ragged == c.signature->ragged.end()) continue;
-        auto lengths = sequence_lengths(c, ragged->dimension);
-        if (std::ranges::count(lengths, 0) == 0) continue;
-        std::ranges::replace(lengths, 0, 1);
-        if (passes(with_lengths(c, ragged->dimension, lengths))) return {option.name + "!=drawn"};
-      } else if (passes(c.without(option.name))) {
-        const bool two = option.choices.size() == 2;
-        return {option.name + (two ? "=" + option.choices[0] : "!=" + value)};
-      }
-    }
-    return {};
-  }
-
-  // An option that it does not take, takes only in the forward pass, or always needs.
-  std::vector<std::string> opt_in_limits() {
-    const Case& c = cases_[0];
-    const bool raised = failure_.result.findings.front().symptom == Symptom::error;
-    for (const Option& option : c.signature->options) {
-      if (!contains(kernel_.options, option.name)) continue;
-      const std::string& off = option.choices[0];
-      if (c.text(option.name) == off) {
-        const Case on = c.with(option.name, option.choices[1]);
-        if (raised && passes(on)) return {option.name + "!=" + off};
-      } else if (passes(pruned(c.without(option.name)))) {
-        const bool forward = c.has_backward() && passes(c.with("grad", "none"));
-        return {option.name + (forward ? "!=" + off + "->grad=none" : "=" + off)};
-      }
-    }
-    return {};
-  }
-
-  // Shrinking kept a feature that many kernels leave out, so the failure needs it.
-  std::string limit() {
-    const Case& c = cases_[0];
-    const Operand* observed = observed_operand(c);
-    if (observed != nullptr && failure_.result.findings.front().tensor == observed->name) return "";
-    std::vector<std::string> clauses = input_limits();
+  // The failing case with its options, with other data and enough of it.
+  [[nodiscard]] Case fresh_case() const {
+    const Case reseeded = smallest_.with("seed", smallest_.integer("seed") ^ 1);
+    Case c = with_dense_tensors(reseeded);
     for (const auto& dimension : c.signature->dimensions) {
-      const std::string& other = dimension.fallback;
-      if (other.empty() || parse_integer(other) || c.text(dimension.name) == c.text(other))
-        continue;
-      const bool fewer = c.integer(dimension.name) < c.integer(other);
-      const char* relation = dimension.axis == Axis::token && fewer ? ">=" : "=";
-      if (passes(c.without(dimension.name))) clauses.push_back(dimension.name + relation + other);
+      if (dimension.axis != Axis::token) continue;
+      c = c.with(dimension.name, std::max(kFreshLength, smallest_.integer(dimension.name)));
     }
-    for (const char* clause : {"contiguous=1", "mixed=0"}) {
-      const Where where = parse_where(*c.signature, clause);
-      if (holds(where, c)) continue;
-      Case without = c;
-      for (const auto& [key, value] : c.keys) {
-        if (key.find('.') != std::string::npos || key == "layout") without.keys.erase(key);
-      }
-      if (passes(without)) clauses.emplace_back(clause);
+    return sampler_.is_open(c) ? c : reseeded;
+  }
+
+  // A looser profile that fresh cases pass, and that every failing case fits.
+  [[nodiscard]] std::string rounding() const {
+    const auto may_be = [](const auto& x) { return std::ranges::all_of(x, may_be_rounding); };
+    if (!std::ranges::all_of(findings_, may_be)) return "";
+    const Case fresh = fresh_case();
+    const bool small = kernel_.op->work(fresh) <= kMostHintWork / 100;
+    std::vector<Sample> samples = telling_samples(sampler_, fresh, /*with_long_sums=*/small);
+    samples.insert(samples.end(), samples_.begin(), samples_.end());
+    auto candidates = looser_profiles(kernel_.profile);
+    // Framework code that stores its scores has seldom just that rounding.
+    if (kernel_.is_function && contains(candidates, "unfused"))
+      std::erase(candidates, kernel_.profile + "+scores");
+    // The unshrunk cases may be large, so only one that rules a profile out is kept.
+    for (size_t round = 0; round <= unshrunk_.size(); ++round) {
+      const auto profile = tightest_fit(sampler_, samples, candidates);
+      if (!profile || profile == kernel_.profile) break;
+      std::optional<Sample> misfit = first_misfit(*profile);
+      if (!misfit) return word_hints({}, kernel_.profile, {*profile}).front();
+      if (!misfit->ran()) break;
+      samples.push_back(std::move(*misfit));
     }
-    // Shrinking may have brought in a feature that the first failure did not have.
-    std::erase_if(clauses, [&](const std::string& clause) {
-      return holds(parse_where(*c.signature, clause), failure_.original);
-    });
-    if (clauses.empty()) clauses = opt_in_limits();
-    if (clauses.empty()) return "";
-    return fmt::format(
-        "if it is not meant for such a case, it should refuse it; or add {} to its declared domain",
-        clauses.front());
+    return "";
+  }
+
+  [[nodiscard]] std::optional<Sample> first_misfit(const std::string& profile) const {
+    for (const Case& c : unshrunk_) {
+      if (std::ranges::count(samples_, c, &Sample::c) > 0) continue;
+      Sample sample = sampler_.take(c);
+      if (!sample.ran() || !judge_under(profile, sample, threads()).findings.empty()) return sample;
+    }
+    return std::nullopt;
+  }
+
+  // A limit that keeps out every failing case. Wrong values on ordinary inputs are a bug wherever
+  // they show.
+  std::string limit(const Finding& finding) {
+    const bool raised = finding.symptom <= Symptom::error;
+    if (!raised && is_ordinary(smallest_)) return "";
+    const Operand* observed = observed_operand(smallest_);
+    if (observed != nullptr && finding.tensor == observed->name) return "";
+    for (const Limit& limit : usual_limits(smallest_)) {
+      const Where where = parse_where(*smallest_.signature, limit.clause);
+      // Wrong values must owe to an edge, and not to GQA in a case that has an edge as well.
+      const bool is_feature = !parse_integer(where[0].values[0]) &&
+                              contains(names_of(smallest_.signature->dimensions), where[0].key);
+      if (is_feature && !raised) continue;
+      if (std::ranges::any_of(unshrunk_, [&](const Case& c) { return holds(where, c); })) continue;
+      if (limit.within == smallest_ || !passes(limit.within)) continue;
+      return "if it is not meant for such a case, it should refuse it; or " +
+             (kernel_.declares_limits
+                  ? fmt::format("add {} to its declared domain", limit.clause)
+                  : fmt::format("leave such cases out with --where {}", shell_quote(limit.clause)));
+    }
+    return "";
   }
 
   [[nodiscard]] std::string accident(const Finding& finding) const {
@@ -282,17 +207,23 @@ class Inquiry {
            "case, it should assert that before its work";
   }
 
+  // Under the check of the property that failed, which need not draw such a case.
   bool passes(const Case& c) {
     if (!inconsistency(c).empty()) return false;
-    Trial trial(kernel_, pool_, c, setting_.execution);
+    Trial trial(kernel_, pool_, c, sampler_.execution);
     return check(find_property(failure_.result.property), trial).outcome == Outcome::pass;
   }
 
-  const Setting& setting_;
+  [[nodiscard]] int threads() const { return sampler_.execution.threads; }
+
   const Kernel& kernel_;
   const Failure& failure_;
-  std::vector<Case> cases_;
+  const Case& smallest_;
+  std::vector<Case> unshrunk_;  // the least work first
   WorkerPool pool_;
+  Sampler sampler_;
+  std::vector<Sample> samples_;                 // of the smallest case, and of the first one found
+  std::vector<std::vector<Finding>> findings_;  // of each sample
 };
 
 }  // namespace
@@ -304,7 +235,8 @@ Failure explain(const Setting& setting, Failure failure) {
   }
   // Hints come from single calls, which say nothing of a failure that needs earlier ones.
   if (failure.after.empty() && setting.kernel.op->work(failure.result.c) <= kMostHintWork) {
-    failure.hints = Inquiry(setting, failure).hints();
+    std::string hint = Inquiry(setting, failure).hint();
+    if (!hint.empty()) failure.hints = {std::move(hint)};
   }
   failure.reproduce = reproducer(setting.kernel, setting.execution, failure.result.c,
                                  failure.result.property, failure.after);
