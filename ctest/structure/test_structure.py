@@ -34,7 +34,10 @@ def forbidden_includes(files):
         own = name.partition("/")[0]
         for header in re.findall(r'^#include "(\w+/[^"]+)"', text, re.M):
             # The vector types change their size with the instruction set.
-            hidden = header.startswith("reference/simd/") and own != "reference"
+            hidden = (
+                header.startswith(("reference/softmax/tiling/", "reference/linear/scan/"))
+                and own != "reference"
+            )
             if hidden or header.partition("/")[0] not in [own, *BELOW[own]]:
                 found.append((name, header))
     return found
