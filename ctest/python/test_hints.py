@@ -67,7 +67,8 @@ def test_a_profile_is_named_only_if_the_unshrunk_cases_fit_it(command):
     # The first failure is rounding, and some later ones are not.
     status, text = command(
         "attncheck verify undeclared_kernels.py:rounds_and_errs_when_long --no-probe --cases 24"
-        " --property accuracy --shrink-time 0 --where 'dtype=fp16 inputs=normal d=32 dv=d tq=100,201 tk=64'"
+        " --property accuracy --shrink-time 0"
+        " --where 'dtype=fp16 inputs=normal d=32 dv=d tq=100,201 tk=64'"
     )
     assert status == 1
     assert "but fits" not in text

@@ -149,15 +149,14 @@ class Search {
     if (entries_.empty() || entries_[0].findings.empty()) return sampler_.kernel.profile;
     std::set<std::string> dtypes;
     for (Entry& entry : entries_) {
-      const Case& c = entry.sample->c;
       if (!std::ranges::all_of(entry.findings, may_be_rounding)) return std::nullopt;
-      if (!entry.findings.empty() && contains(kScattered, c.text("inputs")) &&
-          dtypes.insert(c.text("dtype")).second) {
-        entry.repeating = repeating_errors(sampler_, *entry.sample, entry.findings);
-      }
+      if (can_be_nudged(entry) && dtypes.insert(entry.sample->c.text("dtype")).second) nudge(entry);
     }
     for (const auto& profile : candidates) {
-      if (would_show_so(profile) && is_noise_under(profile) && fits_all(profile)) return profile;
+      if (!would_show_so(profile) || !is_noise_under(profile)) continue;
+      if (fits_all(profile)) return profile;
+      // The errors that call for a still looser profile must be noise as well.
+      if (can_be_nudged(entries_[0])) nudge(entries_[0]);
     }
     return std::nullopt;
   }
@@ -166,8 +165,18 @@ class Search {
   struct Entry {
     const Sample* sample = nullptr;
     std::vector<Finding> findings;  // under the kernel's own profile
+    bool nudged = false;
     std::map<std::string, double> repeating;
   };
+
+  static bool can_be_nudged(const Entry& x) {
+    return !x.nudged && !x.findings.empty() && contains(kScattered, x.sample->c.text("inputs"));
+  }
+
+  void nudge(Entry& entry) const {
+    entry.nudged = true;
+    entry.repeating = repeating_errors(sampler_, *entry.sample, entry.findings);
+  }
 
   // Rounded scores show at any length, and their bound can hide a 16-bit sum by chance.
   [[nodiscard]] bool would_show_so(const std::string& profile) const {
