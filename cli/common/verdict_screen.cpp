@@ -31,7 +31,7 @@ std::string format_faults(const Summary& summary) {
     (rank_of(failure) < Rank::silent_at_edge ? ordinary : edges)
         .push_back(fmt::format("fault {}: {}", ++number, describe_fault(failure)));
   }
-  return field("ordinary inputs", join(ordinary, "\n")) + field("edge cases", join(edges, "\n"));
+  return field("ordinary cases", join(ordinary, "\n")) + field("edge cases", join(edges, "\n"));
 }
 
 void add_reasons(Lines& lines, const char* what, const std::map<std::string, int64_t>& reasons,

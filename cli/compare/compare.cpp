@@ -207,11 +207,11 @@ int run_compare(CompareArguments& arguments, const std::string& command_line) {
   const Verdict verdict =
       bad_inputs.empty()
           ? judge_all(run, listed)
-          : leave_unchecked(
-                run, saved,
-                field("diagnosis",
-                      "the inputs were already non-finite, so the cause lies before this call\n" +
-                          join(bad_inputs, "\n")));
+          : leave_unchecked(run, saved,
+                            field("diagnosis",
+                                  "the inputs were already non-finite, so the cause lies before "
+                                  "this call: save and compare an earlier one\n" +
+                                      join(bad_inputs, "\n")));
   write_reports(folder);
   return static_cast<int>(verdict);
 }

@@ -202,9 +202,13 @@ class Referee {
 std::string CostComparison::gap() const {
   if (is_failure(own) || !alarms.empty()) return "";
   for (const Measurement* m : {&peer, &own}) {
-    if (m->cell != Cell::timed) return m->kernel + " was not timed: " + why_untimed(*m);
+    if (m->cell == Cell::timed) continue;
+    return m->kernel + " was not timed: " + why_untimed(*m) + "\nTime a case that both can run";
   }
-  return doubts.empty() ? "" : "too noisy, or too near the limit, to decide\n" + join(doubts, "\n");
+  if (doubts.empty()) return "";
+  return "too noisy, or too near the limit, to decide: run it again on an idle machine, or allow "
+         "more\n" +
+         join(doubts, "\n");
 }
 
 CostComparison decide_costs(const std::function<Timer()>& start, const Allowance& allowance) {

@@ -182,7 +182,9 @@ class Gate {
                  : "no record of this kernel"));
     }
     if (update_ && record().passed.empty())
-      summary.omissions.emplace_back("no case that was drawn for the baseline passed");
+      summary.omissions.emplace_back(
+          "no case that was drawn for the baseline passed. Draw more with --cases, or others with "
+          "--where");
     for (const Remark& remark : known_.remarks()) summary.remarks.push_back(remark);
     std::vector<std::string> fixed;
     for (size_t i = 0; i < old_.known.size(); ++i) {

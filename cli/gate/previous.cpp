@@ -95,9 +95,12 @@ Peer find_previous(const std::string& previous, const Kernel& kernel,
     peer.kernel = found[0];
   }
   const Kernel& other = peer.kernel;
-  if (other.op != kernel.op) return {.gap = other.name + " computes " + other.op->signature.name};
+  const std::string advice = "; give --previous an earlier build of this kernel, for this device";
+  if (other.op != kernel.op)
+    return {.gap = other.name + " computes " + other.op->signature.name + advice};
   // The host executor imitates a GPU, so its times say nothing of code that is meant for a CPU.
-  if (other.place() != kernel.place()) return {.gap = other.name + " runs on " + other.place()};
+  if (other.place() != kernel.place())
+    return {.gap = other.name + " runs on " + other.place() + advice};
   return peer;
 } catch (const std::runtime_error& error) {
   return {.gap = fmt::format("{} did not give this kernel: {}", previous, error.what())};

@@ -71,8 +71,9 @@ void SpeedGate::judge(const CostComparison& costs, bool named, Summary& found) c
   }
   if (costs.memory_unknown) {
     const std::string gap = "memory was not compared: nothing shows its peak";
-    arguments_.max_memory_growth.empty() ? figures.push_back(gap)
-                                         : found.omissions.push_back(under(c, gap));
+    arguments_.max_memory_growth.empty()
+        ? figures.push_back(gap)
+        : found.omissions.push_back(under(c, gap + "; leave --max-memory-growth out"));
   }
   if (!figures.empty()) found.remarks.push_back({"speed", under(c, join(figures, "\n"))});
 }

@@ -16,6 +16,10 @@
 namespace attncheck {
 namespace {
 
+constexpr const char* kNextStep =
+    "each line above says what was not checked, and why. Mend that, or name only\n"
+    "regressions whose cases the kernel takes; `regress --list` shows them all";
+
 // `repro` knows nothing of a file's demands, so where there are some the file is the reproducer.
 Failure explain_failure(const Regression& regression, const Setting& setting, const Result& result,
                         const std::string& previous) {
@@ -106,10 +110,11 @@ class KernelRun {
     print("\n");
     for (const Failure& failure : summary_.failures) print(format_failure(kernel_, failure));
     const Verdict verdict = summary_.verdict();
-    print(
-        fmt::format("{} {}  {}  regressions: {} passed, {} failed, {} not checked in {:.1f} s\n\n",
-                    verdict_word(verdict), kernel_.name, kernel_.place(), counts_[Verdict::passed],
-                    counts_[Verdict::failed], counts_[Verdict::unchecked], summary_.seconds));
+    print(fmt::format("{} {}  {}  regressions: {} passed, {} failed, {} not checked in {:.1f} s\n",
+                      verdict_word(verdict), kernel_.name, kernel_.place(),
+                      counts_[Verdict::passed], counts_[Verdict::failed],
+                      counts_[Verdict::unchecked], summary_.seconds));
+    print(field("next", verdict == Verdict::unchecked ? kNextStep : "") + "\n");
     return verdict;
   }
 
@@ -220,8 +225,9 @@ int run_regress(RegressArguments& arguments, const std::string& command_line) {
     if (kernels_named || !wanted || checked.contains(&regression)) continue;
     verdict = worse(verdict, Verdict::unchecked);
     const bool alone = regression.demands.time_ratio > 0 && arguments.previous.empty();
-    print(fmt::format("NOT CHECKED {}: no bundled kernel checked it{}\n", regression.name,
-                      alone ? "; --previous names a build to time against" : ""));
+    print(fmt::format(
+        "NOT CHECKED {}: no bundled kernel checked it{}\n", regression.name,
+        alone ? "; --previous names a build to time against" : "; --kernel names another"));
   }
   return static_cast<int>(verdict);
 }

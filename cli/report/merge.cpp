@@ -73,7 +73,8 @@ void take_verdict(const FolderPart& part, Summary& summary) {
   if (ending.verdict == "fail" && summary.verdict() != Verdict::failed) {
     summary.alarms.push_back({"failed", "the run in " + part.folder + " recorded a failure"});
   } else if (!contains({"pass", "fail", "unfinished"}, ending.verdict)) {
-    add_once(summary.omissions, gap.empty() ? "the run's verdict was " + ending.verdict : gap);
+    add_once(summary.omissions,
+             gap.empty() ? "the run's verdict was " + ending.verdict + ": run it again" : gap);
   }
 }
 

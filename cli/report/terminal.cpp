@@ -94,7 +94,9 @@ std::string to_terminal(const Report& report) {
   text += speed(report) + verdict_word(report.verdict()) + ": " + report.headline() +
           timed_only_note(report) + "\n";
   for (const auto& [kind, remark] : report.remarks) text += field(kind, remark);
-  return text;
+  return text + field("next", report.kernels.empty()
+                                  ? "run its command again, and read what that prints"
+                                  : "");
 }
 
 }  // namespace attncheck

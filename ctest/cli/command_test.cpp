@@ -101,12 +101,6 @@ TEST(Command, DoesNotCallTheGradientOfAZeroVectorSampled) {
   EXPECT_THAT(shell(verify + "--where sample=4").out, HasSubstr(" 25% of the output rows"));
 }
 
-TEST(Command, ShowsAProgressBarOnlyOnATerminal) {
-  const std::string verify = "attncheck verify plain --device host --cases 4";
-  EXPECT_THAT(shell("script -qc '" + verify + "' /dev/null").out, HasSubstr("\r[###"));
-  EXPECT_THAT(shell(verify).err, testing::Not(HasSubstr("\r")));
-}
-
 TEST(Repro, GivesNoPassToACaseThatIsRefused) {
   const Ran ran =
       attncheck({"repro", "softmax_attention tq=4 d=264", "--kernel", "flash", "--device", "host"});

@@ -185,11 +185,13 @@ def test_the_flex_adapter_writes_each_option_rightly(monkeypatch, keys):
     assert attncheck.repro("torch:flex", f"{SMALL} tk=20 dtype=fp32 {keys}", **HERE).ok
 
 
-def test_the_gla_example_passes_with_the_gradients_of_both_states():
+def test_the_gla_example_passes_with_the_gradients_of_both_states(tmp_path):
     name = f"{EXAMPLES}/pytorch_gla.py:gla"
-    result = attncheck.verify(name, op="gla", cases=20, where="t<=40", domain="t>=1", **HERE)
+    result = attncheck.verify(
+        name, op="gla", cases=20, where="t<=40", domain="t>=1", out=tmp_path, **HERE
+    )
     assert result.ok, result
-    assert " dinitial_state " in result.report
+    assert ",dinitial_state," in (tmp_path / "tolerances.csv").read_text()
 
 
 def test_a_final_state_that_is_cut_from_autograd_fails_its_gradients():

@@ -62,6 +62,16 @@ const std::map<std::string, std::string> kFeatures{
     {"far=1", "offsets past 2^31"},
 };
 
+// GQA needs at least two query heads for each KV head.
+bool follows_from_gqa(const Clause& clause, const Where& trigger) {
+  const auto has = [&](const std::string& text) {
+    return std::ranges::count(trigger, text, &Clause::text) > 0;
+  };
+  const int64_t heads = parse_integer(clause.values[0]).value_or(0);
+  return clause.key == "hq" && clause.relation == ">=" && has("hkv!=hq") &&
+         (heads == 2 || has("hkv>=" + std::to_string((heads + 1) / 2)));
+}
+
 // As in " with GQA, in fp16, when tk>=65".
 std::string describe_trigger(const Where& trigger, bool in_gradient) {
   Words features;
@@ -69,7 +79,7 @@ std::string describe_trigger(const Where& trigger, bool in_gradient) {
   Words conditions;
   for (const Clause& clause : trigger) {
     const std::string text = clause.text();
-    if (text == "grad!=none" && in_gradient) continue;
+    if ((text == "grad!=none" && in_gradient) || follows_from_gqa(clause, trigger)) continue;
     if (kFeatures.contains(text)) {
       features.push_back(kFeatures.at(text));
     } else if (clause.key == "dtype" && clause.relation == "=") {

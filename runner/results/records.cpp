@@ -13,6 +13,7 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "runner/diagnose/trigger.hpp"
 #include "runner/results/fault_words.hpp"
 
 namespace attncheck::inline runner {
@@ -355,6 +356,9 @@ LineRecord result_from(const json& line, const RunRecord& run) {
   if (!shrunk) return result;
   Failure failure{.result = result};
   Reader{line, &run}.required(kFailureKey, failure);
+  // What they cannot read is refused here, where the line is known.
+  trigger_of(failure);
+  rank_of(failure);
   return failure;
 }
 
