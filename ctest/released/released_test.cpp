@@ -98,7 +98,7 @@ TEST_F(Released, DumpsKeepTheirCaseAndEveryTensor) {
 }
 
 TEST_F(Released, ThePluginKeepsItsDeclarationsAndItsCalls) {
-  const std::string said = output(0, "attncheck verify k.so --cases 100");
+  const std::string said = output(0, "attncheck verify k.so --cases 100 --verbose");
   for (const auto& tensor : kTensors) EXPECT_THAT(said, ContainsRegex("  " + tensor + " 0\\."));
   EXPECT_THAT(said, ContainsRegex("profile +fp32\n"));
   EXPECT_THAT(

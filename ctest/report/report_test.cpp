@@ -73,13 +73,22 @@ TEST_F(Report, AnUnfinishedShardIsNoPassUntilItIsRunAgain) {
 }
 
 TEST_F(Report, AFailureThatSeveralShardsFoundIsShownAsInTheWholeRun) {
-  const std::string run = "WRONG=1 " + kVerify + "k.so --where d=16 --max-failures 40 ";
+  const std::string run = "WRONG=1 " + kVerify + "k.so --where d=16 ";
   expect(1, run + "--out whole");
   for (const char* i : {"1", "2", "3"}) expect(1, run + "--shard " + i + "/3 --out s" + i);
-  const std::string whole = timeless(1, "whole");
-  EXPECT_THAT(whole, HasSubstr("seen in"));
+  // Each shard steers round the fault only once it has met it, so the counts of cases differ.
+  const auto faults = [&](const std::string& folders) {
+    timeless(1, folders);
+    return expect(0, "sed '/^  seen in/d; /^FAILED/Q' said");
+  };
+  EXPECT_THAT(faults("whole"), ContainsRegex("trigger +tq>=17\n"));
   for (const char* folders : {"s1 s2 s3", "s3 s2 s1 s2", "s2 whole s1 s3"})
-    EXPECT_EQ(timeless(1, folders), whole) << folders;
+    EXPECT_EQ(faults(folders), faults("whole")) << folders;
+  const std::string shards = timeless(1, "s1 s2 s3");
+  EXPECT_EQ(timeless(1, "s3 s2 s1 s2"), shards);
+  const std::string failed = split(expect(0, R"(cat s?/results.jsonl | grep -v '"failure"' | )"
+                                             R"(grep -c '"outcome":"fail"')"))[0];
+  EXPECT_THAT(shards, ContainsRegex("seen in +" + failed + " cases"));
   expect(1, run + "--seed 1 --out other");
   EXPECT_EQ(timeless(1, "whole other").rfind("FAIL k.so"), 0U);
 }
@@ -288,8 +297,7 @@ TEST_F(Report, ThePageDoesNotGrowWithTheResults) {
 TEST_F(Report, ThePageDrawsInChromium) {
   if (shell("command -v chromium").status != 0) GTEST_SKIP() << "chromium is not installed";
   run_with_markup();
-  expect(1, "WRONG=1 " + kVerify +
-                "k.so --where 'inputs=normal scale=default' --max-failures 40 --out wrong");
+  expect(1, "WRONG=1 " + kVerify + "k.so --where 'inputs=normal scale=default' --out wrong");
   expect(0, "REFUSE=" + shell_quote(kMarkup) + kBench + "k.so --out timed");
   expect(1, "attncheck report wrong marked timed --out all");
   // Chromium's sandbox does not start for root, as in a container.
