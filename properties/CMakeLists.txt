@@ -3,6 +3,7 @@ add_library(attncheck_properties STATIC
   memory.cpp mixed_dtype.cpp range.cpp sanitizer.cpp
   cache.cpp call_times.cpp ordinary.cpp property.cpp refusal.cpp result.cpp trial.cpp
   generate/generator.cpp generate/repair.cpp generate/scenarios.cpp generate/shrink.cpp
+  generate/variants.cpp
   judge/dropout_mask.cpp judge/judge.cpp judge/locate.cpp judge/parts.cpp judge/statistics.cpp)
 target_compile_options(attncheck_properties PRIVATE ${ATTNCHECK_ARCH_FLAGS})
 # The loops over elements. NaNs and infinities keep their meaning.

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "properties/generate/variants.hpp"
+
 namespace attncheck::inline properties {
 namespace {
 
@@ -41,7 +43,7 @@ std::optional<Case> half_of(const Kernel& kernel, const Case& c, const Where& wh
       Case half = halved(c, axis, step);
       const bool in_domain = kernel.takes(half) || !kernel.takes(c);
       if (largest(half, axis) < largest(c, axis) && inconsistency(half).empty() && in_domain &&
-          holds(where, half)) {
+          holds(where, half) && is_cheap(kernel, half)) {
         return half;
       }
     }

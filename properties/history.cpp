@@ -6,6 +6,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
+#include "properties/generate/variants.hpp"
 #include "properties/property.hpp"
 
 namespace attncheck::inline properties {
@@ -14,6 +15,7 @@ namespace {
 // A walk has some twenty calls, so each gets this part of the usual work.
 constexpr double kBudgetShare = 1.0 / 16;
 // Any change but new values may cost a compilation, so such a kernel gets a few in each walk.
+// One with variants gets all those that are compiled.
 constexpr size_t kCompiledChanges = 3;
 
 // Masks and windows need some rows and keys to show.
@@ -86,7 +88,7 @@ std::optional<Case> changed(const Trial& trial, const Case& c, const Change& cha
     // The walk goes on from each call, so it keeps clear of the scales at which kernels often fail.
     const bool has_scale = change.key != "scale" || parse_real(value).value_or(1) > 0;
     if (next != c && has_scale && inconsistency(next).empty() && trial.kernel.takes(next) &&
-        holds(trial.execution.where, next)) {
+        holds(trial.execution.where, next) && is_cheap(trial.kernel, next)) {
       return next;
     }
   }
@@ -118,7 +120,7 @@ std::deque<Step> walk(Trial& trial, Outputs& first) {
     return true;
   };
   for (const Change& change : changes_of_values(trial.c)) take_step(change);
-  size_t left = trial.kernel.compiles ? kCompiledChanges : SIZE_MAX;
+  size_t left = trial.kernel.compiles && !trial.kernel.variants ? kCompiledChanges : SIZE_MAX;
   for (const Change& change : changes_of_kind(trial.kernel, trial.c)) {
     if (left > 0) left -= take_step(change);
   }

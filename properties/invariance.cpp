@@ -6,6 +6,7 @@
 #include "fixtures/inputs.hpp"
 #include "fixtures/quantised.hpp"
 #include "fixtures/text.hpp"
+#include "properties/generate/variants.hpp"
 #include "properties/judge/repeats.hpp"
 #include "properties/property.hpp"
 
@@ -106,7 +107,8 @@ void require_same_bits(Trial& trial, const Outputs& whole, const Outputs& patche
 bool check_equivalent(Trial& trial, const Outputs& whole, const Equivalent& equivalent) {
   bool ran = false;
   const RunKernel run = [&](const Case& c, const Arrays& inputs) {
-    if (!inconsistency(c).empty() || !trial.kernel.takes(c)) throw Declined{};
+    if (!inconsistency(c).empty() || !trial.kernel.takes(c) || !is_cheap(trial.kernel, c))
+      throw Declined{};
     ran = true;
     return trial.runner()(c, inputs);
   };

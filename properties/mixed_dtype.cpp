@@ -6,6 +6,15 @@
 namespace attncheck::inline properties {
 namespace {
 
+// Autograd hands a function the gradient of its output in that output's dtype, which is nearly
+// always that of the first input. An output in fp32 takes any.
+Case as_under_autograd(const Case& c, const Operand& upstream) {
+  const Operand& first = c.signature->operands[0];
+  const std::string key = upstream.name + ".dtype";
+  const bool follows = c.dtype(first) != DType::fp32 || c.dtype(upstream) == DType::fp32;
+  return follows ? c.with(key, c.text(first.name + ".dtype")) : c.without(key);
+}
+
 Case draw_case(Draw& draw) {
   draw.require("dtype!=fp32");
   Case c = draw.any_case();
@@ -30,7 +39,7 @@ Case draw_case(Draw& draw) {
     c.keys[input.name + ".dtype"] =
         c.dtype(input) == DType::fp32 && input.dtype == "fp32" ? c.text("dtype") : odd;
   }
-  return c;
+  return draw.kernel.allocates && upstream != inputs.end() ? as_under_autograd(c, **upstream) : c;
 }
 
 bool is_mixed(const Kernel& /*kernel*/, const Case& c) {

@@ -47,7 +47,8 @@ bool may_overflow(const Trial& trial, const Call& call) {
 bool is_fault(const Kernel& kernel, const Case& c, const Raised& raised) {
   if (raised.stated || !holds(kernel.domain, c)) return false;
   if (raised.absent && c.has_backward() && kernel.may_lack_backward) return false;
-  return (kernel.declares_limits && is_plain(c)) || (!raised.check && is_ordinary(c));
+  if (kernel.declares_limits && is_plain(c)) return true;
+  return !raised.check && !raised.tile_limit && is_ordinary(c);
 }
 
 std::string hidden_cause(Trial& trial, Worker& worker, const Call& call, const Raised& raised) {

@@ -4,11 +4,13 @@
 #include <rapidcheck.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "fixtures/errors.hpp"
 #include "fixtures/placement.hpp"
 #include "fixtures/text.hpp"
 #include "properties/generate/scenarios.hpp"
+#include "properties/generate/variants.hpp"
 #include "properties/property.hpp"
 
 namespace attncheck::inline properties {
@@ -91,6 +93,57 @@ void draw_opt_ins(Draw& draw, Case& c) {
     if (contains(operand.narrow, dtype) || dtype == dtypes.back())
       c.keys[operand.name + ".dtype"] = dtype;
   }
+}
+
+bool has_shared_variants(const Kernel& kernel) {
+  return kernel.variants && !kernel.variants->shared.empty();
+}
+
+// The cases that a scenario or a property must repeat; null where it draws new ones.
+const std::vector<Case>* own_cases(const Kernel& kernel, std::string_view name) {
+  if (!kernel.variants) return nullptr;
+  const auto found = kernel.variants->own.find(name);
+  return found == kernel.variants->own.end() ? nullptr : &found->second;
+}
+
+// The property's case, on a variant that all properties share. A property that derives further
+// calls often gets the first variant, whose neighbours are compiled.
+Case on_shared_variant(const Property& property, Draw& draw) {
+  const Variants& variants = *draw.kernel.variants;
+  const bool derives = contains({"history", "invariance"}, property.name);
+  const bool on_first = derives && draw.attempt == 0 && draw.one_in(2);
+  const Variant variant = on_first ? variants.shared[0] : draw.pick(variants.shared);
+  const Case c = variants.fitted(variant, property.draw(draw));
+  draw.budget = std::max(draw.budget, draw.kernel.op->work(variant.c));
+  return draw.settled(c);
+}
+
+// One attempt at a case. Nothing where it misses its conditions, or needs code that is not paid
+// for.
+std::optional<Case> draw_once(const Property& property, const Where& where, Draw& draw) {
+  const Kernel& kernel = draw.kernel;
+  const Scenario* aim = scenario_for(property.name, draw);
+  const auto* own = aim != nullptr ? own_cases(kernel, aim->name) : nullptr;
+  if (own != nullptr && own->empty()) aim = nullptr;
+  if (aim == nullptr) own = own_cases(kernel, property.name);
+  if (own != nullptr) {
+    if (own->empty()) return std::nullopt;
+    const int64_t turn = draw.index / (aim != nullptr ? aim->period : 1) + draw.attempt;
+    Case c = (*own)[turn % std::ssize(*own)].with("seed", draw.between(0, 9999));
+    if (aim == nullptr) c = c.with("inputs", draw.any_case().text("inputs"));
+    draw.budget = INFINITY;
+    return inconsistency(c).empty() && holds(where, c) ? std::optional(c) : std::nullopt;
+  }
+  const bool shares =
+      has_shared_variants(kernel) && aim == nullptr && !has_own_variants(property.name);
+  // With one configuration, scenarios have more of their code in common.
+  const Case c = aim != nullptr
+                     ? draw.settled(aim->draw(draw, draw.index / aim->period).without("config"))
+                 : shares ? on_shared_variant(property, draw)
+                          : draw.settled(property.draw(draw));
+  const bool fits = inconsistency(c).empty() && holds(draw.conditions(), c) &&
+                    property.applies(kernel, c) && (!shares || is_cheap(kernel, c));
+  return fits ? std::optional(c) : std::nullopt;
 }
 
 }  // namespace
@@ -192,7 +245,8 @@ Case Draw::any_case() {
                                  : pattern(PatternKind::ordinary);
   c.keys["seed"] = std::to_string(between(0, 9999));
   if (!kernel.options.empty()) draw_opt_ins(*this, c);
-  return c;
+  if (has_shared_variants(kernel)) return kernel.variants->fitted(pick(kernel.variants->shared), c);
+  return kernel.variants ? c.with("config", between(0, kernel.variants->configs - 1)) : c;
 }
 
 Case Draw::plain_case(int64_t length, int64_t head_dim) {
@@ -271,11 +325,9 @@ std::optional<Case> generate(const Kernel& kernel, const Property& property, con
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     Draw draw(kernel, where, rc::Random({seed, stream, uint64_t(index), uint64_t(attempt)}), index,
               attempt);
-    const Scenario* aim = scenario_for(property.name, draw);
-    const Case c =
-        draw.settled(aim != nullptr ? aim->draw(draw, index / aim->period) : property.draw(draw));
-    if (!inconsistency(c).empty() || !holds(draw.conditions(), c) || !property.applies(kernel, c))
-      continue;
+    const std::optional<Case> drawn = draw_once(property, where, draw);
+    if (!drawn) continue;
+    const Case& c = *drawn;
     // Where the conditions force a case over the budget, it is the smallest of several.
     if (!smallest || kernel.op->work(c) < kernel.op->work(*smallest)) smallest = simplified(c);
     if (kernel.op->work(c) <= draw.budget || attempt >= kAttempts / 10) break;

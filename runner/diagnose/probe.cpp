@@ -9,10 +9,12 @@
 #include <numeric>
 
 #include "fixtures/errors.hpp"
+#include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
 #include "properties/ordinary.hpp"
 #include "properties/refusal.hpp"
 #include "runner/diagnose/probe_cases.hpp"
+#include "runner/variants/compiler.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -71,14 +73,53 @@ class Probe {
     plain_ = plain;
     const Reply reply = call(plain);
     if (reply.status != "ok") return;
+    const std::string compiler = compiler_of(reply);
+    if (!contains(kernel_.declared, "compiles")) kernel_.compiles = !compiler.empty();
+    if (kernel_.compiles && names_its_code(compiler)) compile_ahead(reply);
+    find_all(reply);
+  }
+
+ private:
+  // Goes through probing with dry calls, to learn which code it needs, and compiles that on all
+  // cores. A function on which dry calls do not work is probed with real calls alone.
+  void compile_ahead(const Reply& reply) {
+    compiler_ = std::make_shared<Compiler>(kernel_, timeout_, available_threads());
+    if (!compiler_->ask(plain_).ran()) return compiler_.reset();
+    Kernel copy = kernel_;
+    Probe rehearsal(copy, pool_, timeout_);
+    rehearsal.plain_ = plain_;
+    rehearsal.compiler_ = compiler_;
+    rehearsal.wanted_.emplace();
+    rehearsal.find_all(reply);
+    compiler_->build(*rehearsal.wanted_);
+  }
+
+  // Whether the function's own checks, which a dry call runs, are enough to go by. Triton's limits
+  // are on dtypes, options and head dims. A module of FlashInfer takes too long to build for any.
+  bool is_left_uncompiled(const Case& c) {
+    const DryCall plain = compiler_->ask(plain_);
+    const DryCall call = compiler_->ask(c);
+    if (!call.ran() || call.runs_on(plain.code)) return false;
+    if (plain.compiler == "flashinfer") return true;
+    Case same_sizes = c;
+    for (const Dimension& x : signature_.dimensions) {
+      if (x.axis == Axis::channel && !copies(x)) continue;
+      same_sizes = plain_.keys.contains(x.name) ? same_sizes.with(x.name, plain_.text(x.name))
+                                                : same_sizes.without(x.name);
+    }
+    return simplified(same_sizes) == simplified(plain_);
+  }
+
+  void find_all(const Reply& reply) {
     const std::string lse = json::parse(reply.json).value("lse", "");
     if (const std::string result = json::parse(reply.json).value("unjudged", ""); !result.empty()) {
       kernel_.notes.push_back(result);
     }
     find_outputs();
     if (!kernel_.declares_limits) find_limits();
-    confirm_refusals();
+    if (!wanted_) confirm_refusals();
     if (kernel_.has_backward && kernel_.may_lack_backward) find_backward();
+    if (compiler_ && !kernel_.declares_limits) vary_groups();
     if (!lse.empty()) {
       kernel_.has_lse = true;
       declare("lse=" + lse);
@@ -93,7 +134,6 @@ class Probe {
     for (const auto& [kind, example] : said_) kernel_.notes.push_back("  it said: " + example);
   }
 
- private:
   // The run starts with it, since its own cases might miss the fault.
   void suspect(const Case& c) {
     auto& suspects = kernel_.suspects;
@@ -101,7 +141,14 @@ class Probe {
       suspects.push_back(c);
   }
 
-  Reply call(const Case& c) { return call_in(pool_, c); }
+  // A reply without JSON stands for a dry call. Only a real call can count against the kernel.
+  Reply call(const Case& c) {
+    if (compiler_ && is_left_uncompiled(c)) return {.status = "ok"};
+    if (!wanted_) return call_in(pool_, c);
+    wanted_->push_back(c);
+    if (compiler_->ask(c).end != DryCall::End::refused) return {.status = "ok"};
+    return {.status = "unsupported", .raised = Raised{.stated = true}};
+  }
 
   Reply call_in(WorkerPool& pool, const Case& c) {
     Trial trial(kernel_, pool, c, {.timeout = timeout_});
@@ -135,8 +182,7 @@ class Probe {
   // What an accident on a case may turn out to be, other than a fault.
   enum class Excuse {
     none,
-    head_dim,  // a size that Triton cannot make a tile of
-    feature,   // the lack of a feature that no signature promises, such as GQA or a dtype
+    feature,  // the lack of a feature that no signature promises, such as GQA or a dtype
   };
 
   // A fault counts as taken, so that the run draws such cases.
@@ -144,9 +190,8 @@ class Probe {
     if (broken_ >= kMostBroken) return false;
     const Reply reply = call(c);
     if (!reply.raised || reply.status == "ok") return false;
-    const bool is_limit = !is_fault(kernel_, c, *reply.raised) ||
-                          (excuse == Excuse::head_dim && reply.raised->tile_limit) ||
-                          (excuse == Excuse::feature && always_raises(c));
+    const bool is_limit =
+        !is_fault(kernel_, c, *reply.raised) || (excuse == Excuse::feature && always_raises(c));
     if (is_limit) {
       note_refusal(c, reply);
       if (!reply.raised->stated && is_ordinary(c)) refused_.push_back(c);
@@ -189,7 +234,7 @@ class Probe {
     bool refused = false;
     for (const Case& forward : cases) {
       const Case c = forward.without("grad");
-      if (!is_open(c)) continue;
+      if (!is_open(c) || (compiler_ && is_left_uncompiled(c))) continue;
       const Reply reply = call(c);
       if (!reply.raised) {
         if (reply.status != "ok") return;
@@ -210,6 +255,25 @@ class Probe {
     found_.emplace_back("backward=False");
   }
 
+  // A Triton kernel may put the heads of a group into one tile, whose size must be a power of 2.
+  // Some do so only in their backward pass.
+  void vary_groups() {
+    for (const Dimension& dimension : signature_.dimensions) {
+      if (dimension.axis != Axis::head || !copies(dimension)) continue;
+      const Case start = kernel_.has_backward ? plain_.without("grad") : plain_;
+      for (const auto& [more, fewer] : {std::pair(dimension.name, dimension.fallback),
+                                        std::pair(dimension.fallback, dimension.name)}) {
+        const Case c = start.with(more, 6).with(fewer, 2);
+        if (!is_open(c) || !kernel_.has_backward) continue;
+        const Reply reply = call(c);
+        if (!reply.raised || !reply.raised->tile_limit) continue;
+        note_refusal(c, {.message = reply.raised->message});
+        narrow(fmt::format("{}{}!={}->{}=2,4,8,16,32,64", has_raised(reply) ? "" : "grad!=none->",
+                           more, fewer, more));
+      }
+    }
+  }
+
   // Whether it returns an optional output for which it has no parameter.
   void find_outputs() {
     for (const Option& option : signature_.options) {
@@ -228,8 +292,13 @@ class Probe {
     for (const Option& option : signature_.options) {
       if (option.of_inputs || takes_extremes(option)) continue;
       // A function may always need a tensor that the operator leaves optional.
-      const bool optional = option.opt_in && brings(signature_, option, true);
-      vary_word(option.name, option.choices, optional ? Words{option.choices[0]} : Words{});
+      Words with_less = option.choices;
+      std::erase_if(with_less, [&](const std::string& value) {
+        const Case c = plain_.with(option.name, value);
+        return std::ranges::all_of(plain_.operands(),
+                                   [&](const Operand* x) { return !x->is_input() || c.has(*x); });
+      });
+      vary_word(option.name, option.choices, with_less);
     }
     vary_cache();
     Words independent;
@@ -330,13 +399,12 @@ class Probe {
   void vary_size(const Dimension& dimension, const Words& independent) {
     Case pinned = plain_;
     for (const auto& name : independent) pinned = pinned.with(name, plain_.integer(name));
-    const Excuse excuse = dimension.axis == Axis::channel ? Excuse::head_dim : Excuse::none;
     Sizes taken;
     Sizes refused;
     for (const int64_t size : sizes_to_try(dimension.axis, kernel_.compiles)) {
       Case c = pinned.with(dimension.name, size);
       if (!is_open(c)) c = plain_.with(dimension.name, size);
-      if (is_open(c)) (refuses(c, excuse) ? refused : taken).push_back(size);
+      if (is_open(c)) (refuses(c) ? refused : taken).push_back(size);
     }
     if (taken.empty()) return;
     for (const auto& clause : size_clauses(dimension.name, taken, refused)) narrow(clause);
@@ -351,8 +419,10 @@ class Probe {
   WorkerPool& pool_;
   double timeout_;
   Case plain_;
-  std::vector<Case> refused_;  // ordinary ones, by an exception
-  std::vector<Case> taken_;    // ordinary ones, without gradients
+  std::shared_ptr<Compiler> compiler_;       // null where dry calls tell nothing
+  std::optional<std::vector<Case>> wanted_;  // in a rehearsal: the cases that need real calls
+  std::vector<Case> refused_;                // ordinary ones, by an exception
+  std::vector<Case> taken_;                  // ordinary ones, without gradients
   int broken_ = 0;
   Words clauses_;
   Words found_;  // keywords of the declaration to paste

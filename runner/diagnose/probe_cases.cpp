@@ -23,9 +23,26 @@ constexpr auto kPlainSizes = std::to_array<Index>({{2, 4, 128, 64},
                                                    {1, 4, 128, 256},
                                                    {1, 1, 128, 64}});
 
-// What a function may always need: another choice, one optional tensor, or all of them.
-std::vector<Case> variants(const Kernel& kernel, const Case& c) {
+// Each case with each further one of the changes.
+std::vector<Case> with_one_more(const std::vector<Case>& cases, const Case& plain,
+                                const std::vector<std::pair<std::string, std::string>>& changes) {
+  std::vector<Case> more;
+  for (const Case& c : cases) {
+    for (const auto& [key, value] : changes) {
+      const Case other = c.with(key, value);
+      if (c.text(key) == plain.text(key) && std::ranges::count(more, other) == 0)
+        more.push_back(other);
+    }
+  }
+  return more;
+}
+
+// What a function may always need: another choice, one or two optional tensors, those with another
+// choice, or all of them. vLLM's kernel takes only packed queries, a paged cache and a causal mask.
+std::vector<Case> with_needs(const Kernel& kernel, const Case& c) {
   std::vector<Case> cases{c};
+  std::vector<std::pair<std::string, std::string>> tensors;
+  std::vector<std::pair<std::string, std::string>> others;
   Case all = c;
   for (const Option& option : c.signature->options) {
     if (option.of_inputs) continue;
@@ -37,10 +54,19 @@ std::vector<Case> variants(const Kernel& kernel, const Case& c) {
     });
     for (const auto& choice : choices) {
       cases.push_back(c.with(option.name, choice));
+      if (!option.opt_in) others.emplace_back(option.name, choice);
       if (!option.opt_in) continue;
+      // One shape of a mask or a bias stands for all, but each way to store sequences is tried.
+      if (choice == choices[0] || option.name == "varlen")
+        tensors.emplace_back(option.name, choice);
       if (all.text(option.name) != c.text(option.name)) continue;
       if (kernel.takes(all.with(option.name, choice))) all = all.with(option.name, choice);
     }
+  }
+  const std::vector<Case> one = with_one_more({c}, c, tensors);
+  const std::vector<Case> two = with_one_more(one, c, tensors);
+  for (const auto& more : {two, with_one_more(one, c, others), with_one_more(two, c, others)}) {
+    cases.insert(cases.end(), more.begin(), more.end());
   }
   if (std::ranges::count(cases, all) == 0) cases.push_back(all);
   for (const auto& dtype : cache_dtypes(kernel)) {
@@ -64,7 +90,7 @@ Sizes sizes_to_try(Axis axis, bool compiles) {
     case Axis::token:
       return {0, 1, 2, 16, 17, 32, 48, 64, 96, 127, 128, 136, 192, 256, 384, 512, 1024};
     case Axis::channel:
-      if (compiles) return {8, 16, 32, 33, 40, 64, 80, 128, 256, 512};
+      if (compiles) return {8, 16, 32, 33, 40, 64, 80, 128, 256};
       return {1, 8, 16, 20, 32, 33, 34, 40, 48, 64, 80, 96, 128, 192, 256, 320, 512};
   }
   return {};
@@ -108,7 +134,7 @@ std::vector<Case> plain_cases(const Kernel& kernel) {
         c = c.with(clause.key, clause.values[0]);
     }
     for (const char* dtype : {"bf16", "fp16", "fp32"}) {
-      std::ranges::copy(variants(kernel, c.with("dtype", dtype)), std::back_inserter(cases));
+      std::ranges::copy(with_needs(kernel, c.with("dtype", dtype)), std::back_inserter(cases));
     }
   }
   // A decoding kernel takes one query only.

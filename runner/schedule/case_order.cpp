@@ -7,6 +7,7 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "runner/variants/choose.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -14,14 +15,14 @@ namespace {
 constexpr int64_t kHostCases = 500;
 constexpr int64_t kGpuCases = 2000;
 
+int turns_of(const Property& property) { return std::max(property.weight, 1); }
+
+}  // namespace
+
 bool is_asked(const Property& property, const Plan& plan) {
   return plan.properties.empty() ? property.weight > 0
                                  : std::ranges::count(plan.properties, property.name) > 0;
 }
-
-int turns_of(const Property& property) { return std::max(property.weight, 1); }
-
-}  // namespace
 
 CaseOrder::CaseOrder(const Kernel& kernel, const Plan& plan)
     : where(parse_where(kernel.op->signature, plan.where)),
@@ -39,6 +40,8 @@ CaseOrder::CaseOrder(const Kernel& kernel, const Plan& plan)
         fmt::format("no case of {} meets '{}'", kernel.op->signature.name, plan.where));
   }
   for (const auto& name : plan.properties) find_property(name);
+  // The caller's kernel gains the variants and their notes, which its verdict shows.
+  choose_variants(const_cast<Kernel&>(kernel), plan);
   for (const Property& property : all_properties()) {
     if (!is_asked(property, plan)) continue;
     if (const auto first = generate(kernel, property, where, plan.seed, 0)) {

@@ -19,6 +19,8 @@ struct Turn {
   auto operator<=>(const Turn&) const = default;
 };
 
+bool is_asked(const Property& property, const Plan& plan);
+
 class CaseOrder {
  public:
   // The arguments must outlive it. Throws UsageError where no case of the operator meets `where`,
