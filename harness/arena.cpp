@@ -13,6 +13,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/storage.hpp"
+#include "fixtures/text.hpp"
 
 namespace attncheck::inline harness {
 namespace {
@@ -49,7 +50,10 @@ Arena::Arena(const Call& call, const Kernel& kernel, int threads)
               .placement = place(call.c, *operand, kernel.layout),
               .start = bytes_ + kGuardBytes};
     // The worker of a kernel that makes its own outputs copies them here, whatever their dtype.
-    if (kernel.allocates && !operand->is_input()) slot.placement.dtype = DType::fp32;
+    if (kernel.allocates && !operand->is_input() &&
+        !contains(kernel.given_outputs, operand->name)) {
+      slot.placement.dtype = DType::fp32;
+    }
     const int64_t size = info(slot.placement.dtype).bytes;
     for (const auto& [begin, end] : slot.placement.extents(4 * kGuardBytes)) {
       slot.extents.push_back({.begin = slot.start + begin * size - kGuardBytes,

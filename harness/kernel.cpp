@@ -100,6 +100,7 @@ void read_declaration(const json& declared, Kernel& kernel) {
   read_conventions(text("conventions"), kernel);
   kernel.deterministic = promised_tensors(text("deterministic"), signature);
   kernel.batch_invariant = promised_tensors(text("batch_invariant"), signature);
+  kernel.given_outputs = promised_tensors(text("given_outputs"), signature);
   kernel.bit_equal = split(text("bit_equal"), " ,");
   for (const auto& name : kernel.bit_equal) {
     if (!contains(kernel.op->equivalent_names, name)) {

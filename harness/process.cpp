@@ -18,8 +18,38 @@
 #include <thread>
 
 #include "fixtures/errors.hpp"
+#include "harness/fork_server.hpp"
 
 namespace attncheck::inline harness {
+namespace {
+
+// The child leads a process group of its own.
+pid_t spawn(const std::vector<std::string>& command, const Fd& input, const Fd& output,
+            const Fd& errors, const Fd& lifeline) {
+  std::vector<char*> arguments(command.size() + 1);
+  std::transform(command.begin(), command.end(), arguments.begin(),
+                 [](const std::string& word) { return const_cast<char*>(word.c_str()); });
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  posix_spawn_file_actions_adddup2(&files, input.get(), STDIN_FILENO);
+  posix_spawn_file_actions_adddup2(&files, output.get(), STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&files, errors.get(), STDERR_FILENO);
+  posix_spawn_file_actions_adddup2(&files, lifeline.get(), lifeline.get());  // keeps it open
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+  pid_t pid = 0;
+  const int error =
+      posix_spawnp(&pid, arguments[0], &files, &attributes, arguments.data(), environ);
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&files);
+  if (error != 0) {
+    throw EnvironmentError(fmt::format("cannot start {}: {}", command[0], std::strerror(error)));
+  }
+  return pid;
+}
+
+}  // namespace
 
 Process::Process(const std::vector<std::string>& command, const Fd* standard_output)
     : output_(memfd_create("attncheck-output", MFD_CLOEXEC), "memfd_create") {
@@ -31,26 +61,10 @@ Process::Process(const std::vector<std::string>& command, const Fd* standard_out
   const Fd watched(pipe2(ends.data(), O_CLOEXEC) == 0 ? ends[0] : -1, "pipe2");
   lifeline_ = Fd(ends[1], "pipe2");
 
-  std::vector<char*> arguments(command.size() + 1);
-  std::transform(command.begin(), command.end(), arguments.begin(),
-                 [](const std::string& word) { return const_cast<char*>(word.c_str()); });
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_adddup2(&files, theirs.get(), STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&files, (standard_output ? *standard_output : output_).get(),
-                                   STDOUT_FILENO);
-  posix_spawn_file_actions_adddup2(&files, output_.get(), STDERR_FILENO);
-  posix_spawn_file_actions_adddup2(&files, watched.get(), watched.get());  // keeps it open
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-  const int error =
-      posix_spawnp(&pid_, arguments[0], &files, &attributes, arguments.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&files);
-  if (error != 0) {
-    throw EnvironmentError(fmt::format("cannot start {}: {}", command[0], std::strerror(error)));
-  }
+  const auto forked = fork_worker(command, theirs, output_, watched);
+  pid_ = forked ? *forked
+                : spawn(command, theirs, standard_output ? *standard_output : output_, output_,
+                        watched);
   // When the last writer of a pipe is gone, Linux signals the owner of its reading end: here the
   // child's process group. PR_SET_PDEATHSIG would miss the child's children, and would fire when
   // the thread that started the child ends.
@@ -85,6 +99,9 @@ int Process::stop(double seconds) {
   kill(-pid_, SIGKILL);
   int status = 0;
   TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
+  // Once this process adopts forked workers, it adopts the orphans of its children too.
+  while (TEMP_FAILURE_RETRY(waitpid(-pid_, nullptr, 0)) > 0) {
+  }
   return status_.emplace(status);
 }
 

@@ -16,6 +16,8 @@ namespace {
 
 using nlohmann::json;
 
+constexpr const char* kWorkerCall = "main(sys.argv[2], sys.argv[3:])";
+
 std::vector<Adapter> list_adapters() {
   std::vector<Adapter> all{
       {"torch:flash", "PyTorch's scaled_dot_product_attention, held to its flash back end"},
@@ -97,10 +99,20 @@ std::vector<std::string> python_command(const KernelRequest& request) {
                    {"adapter", adapter},
                    {"device", request.device},
                    {"op", op.empty() ? request.op : op}};
-  auto command = python_entry(request.executable, "_worker", "main(sys.argv[2], sys.argv[3:])");
+  auto command = python_entry(request.executable, "_worker", kWorkerCall);
   command.push_back(setup.dump(-1, ' ', false, json::error_handler_t::replace));
   command.insert(command.end(), request.declarations.begin(), request.declarations.end());
   return command;
+}
+
+std::optional<std::vector<std::string>> python_declarations(
+    const std::vector<std::string>& command) {
+  // The interpreter, -c, the code, the package's folder and the setup.
+  constexpr size_t kWordsBefore = 5;
+  if (command.size() < kWordsBefore || command[2].find(kWorkerCall) == std::string::npos) {
+    return std::nullopt;
+  }
+  return std::vector(command.begin() + kWordsBefore, command.end());
 }
 
 std::string python_tables() {

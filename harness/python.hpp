@@ -1,6 +1,7 @@
 // Kernels that are Python functions: their names, and the command that starts their worker.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 
@@ -33,6 +34,10 @@ std::vector<std::string> python_entry(const std::string& executable, const std::
 // its key. To try other declarations, start a worker with them: that is a fork, not a new import.
 // Throws UsageError for a misspelt adapter.
 std::vector<std::string> python_command(const KernelRequest& request);
+
+// The declarations at the end of such a command; nothing for any other command.
+std::optional<std::vector<std::string>> python_declarations(
+    const std::vector<std::string>& command);
 
 // What such a worker asks for at its start, as JSON: the operators' signatures, which are too long
 // for a command line, and the timing method.

@@ -15,6 +15,8 @@ endfunction()
 
 attncheck_pytest(Structure ctest/structure/test_structure.py)
 attncheck_pytest(Functions ctest/python/test_functions.py)
+attncheck_pytest(Signatures ctest/python/test_signatures.py)
+attncheck_pytest(Forking ctest/python/test_forking.py)
 attncheck_pytest(Verdicts ctest/python/test_verdicts.py)
 attncheck_pytest(AutogradVerdicts ctest/python/test_autograd_verdicts.py)
 attncheck_pytest(Options ctest/python/test_options.py)

@@ -121,10 +121,7 @@ def test_a_hang_fails_and_a_slow_build_does_not(command, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (
-            "numpy_kernels.py:needs_more",
-            "needs_more(q=q, k=k, v=v, rotary=..., causal=causal)",
-        ),
+        ("numpy_kernels.py:needs_more", "--declare 'arguments=rotary=VALUE'"),
         ("numpy_kernels.py:rihgt", "did you mean 'right'"),
         ("numpy_kernels.py", "name a function as well"),
         ("absent.py:f", "does not exist"),

@@ -200,7 +200,8 @@ std::string Draw::pattern(PatternKind kind) {
 std::vector<const Operand*> Draw::placed_operands(const Case& c) const {
   auto operands = c.operands();
   std::erase_if(operands, [&](const Operand* x) {
-    return x->role == Role::index || !x->updates.empty() || (kernel.allocates && !x->is_input());
+    const bool given = x->is_input() || contains(kernel.given_outputs, x->name);
+    return x->role == Role::index || !x->updates.empty() || (kernel.allocates && !given);
   });
   return operands;
 }

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from attncheck._declare import UsageError
+from attncheck import _libraries
+from attncheck._declare import UsageError, unknown_name
 from attncheck._operator import Operator
+from attncheck._transfer.bytecode import names_in
 
 # The libraries' names for tensors and options. `compare` is built with the same file.
 _SPELLINGS = json.loads(Path(__file__).with_name("spellings.json").read_bytes())
@@ -19,6 +23,37 @@ _ALIASES: dict[str, list[str]] = _SPELLINGS["aliases"]
 TUPLES: dict[str, list[str]] = _SPELLINGS["tuples"]
 # What True means for a parameter of this name. For any other, it is the option's second choice.
 _TRUE_MEANS: dict[str, str] = _SPELLINGS["true_means"]
+# Names that only functions have. In a saved file they would be other tensors, or none.
+_IN_FUNCTIONS: dict[str, list[str]] = _SPELLINGS["in_functions"]
+# For a dimension, or a quotient of two, the parameters that are told its size.
+SIZES: dict[str, list[str]] = {f"size:{x}": names for x, names in _SPELLINGS["sizes"].items()}
+# With a default, a length or a batch size is more likely a setting of the function's own.
+_ONLY_IF_REQUIRED = ("size:b", "size:t", "size:tq", "size:tk")
+_STACKS = {"qkv": ["q", "k", "v"], "kv": ["k", "v"]}
+_WIDTHS = ("sliding_window", "sliding_window_size", "window", "window_size")
+_PAGE_TABLES = ("block_table", *_ALIASES["block_table"])
+# These have their meaning only beside one of the other parameters.
+_ONLY_BESIDE = {
+    "seq_lens": _PAGE_TABLES,
+    "context_lens": _PAGE_TABLES,
+    "max_seq_len": _PAGE_TABLES,
+    "b_seq_len": ("b_start_loc",),
+    "b_start_loc": ("b_seq_len",),
+    "kv_indptr": ("qo_indptr",),
+    "q_descale": ("k_descale",),
+    "kv_quant_mode": ("k_descale",),
+}
+_AMBIGUOUS = {
+    **dict.fromkeys(
+        _WIDTHS,
+        "is a width that counts the query's own position in transformers and vLLM, and does not in "
+        "SGLang: declare window_includes_query=True or False",
+    ),
+    "attention_mask": "is a [b, t] padding mask in some libraries, and a boolean or an additive "
+    "[b, h, tq, tk] one in others: check a wrapper that takes mask or bias",
+    "kv_indices": "lists tokens in SGLang and pages in FlashInfer: check a wrapper that makes it "
+    "from cu_seqlens_k or block_table",
+}
 # FLA's gk has a gate for each key channel, which the g of the other operators has not.
 _ONLY_IN = {"gk": ("gla", "kda")}
 _MAMBA_OPERATORS = ("ssd", "selective_scan")
@@ -32,7 +67,7 @@ _MAMBA_NAMES = (
 )
 # Options that bring tensors, and that a function may want to be told all the same.
 _BESIDE_TENSORS = ("page", "gate_in_kernel")
-_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def implementation(function: Any) -> Any:
@@ -55,39 +90,79 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
     # `apply` takes no keywords, and supplies `ctx` unless the class has a setup_context.
     if sum("setup_context" in vars(base) for base in owner.__mro__) < 2:
         parameters = parameters[1:]
-    return [p if p.kind in _VARIADIC else p.replace(kind=p.POSITIONAL_ONLY) for p in parameters]
+    return [p if p.kind in VARIADIC else p.replace(kind=p.POSITIONAL_ONLY) for p in parameters]
 
 
 def _offered(operator: Operator) -> list[str]:
     """All that a function can be given."""
-    names = list(operator.inputs)
+    names = [*operator.inputs, operator.outputs[0]]
     for name, option in operator.options.items():
         # An option that brings a tensor shows in that tensor.
         shown = operator.inputs_of(name) and name not in _BESIDE_TENSORS
         if not option["of_inputs"] and not shown and name not in names:
             names.append(name)
     names += [f"max_seqlen{suffix}" for suffix in operator.ragged]
+    names += [x for x in SIZES if {*x.removeprefix("size:").split("/")} <= {*operator.dimensions}]
     names += ["seq_idx"] if operator.name in _MAMBA_OPERATORS else []
+    names += ["b_seq_len"] if "cu_seqlens_q" in operator.inputs else []
+    names += ["q_descale", "kv_quant_mode"] if "k_scale" in operator.options else []
     return names + (["seed", "rng"] if operator.random else [])
 
 
-class Binding:
-    """Which of a function's parameters gets what, and the call."""
+def ambiguity(parameter: str) -> str:
+    """Why nothing is passed for a name that libraries use; "" for any other."""
+    return _AMBIGUOUS.get(parameter.lower(), "")
 
-    def __init__(self, function: Callable[..., Any], operator: Operator) -> None:
+
+def _constants(text: str) -> dict[str, object]:
+    """Reads the declaration `arguments`. A value that is no Python literal is a word."""
+    constants: dict[str, object] = {}
+    for pair in filter(None, re.split(r"[\s,]+(?=\w+=)", text.strip())):
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise UsageError(f"arguments={text}: give NAME=VALUE, as in chunk_size=64")
+        try:
+            constants[name] = ast.literal_eval(value)
+        except (SyntaxError, ValueError):
+            constants[name] = value.strip("\"'")
+    return constants
+
+
+def _words_in(function: Any) -> set[object]:
+    """The attributes that its code names, by a dot or in a string."""
+    code = getattr(inspect.unwrap(implementation(function)), "__code__", None)
+    return {*names_in(code), *(x for x in code.co_consts if isinstance(x, str))} if code else set()
+
+
+class Binding:
+    """Which of a function's parameters gets what, and the call. Raises UsageError."""
+
+    def __init__(
+        self, function: Callable[..., Any], operator: Operator, declared: Mapping[str, str]
+    ) -> None:
         self.operator = operator
-        self._function = function
-        self._parameters = _parameters(function)
-        named = {p.name.lower(): p for p in self._parameters if p.kind not in _VARIADIC}
-        # A number as the default of a tuple's parameter shows that it means something else.
-        tuples = [x for x in TUPLES if x in named and not isinstance(named[x].default, int)]
+        self.function = function
+        self.parameters = _parameters(function)
+        named = {p.name.lower(): p for p in self.parameters if p.kind not in VARIADIC}
+        module = getattr(implementation(function), "__module__", None) or ""
+        self.library = _libraries.meanings(module, named)
+        # The user's declarations, and those that go without saying in its library.
+        self.declared = self.library.declarations | dict(declared)
+        self.constants = _constants(declared.get("arguments", ""))
+        if all(p.kind is not p.VAR_KEYWORD for p in self.parameters):
+            for name in self.constants.keys() - {p.name for p in named.values()}:
+                raise unknown_name("parameter in arguments", name, (p.name for p in named.values()))
+        like_transformers = _libraries.is_transformers_interface(named)
+        self._named = named = {x: p for x, p in named.items() if p.name not in self.constants}
         self.bound: dict[str, inspect.Parameter] = {}
+        self.window_own_keys = self._bind_width()
         for name in _offered(operator):
-            spellings = [name.lower(), *_ALIASES.get(name, ())]
-            spellings += [x for x in tuples if name in TUPLES[x]]
-            spellings = [x for x in spellings if operator.name in _ONLY_IN.get(x, [operator.name])]
-            if found := [named[x] for x in spellings if x in named]:
-                self.bound[name] = found[0]
+            # Of k and k_cache, the one with a default is an addition to the other.
+            if found := sorted(self._candidates(name), key=lambda p: p.default is not p.empty):
+                self.bound.setdefault(name, found[0])
+        self.stacked = self._bind_stack()
+        if like_transformers and "sinks" in operator.options:
+            self._bind_transformers()
         self.like_mamba = operator.name in _MAMBA_OPERATORS and any(
             x in named for x in _MAMBA_NAMES
         )
@@ -95,45 +170,67 @@ class Binding:
         if self.like_mamba and "seq_idx" not in self.bound:
             self.bound.pop("cu_seqlens", None)
         self.used = {parameter.name for parameter in self.bound.values()}
-        self._missing = [name for name in operator.required if name not in self.bound]
-        self._unknown = [
+        self.missing = [name for name in operator.required if name not in self.bound]
+        self.unknown = [
             p.name for p in named.values() if p.name not in self.used and p.default is p.empty
         ]
-        self.fits = not self._missing and not self._unknown
+        self.fits = not self.missing and not self.unknown
         # These keep their defaults in every call.
         self.never_passed = [p.name for p in named.values() if p.name not in self.used]
 
-    def require_fit(self) -> None:
-        if self.fits:
-            return
-        cause = (
-            f"nothing is known to pass for {', '.join(self._unknown)}"
-            if self._unknown
-            else f"it names no parameter for {', '.join(self._missing)}"
-        )
-        raise UsageError(
-            f"as {self.operator.name}, {cause}. Declare another op, or check a wrapper such as "
-            f"this one:\n\n{self._wrapper()}"
-        )
-
-    def _wrapper(self) -> str:
-        name = getattr(self._function, "__name__", "kernel")
-        owner = getattr(self._function, "__self__", None)
-        if isinstance(owner, type):
-            name = f"{owner.__name__}.{name}"
-        required = self.operator.required
-        known = {p.name: x if x in required else p.name for x, p in self.bound.items()}
-        spare = list(self._missing)
-        arguments = []
-        for p in self._parameters:
-            needed = p.default is p.empty or p.kind is p.POSITIONAL_ONLY
-            if p.kind in _VARIADIC or not (needed or p.name in known):
+    def _candidates(self, name: str) -> Iterator[inspect.Parameter]:
+        """The parameters that could get a tensor, an option or a size, the likeliest first."""
+        named = self._named
+        spellings = [name.lower(), *_ALIASES.get(name, ()), *_IN_FUNCTIONS.get(name, ())]
+        spellings += [*SIZES.get(name, ()), *(x for x in TUPLES if name in TUPLES[x])]
+        for spelling in filter(named.__contains__, spellings):
+            parameter = named[spelling]
+            if self.operator.name not in _ONLY_IN.get(spelling, [self.operator.name]):
                 continue
-            value = known.get(p.name) or (spare.pop(0) if spare else "...")
-            arguments.append(value if p.kind is p.POSITIONAL_ONLY else f"{p.name}={value}")
-        taken = dict.fromkeys([*required, *known.values()])
-        call = f"{name}({', '.join(spare + arguments)})"
-        return f"def wrapper({', '.join(taken)}):\n    return {call}\n"
+            if spelling in _ONLY_BESIDE and named.keys().isdisjoint(_ONLY_BESIDE[spelling]):
+                continue
+            if not self._has_other_meaning(name, parameter):
+                yield parameter
+
+    def _has_other_meaning(self, name: str, parameter: inspect.Parameter) -> bool:
+        """To judge by its default."""
+        default = parameter.default
+        if parameter.name.lower() in TUPLES and name in TUPLES[parameter.name.lower()]:
+            is_width = self.window_own_keys is not None and name.startswith("window")
+            return is_width or isinstance(default, int)
+        if name in self.operator.outputs:
+            return default is not None and default is not parameter.empty
+        if name == "kv_quant_mode":
+            return not hasattr(type(default), "FP8_PER_TENSOR")
+        return name in _ONLY_IF_REQUIRED and default is not parameter.empty
+
+    def _bind_width(self) -> int | None:
+        """For a window that is one number: 1 if that counts the query's own position, else 0."""
+        includes_query = self.declared.get("window_includes_query")
+        for spelling in filter(self._named.__contains__, _WIDTHS):
+            parameter = self._named[spelling]
+            is_pair = isinstance(parameter.default, tuple)
+            if includes_query and "window_left" in self.operator.options and not is_pair:
+                self.bound["window_left"] = parameter
+                return int(includes_query == "True")
+        return None
+
+    def _bind_stack(self) -> list[str]:
+        """The tensors that come in one, as in qkv."""
+        for spelling, names in _STACKS.items():
+            lacking = {*names} <= {*self.operator.required} - self.bound.keys()
+            if lacking and spelling in self._named:
+                self.bound |= dict.fromkeys(names, self._named[spelling])
+                return names
+        return []
+
+    def _bind_transformers(self) -> None:
+        module = self.bound["module"] = self.parameters[0]
+        if "attention_mask" in self._named:
+            self.bound["mask"] = self.bound["bias"] = self._named["attention_mask"]
+        for name, attribute in (("causal", "is_causal"), ("sinks", "sinks")):
+            if attribute in _words_in(self.function):
+                self.bound.setdefault(name, module)
 
     def spelling(self, name: str) -> str:
         """The parameter that gets a tensor or an option, in lower case; "" if there is none."""
@@ -153,21 +250,23 @@ class Binding:
 
     def call(self, arguments: Mapping[str, object]) -> Any:
         """Calls the function with a value for each parameter in `used`."""
-        given = dict(arguments)
+        given = {**self.constants, **arguments}
         positional: list[object] = []
-        for p in self._parameters:
+        for p in self.parameters:
             # Decorators such as jax.custom_vjp expect tensors by position.
             leading = p.name in given and len(positional) < len(self.operator.required)
             if p.kind is p.POSITIONAL_ONLY or (p.kind is p.POSITIONAL_OR_KEYWORD and leading):
                 positional.append(given.pop(p.name, p.default))
             else:
                 break
-        return self._function(*positional, **given)
+        return self.function(*positional, **given)
 
 
-def infer_binding(function: Callable[..., Any], operators: Iterable[Operator]) -> Binding:
+def infer_binding(
+    function: Callable[..., Any], operators: Iterable[Operator], declared: Mapping[str, str]
+) -> Binding:
     """For the first operator, unless the parameters name another's tensors and single that out."""
-    usual, *others = (Binding(function, operator) for operator in operators)
+    usual, *others = (Binding(function, operator, declared) for operator in operators)
 
     def names_more(binding: Binding) -> bool:
         tensors = {binding.bound[x].name for x in binding.operator.inputs if x in binding.bound}
@@ -178,4 +277,7 @@ def infer_binding(function: Callable[..., Any], operators: Iterable[Operator]) -
     if len(best) > 1:
         names = ", ".join(x.operator.name for x in best)
         raise UsageError(f"its parameters fit several operators: give op, one of {names}")
-    return best[0] if best else usual
+    if best or not usual.missing:
+        return best[0] if best else usual
+    # For the message on why it does not fit.
+    return max((x for x in others if not x.missing), key=lambda x: len(x.used), default=usual)

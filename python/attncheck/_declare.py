@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import functools
-import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, cast
@@ -37,6 +36,8 @@ class Declarations(TypedDict, total=False):
     output_layout: str
     causal: Literal["bottom_right", "top_left", "by_name"]
     fixed: str | Mapping[str, object]
+    arguments: str | Mapping[str, object]
+    window_includes_query: bool
     default_scale: float
     lse: str | Literal[False]
     lse_base: Literal["e", 2]
@@ -65,7 +66,7 @@ _FLAG = ("True", "False")
 _CHOICES = {
     "framework": ("torch", "jax", "numpy"),
     "device": ("auto", "cuda", "host"),
-    "output_layout": tuple(map("".join, itertools.permutations("bthd"))),
+    "window_includes_query": _FLAG,
     "lse": ("bht", "bth", "hbt", "htb", "tbh", "thb", "False"),
     "lse_base": ("e", "2"),
     "lse_empty": ("inf", "-inf"),

@@ -11,6 +11,7 @@ class Operator:
 
     def __init__(self, signature: Mapping[str, Any]) -> None:
         self.name: str = signature["name"]
+        self.dimensions = [dimension["name"] for dimension in signature["dimensions"]]
         self.options = {option["name"]: option for option in signature["options"]}
         # Gradients come from autograd, and an output that updates an input is that input.
         own = [x for x in signature["operands"] if not x["of"] and not x["updates"]]

@@ -35,8 +35,8 @@ struct Untimed {
 // What an arena depends on.
 std::string arena_key(const Trial& trial) {
   const Kernel& kernel = trial.kernel;
-  return fmt::format("{} {} {} {}", trial.c.line(), kernel.layout, kernel.has_lse,
-                     kernel.allocates);
+  return fmt::format("{} {} {} {} {}", trial.c.line(), kernel.layout, kernel.has_lse,
+                     kernel.allocates, kernel.given_outputs.size());
 }
 
 void require_room(double bytes) {

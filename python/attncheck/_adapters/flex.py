@@ -53,7 +53,6 @@ def adapter(device: str) -> Callable[..., Any]:
         lse="bht" if on_gpu else False,
         autocast=True,
         compiles=True,
-        workers=8,
     )
     def attention(
         q: Any,

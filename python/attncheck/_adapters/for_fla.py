@@ -10,6 +10,9 @@ from typing import Any
 
 from attncheck._declare import Unavailable, declare
 
+# Importing FLA initialises CUDA, so workers are forked after importing only what it builds on.
+PRELOADED = ("torch._dynamo", "triton")
+
 _LIMITS = {
     "chunk_delta_rule": "hv=h d<=256 dtype=fp16,bf16",
     "fused_recurrent_delta_rule": "hv=h scale>0",
@@ -66,6 +69,5 @@ def adapter(name: str, device: str) -> Callable[..., Any]:
         profile="tf32" if name.startswith("chunk_") and family != "hgrn" else "default",
         backward=name not in _FORWARD_ONLY,
         compiles=True,
-        workers=8,
         packages=["fla-core"],
     )(kernel)

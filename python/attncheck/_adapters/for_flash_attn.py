@@ -57,6 +57,5 @@ def adapter(name: str, device: str) -> Callable[..., Any]:
         backward=True,
         deterministic="o lse dq dk dv" if deterministic else "",
         compiles=True,
-        workers=8,
         packages=["flash-attn-4", "nvidia-cutlass-dsl"],
     )(functools.partial(function, return_lse=True, deterministic=deterministic))

@@ -32,7 +32,7 @@ def adapter(backend: str, device: str) -> Callable[..., Any]:
     )
 
     @declare(**_DECLARED[backend, device])
-    @declare(backward=True, compiles=True, workers=8)
+    @declare(backward=True, compiles=True)
     def attention(
         q: Any,
         k: Any,

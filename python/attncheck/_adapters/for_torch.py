@@ -33,11 +33,9 @@ _DECLARED: dict[tuple[str, str], Declarations] = {
         "domain": f"{_FUSED} dtype=fp16,bf16 d<=256 dv=d",
         "fixed": "mask=none bias=none",
         "causal": "bottom_right",
-        "workers": 6,
     },
     ("efficient", "cuda"): {
         "domain": f"{_FUSED} {_MASKED} d%8=0 dv%8=0 aligned=1 dropout!=0->b<=65535",
-        "workers": 6,
     },
     # It builds a plan on the host for each new shape.
     ("cudnn", "cuda"): {
@@ -142,7 +140,6 @@ def _varlen(device: str) -> Callable[..., Any]:
         lse="bht",
         backward=True,
         compiles=False,
-        workers=6,
     )
     def attention(
         q: Any,

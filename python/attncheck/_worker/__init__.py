@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import importlib
 import json
@@ -12,16 +13,18 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from attncheck import _declare, _load
+from attncheck import _declare, _load, _misfit
 from attncheck._binding import Binding, infer_binding
 from attncheck._declare import Unavailable, UsageError
 from attncheck._operator import Operator
+from attncheck._worker import forking
 from attncheck._worker.channel import Channel
 from attncheck._worker.exceptions import user_traceback
 from attncheck._worker.server import Server
 
 # Names a socket to the process that called verify(in_process=True).
 RELAY = "ATTNCHECK_RELAY"
+_FORK_SERVER = "--fork-server"  # in place of the declarations
 
 
 def _framework_module(package: str, name: str) -> Any:
@@ -42,17 +45,38 @@ def _open_device(name: str, wanted: str, declared: Mapping[str, str]) -> Any:
     return _framework_module("_worker.frameworks", name).Arrays(own if wanted == "auto" else wanted)
 
 
+def _adapters_framework(setup: Mapping[str, Any]) -> str:
+    return "jax" if setup["name"].startswith("jax:") else "torch"
+
+
+def _preload(setup: Mapping[str, Any]) -> Callable[..., Any] | None:
+    """Imports what every worker needs. A worker meets any error again, and reports it."""
+    with contextlib.suppress(Exception, SystemExit):
+        if not setup["adapter"]:
+            return _load.load(setup["name"])
+        _framework_module("_worker.frameworks", _adapters_framework(setup))
+        adapters = _framework_module("_adapters", setup["name"].partition(":")[0])
+        for name in getattr(adapters, "PRELOADED", ()):
+            importlib.import_module(name)
+    return None
+
+
+def _warm() -> None:
+    for name in sys.modules.keys() & {"torch", "jax"}:
+        _framework_module("_worker.frameworks", name).Arrays.warm()
+
+
 def make_server(setup: dict[str, Any], function: Callable[..., Any] | None = None) -> Server:
     """Loads what the runner names, unless the function is at hand."""
     told = _declare.parse(setup["declarations"])
     if setup["adapter"]:
         library, _, backend = setup["name"].partition(":")
-        arrays = _open_device("jax" if library == "jax" else "torch", setup["device"], told)
+        arrays = _open_device(_adapters_framework(setup), setup["device"], told)
         function = _framework_module("_adapters", library).adapter(backend, arrays.device)
         assert function is not None
         declared = _declare.declared_by(function) | told
     else:
-        function = function or _load.load(setup["name"])
+        function = function or setup.get("loaded") or _load.load(setup["name"])
         if isinstance(function, type) and hasattr(function, "apply"):
             function = function.apply
         declared = _declare.declared_by(function) | told
@@ -63,9 +87,13 @@ def make_server(setup: dict[str, Any], function: Callable[..., Any] | None = Non
     if op and op not in operators:
         raise _declare.unknown_name("operator", op, operators)
     binding = (
-        Binding(function, operators[op]) if op else infer_binding(function, operators.values())
+        Binding(function, operators[op], declared)
+        if op
+        else infer_binding(function, operators.values(), declared)
     )
-    return Server(binding, declared, arrays, setup)
+    if not binding.fits:
+        raise UsageError(_misfit.explain(binding, setup["name"], binding.declared))
+    return Server(binding, list(declared), arrays, setup)
 
 
 def send_declaration(
@@ -123,7 +151,14 @@ def main(setup_text: str, declarations: list[str]) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if any(name.startswith("NV_SANITIZER") for name in os.environ):
         os.environ.setdefault("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    channel.watch()
-    server = send_declaration(channel, setup)
-    while server and answer_next(channel, server):
-        pass
+
+    def work(channel: Channel, declarations: list[str], loaded: Any) -> None:
+        channel.watch()
+        server = send_declaration(channel, setup | {"declarations": declarations, "loaded": loaded})
+        while server and answer_next(channel, server):
+            pass
+
+    if declarations == [_FORK_SERVER]:
+        forking.serve(channel, work, lambda: _preload(setup), _warm)
+    else:
+        work(channel, declarations, None)

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+import importlib
 import mmap
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from attncheck._binding import TUPLES, Binding
+from attncheck._binding import SIZES, TUPLES, Binding
 from attncheck._worker.expressible import Expressible, is_same
-from attncheck._worker.frameworks import Framework, Tensor, with_axes
+from attncheck._worker.frameworks import Framework
+from attncheck._worker.layout import Shapes
 
 # At its default such an option is the kernel's choice, so its parameter keeps its own default.
 _KERNELS_CHOICE = ("splits",)
-
-
-def _lengths(offsets: Tensor, memory: mmap.mmap) -> Any:
-    return np.diff(np.frombuffer(memory, np.int32, offsets["shape"][0], offsets["start"]))
 
 
 class Arguments:
@@ -27,97 +25,130 @@ class Arguments:
         self,
         binding: Binding,
         expressible: Expressible,
-        declared: Mapping[str, str],
-        request: Mapping[str, Any],
+        shapes: Shapes,
+        arrays: Framework,
+        memory: mmap.mmap,
     ) -> None:
         self._binding = binding
         self._operator = binding.operator
         self._expressible = expressible
-        self._options = request["options"]
-        # FLA has one cu_seqlens, in int64, and keeps a batch of 1. FlashAttention has two.
-        like_fla = len(self._operator.ragged) == 1
-        self._keeps_batch = declared.get("packed_batch", str(like_fla)) == "True"
-        self._wide = declared.get("index_dtype", "int64" if like_fla else "int32") == "int64"
-        self._output_layout = declared.get("output_layout")
-        self.tensors = {spec["name"]: self._shown(spec) for spec in request["tensors"]}
-        self.seed = int(self._options["seed"]["number"])
+        self._shapes = shapes
+        self._arrays = arrays
+        self._memory = memory
+        self._options = arrays.request["options"]
+        self._numbers = {name: option["number"] for name, option in self._options.items()}
+        packed = self._options.get("varlen", {}).get("text") == "packed"
+        self.tensors = shapes.of(arrays.request["tensors"], packed, self._is_set("page"))
+        self.seed = int(self._numbers["seed"])
         self.is_random = any(map(self._is_set, self._operator.random))
 
     def _is_set(self, option: str) -> bool:
         options = self._options
         return option in options and options[option]["text"] != self._operator.default(option)
 
-    def _shown(self, spec: Tensor) -> Tensor:
-        name = spec["of"] or spec["name"]
-        if self._output_layout and name == self._operator.outputs[0]:
-            spec = with_axes(spec, "".join(x for x in self._output_layout if x in spec["axes"]))
-        paged = self._operator.tensors[name]["cache"] and self._is_set("page")
-        packed = spec["ragged"] and self._options["varlen"]["text"] == "packed" and not paged
-        has_batch = self._keeps_batch or not packed
-        return spec if has_batch else with_axes(spec, spec["axes"].replace("b", ""))
-
-    def values(self, arrays: Framework, memory: mmap.mmap) -> dict[str, Any]:
+    def values(self) -> dict[str, Any]:
         """For each name that is bound, what the function gets."""
-        values = {}
-        for name in self._binding.bound:
-            if name in self._operator.inputs:
-                values[name] = self._tensor(name, arrays)
-            elif name in self._operator.options:
-                values[name] = self._option(name)
-            elif name == "seq_idx":
-                values[name] = self._sequence_numbers(arrays, memory)
-            elif name.startswith("max_seqlen"):
-                values[name] = self._longest(name.removeprefix("max_seqlen"), memory)
-            else:
-                values[name] = self.seed if name == "seed" else arrays.generator(self.seed)
-        return values
+        return {name: self._value(name) for name in self._binding.bound}
 
-    def _tensor(self, name: str, arrays: Framework) -> Any:
-        if name not in self.tensors:
+    def _value(self, name: str) -> Any:
+        if name in self._operator.inputs:
+            return self._tensor(name)
+        if name in self._operator.options:
+            return self._option(name)
+        if name in self._operator.outputs:
+            return self._buffer(name)
+        if name.startswith("max_seqlen"):
+            return self._longest(name.removeprefix("max_seqlen"))
+        if name in SIZES:
+            first, *divisors = (int(self._numbers[x]) for x in name[len("size:") :].split("/"))
+            return first // max(divisors[0], 1) if divisors else first
+        match name:
+            case "seed":
+                return self.seed
+            case "rng":
+                return self._arrays.generator(self.seed)
+            case "seq_idx":
+                return self._sequence_numbers()
+            case "b_seq_len":
+                lengths = self._lengths("_q")
+                return None if lengths is None else self._arrays.from_numpy(lengths)
+            case "kv_quant_mode":
+                default = self._binding.bound[name].default
+                return type(default).FP8_PER_TENSOR if self._has_fp8_cache() else default
+        return None  # q_descale, as no query is fp8; and the module, which by_parameter makes
+
+    def _tensor(self, name: str) -> Any:
+        binding, arrays = self._binding, self._arrays
+        if name not in self.tensors or name in binding.stacked[1:]:
             return None
-        bound = self._binding.bound
+        if name in binding.stacked:
+            return arrays.tensor(self._shapes.stack([self.tensors[x] for x in binding.stacked]))
         # A paged cache is not packed, and its lengths say all that its offsets would.
         used = name.replace("cu_seqlens", "seqused")
-        if used != name and used in self.tensors and used in bound:
+        if used != name and used in self.tensors and used in binding.bound:
             return None
         tensor = arrays.tensor(self.tensors[name])
+        if name == "mask" and "module" in binding.bound:
+            batch = int(self._numbers["b"])
+            return _transformers().additive(tensor, batch, arrays.request["dtype"])
+        if binding.spelling(name) == "b_start_loc":
+            tensor = tensor[:-1]
         is_index = self._operator.tensors[name]["role"] == "index"
-        return arrays.widened(tensor) if is_index and self._wide else tensor
+        return arrays.widened(tensor) if is_index and self._shapes.has_wide_indices else tensor
+
+    def _buffer(self, name: str) -> Any:
+        """One that is optional is left out for odd seeds, and beside autograd, which forbids it."""
+        optional = self._binding.bound[name].default is None
+        if optional and (self.seed % 2 or self._arrays.request["backward"]):
+            return None
+        return self._arrays.tensor(self.tensors[name]) if self._arrays.sees_memory else None
+
+    def _has_fp8_cache(self) -> bool:
+        return any(spec["dtype"] == "fp8" for spec in self.tensors.values())
 
     def _option(self, name: str) -> object:
         option, text = self._operator.options[name], self._options[name]["text"]
         if not option["numeric"]:
             return text if self._expressible.true_value(name) == "by_name" else self._is_set(name)
-        parameter = self._binding.bound[name]
+        parameter, number = self._binding.bound[name], self._numbers[name]
+        if self._binding.spelling(name).endswith("_descale"):
+            scales = np.full([int(self._numbers[x]) for x in ("b", "hkv")], number, np.float32)
+            return self._arrays.from_numpy(scales) if self._has_fp8_cache() else None
+        if name == "window_left" and (own := self._binding.window_own_keys) is not None:
+            if number >= 0:
+                return int(number) + own
+            has_off = parameter.default is None or parameter.default in (0, -1)
+            return parameter.default if has_off else None if own else -1
         if is_same(text, self._expressible.value_if_omitted(name)):
             # Only None reaches the code that works out the function's own default.
             if parameter.default is None or parameter.default == (None, None):
                 return None
             if name in _KERNELS_CHOICE and parameter.default is not parameter.empty:
                 return parameter.default
-        return (int if option["whole"] else float)(self._options[name]["number"])
+        return (int if option["whole"] else float)(number)
 
-    def _longest(self, suffix: str, memory: mmap.mmap) -> int:
-        spec = self.tensors.get(f"cu_seqlens{suffix}")
-        if spec is None:
-            return int(self._options[self._operator.ragged[suffix]]["number"])
-        return int(_lengths(spec, memory).max(initial=0))
-
-    def _sequence_numbers(self, arrays: Framework, memory: mmap.mmap) -> Any:
-        """Mamba's seq_idx: for each packed token, the number of its sequence, in int32."""
-        spec = self.tensors.get("cu_seqlens")
-        if spec is None:
+    def _lengths(self, suffix: str) -> Any:
+        """Of the packed sequences, in NumPy; None if they are not packed."""
+        if (spec := self.tensors.get(f"cu_seqlens{suffix}")) is None:
             return None
-        lengths, offsets = _lengths(spec, memory), arrays.tensor(spec)
-        # 0, 1, 2, ..., made from the offsets so as to have their framework and device.
-        numbers = (offsets >= 0).cumsum(0, dtype=offsets.dtype) - 1
-        by_token = numbers[np.repeat(np.arange(len(lengths)), lengths)]
-        return by_token[None] if self._keeps_batch else by_token
+        return np.diff(np.frombuffer(self._memory, np.int32, spec["shape"][0], spec["start"]))
+
+    def _longest(self, suffix: str) -> int:
+        if (lengths := self._lengths(suffix)) is None:
+            return int(self._numbers[self._operator.ragged[suffix]])
+        return int(lengths.max(initial=0))
+
+    def _sequence_numbers(self) -> Any:
+        """Mamba's seq_idx: for each packed token, the number of its sequence, in int32."""
+        if (lengths := self._lengths("")) is None:
+            return None
+        by_token = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        return self._arrays.from_numpy(by_token[None] if self._shapes.keeps_batch else by_token)
 
     def _jax_window(self) -> tuple[int, ...] | None:
         """An open side is a width that reaches every key."""
-        widths = [int(self._options[name]["number"]) for name in TUPLES["local_window_size"]]
-        longest = max(int(self._options[name]["number"]) for name in self._operator.ragged.values())
+        widths = [int(self._numbers[name]) for name in TUPLES["local_window_size"]]
+        longest = max(int(self._numbers[name]) for name in self._operator.ragged.values())
         return tuple(x if x >= 0 else longest for x in widths) if max(widths) >= 0 else None
 
     def by_parameter(self, values: Mapping[str, Any]) -> dict[str, object]:
@@ -129,7 +160,10 @@ class Arguments:
         for spelling, names in shared.items():
             parts = [values[name] for name in names]
             present = [part for part in parts if part is not None]
-            if names != TUPLES.get(spelling.lower()):
+            if "module" in names:
+                causal, sinks = self._is_set("causal"), values.get("sinks")
+                arguments[spelling] = _transformers().module(self._numbers, causal, sinks)
+            elif names != TUPLES.get(spelling.lower()):
                 arguments[spelling] = present[0] if present else None
             elif self._binding.has_jax_window():
                 arguments[spelling] = self._jax_window()
@@ -142,3 +176,8 @@ class Arguments:
             else:
                 arguments[spelling] = tuple(parts)
         return arguments
+
+
+def _transformers() -> Any:
+    """It needs PyTorch."""
+    return importlib.import_module("attncheck._worker.transformers_interface")

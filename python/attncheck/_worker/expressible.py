@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from attncheck._binding import Binding
 from attncheck._declare import unknown_name
+from attncheck._worker.layout import Layout
 
 _WINDOWS = ("window_left", "window_right")
 # Without causal, these count from the bottom right, which a top-left kernel does not.
@@ -27,7 +28,8 @@ def _words(text: str) -> list[str]:
 class Expressible:
     """Gives the opt-in `options` that it reads, and `conditions` on cases. Raises UsageError."""
 
-    def __init__(self, binding: Binding, declared: Mapping[str, str]) -> None:
+    def __init__(self, binding: Binding, layout: Layout) -> None:
+        declared = binding.declared
         self._binding = binding
         self._bound = binding.bound
         self._operator = operator = binding.operator
@@ -60,6 +62,8 @@ class Expressible:
             *self._sequences(),
             *self._mamba_states(),
             *self._combinations(),
+            *self._shapes(layout),
+            *(binding.library.conditions if "window_left" in operator.options else []),
         ]
         # As in Mamba, the state of return_last_state has no gradient.
         if binding.like_mamba and binding.spelling("final_state") == "return_last_state":
@@ -155,6 +159,31 @@ class Expressible:
             # Mamba has one state for each row of the batch, not for each sequence in a row.
             if "seq_idx" in self._bound:
                 yield f"varlen=packed->{state}={default}"
+
+    def _shapes(self, layout: Layout) -> Iterator[str]:
+        """What follows from axes that it lacks or merges, and from what shares a parameter."""
+        bound, stacked, tensors = self._bound, self._binding.stacked, self._operator.tensors
+        if not layout.has_batch:
+            packs = "varlen" in self._on and "packed" in self._varlens()
+            yield "varlen=packed" if packs else "b=1"
+        if layout.merges or stacked:
+            yield "contiguous=1"
+        if stacked:
+            yield "mixed=0"
+            first, *others = (tensors[name]["dimensions"] for name in stacked)
+            for other in others:
+                yield from (f"{y}={x}" for x, y in zip(first, other, strict=True) if x != y)
+        if "q" in stacked and "page" in self._on:
+            yield "page=0"
+        if "q" in stacked and "varlen" in self._on and "lengths_k" in self._operator.options:
+            yield "varlen!=none->lengths_k=same"
+        if "size:tq" in bound and bound["size:tq"] is bound.get("size:tk"):
+            yield "tk=tq"
+        if (own := self._binding.window_own_keys) is not None:
+            # Libraries disagree on whether it also bounds the keys after the query.
+            yield "window_left!=-1->causal!=none"
+            if not own:  # a width of 0 is no window
+                yield "window_left!=0"
 
     def _combinations(self) -> Iterator[str]:
         operator, bound = self._operator, self._bound

@@ -8,16 +8,18 @@ from typing import Any
 
 from attncheck._binding import Binding
 from attncheck._declare import Unsupported
-from attncheck._worker.frameworks import Framework, Tensor, with_axes
+from attncheck._worker.frameworks import Framework, Tensor, shown_shape, with_axes
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp32"}
+
+_COARSEST_FIRST = ("bf16", "fp16", "fp32")
 
 
 class BadResult(Exception):
     """The function returned, but not what the operator gives."""
 
 
-def _flattened(result: object) -> Iterator[object]:
+def _flattened(result: object) -> Iterator[Any]:
     if isinstance(result, (tuple, list)):
         for item in result:
             yield from _flattened(item)
@@ -26,29 +28,28 @@ def _flattened(result: object) -> Iterator[object]:
 
 
 class Results:
-    """Of one call. Those of a `dry` call are checked, but not stored."""
+    """Of one call. Those of a dry call are checked, but not stored."""
 
-    def __init__(
-        self,
-        binding: Binding,
-        tensors: Mapping[str, Tensor],
-        declared: Mapping[str, str],
-        arrays: Framework,
-        dry: bool,
-    ) -> None:
+    def __init__(self, binding: Binding, tensors: Mapping[str, Tensor], arrays: Framework) -> None:
         self._binding = binding
         self._tensors = tensors
-        self._lse = declared.get("lse")
-        self._dry = dry
+        self._lse = binding.declared.get("lse")
+        self._buffer: Any = None
         self._arrays = arrays
         self.outputs = [tensors[name] for name in binding.operator.outputs if name in tensors]
         self.gradients = [t for t in tensors.values() if t["of"] and not t["input"]]
         self._upstream = {t["of"]: t for t in tensors.values() if t["of"] and t["input"]}
         self.dtypes: dict[str, str] = {}  # of what was stored
 
-    def split(self, result: object) -> tuple[list[Any], Any]:
-        """The outputs, and the tensor after them, if there is one."""
-        values = itertools.chain(_flattened(result), itertools.repeat(None))
+    def split(self, result: object, buffer: Any) -> tuple[list[Any], Any]:
+        """The outputs, and the tensor after them, if there is one. `buffer` was given as `out`."""
+        self._buffer = buffer
+        first, *rest = [*_flattened(result), None]
+        if buffer is not None and not self._arrays.is_tensor(first):
+            first = buffer
+        elif buffer is not None and first.shape != buffer.shape:
+            first, rest = buffer, [first, *rest]
+        values = itertools.chain([first], rest, itertools.repeat(None))
         outputs = [next(values) for _ in self.outputs]
         for spec, value in zip(self.outputs, outputs, strict=True):
             needs = self._binding.operator.needs(spec["name"])
@@ -61,12 +62,27 @@ class Results:
     def store(self, specs: Sequence[Tensor], values: Sequence[Any]) -> None:
         for spec, value in zip(specs, values, strict=True):
             self._require_fit(value, spec)
-            self.dtypes[spec["name"]] = _DTYPES[self._arrays.dtype(value)]
+            # Its place is fp32, unless that can serve as a buffer.
+            dtypes = _DTYPES[self._arrays.dtype(value)], spec["dtype"]
+            self.dtypes[spec["name"]] = min(dtypes, key=_COARSEST_FIRST.index)
+            if self._arrays.request["dry"]:
+                continue
+            if spec is self.outputs[0] and self._buffer is not None:
+                self._require_buffer(value)
+                continue
             try:
-                if not self._dry:
-                    self._arrays.store(spec, value)
+                self._arrays.store(spec, value.reshape(spec["shape"]) if "shown" in spec else value)
             except Exception as error:  # a lazy or asynchronous result fails only when it is read
                 raise BadResult(f"{spec['name']} cannot be read: {error}") from None
+
+    def _require_buffer(self, value: Any) -> None:
+        """The buffer is what is judged, so a tensor that is returned beside it must agree."""
+        if value is self._buffer:
+            return
+        a, b = self._arrays.cast(value, self._buffer.dtype), self._buffer
+        if not ((a == b) | ((a != a) & (b != b))).all():
+            name = self._binding.spelling(self.outputs[0]["name"])
+            raise BadResult(f"it returned other values than it left in {name}")
 
     def store_statistic(self, value: Any) -> dict[str, str]:
         """Stores the second result where it is the declared LSE, else says if it may be one."""
@@ -103,10 +119,11 @@ class Results:
             raise BadResult(
                 f"it returned {kind} for {name}, where a tensor of {self._arrays.name} belongs"
             )
-        if list(value.shape) != spec["shape"]:
+        if list(value.shape) != shown_shape(spec):
             raise BadResult(
                 f"{name} has the shape {list(value.shape)}, "
-                f"and should have [{', '.join(spec['axes'])}] = {spec['shape']}"
+                f"and should have [{', '.join(spec.get('shown', spec['axes']))}] = "
+                f"{shown_shape(spec)}"
             )
         if self._arrays.dtype(value) not in _DTYPES:
             raise BadResult(f"{name} has the dtype {self._arrays.dtype(value)}")

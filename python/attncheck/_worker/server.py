@@ -5,26 +5,27 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import mmap
+import os
 import re
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from attncheck._binding import Binding
-from attncheck._declare import Unsupported
+from attncheck._binding import Binding, ambiguity
+from attncheck._declare import Unsupported, UsageError
 from attncheck._worker import compilation, exceptions
 from attncheck._worker.arguments import Arguments
 from attncheck._worker.exceptions import user_traceback
 from attncheck._worker.expressible import Expressible
 from attncheck._worker.frameworks import Backward, Framework, NoBackward
+from attncheck._worker.layout import Shapes
 from attncheck._worker.results import BadResult, Results
 from attncheck._worker.stopwatch import Forwarded, Stopwatch
 
 Message = dict[str, Any]
 
 _LONGEST_REASON = 2000  # characters: a compiler's error may quote a whole kernel
-_WORKERS = {"cuda": 4, "host": 8}  # each has its own copy of the framework, and its own context
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|RESOURCE_EXHAUSTED|_ALLOC_FAILED|ALLOCATION_FAILED|can't allocate memory", re.I
 )
@@ -56,12 +57,20 @@ class Server:
     """A function, bound to an operator and a framework."""
 
     def __init__(
-        self, binding: Binding, declared: Mapping[str, str], arrays: Framework, setup: Message
+        self, binding: Binding, keys: list[str], arrays: Framework, setup: Message
     ) -> None:
-        binding.require_fit()
+        """`keys` are those that the user has declared. Raises UsageError."""
         self._binding = binding
-        self._expressible = Expressible(binding, declared)
-        self._declared = declared
+        self._declared = declared = binding.declared
+        self._keys = keys
+        self._shapes = Shapes(binding.operator, declared)
+        self._expressible = Expressible(binding, self._shapes.inputs)
+        self._output = binding.operator.outputs[0]
+        buffer = binding.bound.get(self._output)
+        if buffer and buffer.default is not None and not arrays.sees_memory:
+            raise UsageError(f"it needs {buffer.name}, and an array of {arrays.name} is immutable")
+        self._given = [self._output] if buffer and arrays.sees_memory else []
+        self._mapped: dict[int, mmap.mmap] = {}  # by inode, the files that the runner keeps
         self._arrays = arrays
         self._setup = setup
         self._autocast = declared.get("autocast") == "True"
@@ -83,11 +92,6 @@ class Server:
         has_domain = "domain" in declared
         packages = filter(None, declared.get("packages", "").split(","))
         versions = arrays.versions() | {name: importlib.metadata.version(name) for name in packages}
-        notes = [*arrays.notes, "writes around the outputs and buffers that it allocates itself"]
-        if arrays.device == "cuda":
-            notes.append("reruns beside another stream's work")
-        if self._binding.never_passed:
-            notes.append("parameters never passed: " + ", ".join(self._binding.never_passed))
         declaration = {
             "status": "ok",
             "op": self._binding.operator.name,
@@ -98,9 +102,10 @@ class Server:
             "expressible": " ".join(self._expressible.conditions),
             "options": " ".join(self._expressible.options),
             "conventions": " ".join(conventions),
+            "layout": self._shapes.inputs.order,
             **{
                 key: declared.get(key, "")
-                for key in ("profile", "layout", "deterministic", "batch_invariant", "bit_equal")
+                for key in ("profile", "deterministic", "batch_invariant", "bit_equal")
             },
             "has_backward": arrays.has_autograd and declared.get("backward") != "False",
             "may_lack_backward": "backward" not in declared,
@@ -108,25 +113,47 @@ class Server:
             "guards_domain": declared.get("guards_domain", str(not has_domain)) == "True",
             "declares_dtypes": "dtypes" in declared,
             "allocates": True,
+            "given_outputs": " ".join(self._given),
             "sees_memory": arrays.sees_memory,
             "compiles": declared.get("compiles", str(compiles)) == "True",
-            "max_workers": int(declared.get("workers", _WORKERS[arrays.device])),
+            "max_workers": int(declared.get("workers", arrays.most_workers())),
             "is_function": not self._setup["adapter"],
             "parameters": self._expressible.told,
-            "declared": list(declared),
-            "notes": notes,
+            "declared": self._keys,
+            "notes": list(self._notes()),
         }
         compilation.amend(declaration, declared)
         return declaration
 
+    def _notes(self) -> Iterator[str]:
+        """What is not checked."""
+        binding = self._binding
+        yield from self._arrays.notes
+        yield "writes around the outputs and buffers that it allocates itself"
+        if self._arrays.device == "cuda":
+            yield "reruns beside another stream's work"
+        if binding.stacked:
+            yield f"calls with {binding.spelling(binding.stacked[0])} rewritten at the same address"
+        if binding.never_passed:
+            yield "parameters never passed: " + ", ".join(binding.never_passed)
+        yield from (f"{x}, which {ambiguity(x)}" for x in binding.never_passed if ambiguity(x))
+
+    def _map(self, request: Message, file: int) -> mmap.mmap:
+        if not request["kept"]:
+            # The holes of a sparse file must stay untouched, or they would take memory.
+            populate = mmap.MAP_POPULATE if len(request["extents"]) == 1 else 0
+            return mmap.mmap(file, request["bytes"], mmap.MAP_SHARED | populate)
+        inode = os.fstat(file).st_ino
+        if inode not in self._mapped:
+            self._mapped[inode] = mmap.mmap(file, request["kept"])
+        return self._mapped[inode]
+
     def answer(self, request: Message, file: int) -> Message:
-        # The holes of a sparse file must stay untouched, or they would take memory.
-        flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if len(request["extents"]) == 1 else 0)
         self._in_function = False
         added: Message = {}
         try:
             with compilation.around(request, self._declared) as added:
-                reply = self._run(request, mmap.mmap(file, request["bytes"], flags))
+                reply = self._run(request, self._map(request, file))
         except Exception as error:
             reply = self._failure(error)
         # The frames of an exception hold tensors, so these go only now.
@@ -170,17 +197,29 @@ class Server:
         if "inexpressible" in request:
             raise Unsupported(f"it takes {request['inexpressible']} only")
         arrays.upload(request, memory)
-        arguments = Arguments(self._binding, self._expressible, self._declared, request)
-        values = arguments.values(arrays, memory)
-        results = Results(
-            self._binding, arguments.tensors, self._declared, arrays, request.get("dry", False)
-        )
+        arguments = Arguments(self._binding, self._expressible, self._shapes, arrays, memory)
+        values = arguments.values()
+        results = Results(self._binding, arguments.tensors, arrays)
         reply: Message = {"status": "ok"}
 
         def function(leaves: Mapping[str, Any]) -> tuple[list[Any], Any]:
-            return results.split(self._binding.call(arguments.by_parameter({**values, **leaves})))
+            given = {**values, **leaves}
+            if leaves and given.get(self._output) is not None:  # a repeat starts a new graph
+                given[self._output] = given[self._output].detach()
+            result = self._binding.call(arguments.by_parameter(given))
+            return results.split(result, given.get(self._output))
 
-        wanted = {spec["of"]: values[spec["of"]] for spec in results.gradients}
+        # The first tensor of a stack stands for all of it.
+        stacked = self._binding.stacked
+        holders = [stacked[0] if x["of"] in stacked else x["of"] for x in results.gradients]
+        wanted = {name: values[name] for name in holders}
+
+        def by_tensor(gradients: list[Any]) -> list[Any]:
+            found = dict(zip(wanted, gradients, strict=True))
+            if stacked and (whole := found.get(stacked[0])) is not None:
+                parts = [arguments.tensors[name] for name in stacked]
+                found |= {x: self._shapes.unstack(whole, parts, i) for i, x in enumerate(stacked)}
+            return [found[spec["of"]] for spec in results.gradients]
 
         def forward() -> Forwarded:
             return arrays.forward(function, wanted, request["dtype"] if self._autocast else None)
@@ -190,7 +229,7 @@ class Server:
         if arguments.is_random:
             arrays.seed(arguments.seed)
         # A stopwatch poisons what each repeat leaves, outside the time.
-        with contextlib.nullcontext() if watch or request.get("dry", False) else arrays.poisoned():
+        with contextlib.nullcontext() if watch or request["dry"] else arrays.poisoned():
             self._in_function = True
             outputs, second, backward = watch.forward() if watch else forward()
             self._in_function = False
@@ -200,12 +239,14 @@ class Server:
             del outputs, second
             if results.gradients:
                 results.require_upstream_dtype(results.outputs[0])
-                reply |= self._backward(backward, results, request["case"])
-        if not request.get("dry", False):
+                reply |= self._backward(backward, by_tensor, results, request["case"])
+        if not request["dry"]:
             arrays.download()
         return reply | {"dtypes": results.dtypes} | ({"timing": watch.times} if watch else {})
 
-    def _backward(self, backward: Backward, results: Results, case: str) -> Message:
+    def _backward(
+        self, backward: Backward, by_tensor: Backward, results: Results, case: str
+    ) -> Message:
         """Stores the gradients. After an exception, the runner can still judge the outputs."""
         self._in_function = True
         try:
@@ -219,5 +260,5 @@ class Server:
                 return {"backward": failure} if stands else failure
             gradients = error.zeros
         self._in_function = False
-        results.store(results.gradients, gradients)
+        results.store(results.gradients, by_tensor(gradients))
         return {}

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from attncheck._declare import Unavailable, UsageError
+from attncheck._worker.frameworks.dense_copy import DenseCopy
 from attncheck._worker.frameworks.meter import Meter
 
 # One entry of a call's `tensors`.
@@ -26,6 +27,10 @@ Forward = Callable[[Mapping[str, Any]], tuple[list[Any], Any]]
 Backward = Callable[[list[Any]], list[Any]]
 
 _M_PERTURB = -6  # of <malloc.h>
+_LIBC = ctypes.CDLL(None)
+# More would only take turns on one GPU, each with a context of half a gigabyte.
+_MOST_ON_A_GPU = 8
+_MOST_ON_THE_HOST = 16  # each has a whole copy of the framework where it cannot be forked
 
 
 class NoBackward(Exception):
@@ -43,6 +48,11 @@ def with_axes(spec: Tensor, axes: str) -> Tensor:
     return {**spec, **picked, "axes": axes}
 
 
+def shown_shape(spec: Tensor) -> list[int]:
+    """As the function sees it. See Shapes."""
+    return list(spec["shown"].values() if "shown" in spec else spec["shape"])
+
+
 def choose_device(wanted: str, library: str, sees_gpu: bool, built_for_gpu: bool) -> str:
     """A GPU that is present but unusable is an error, not a reason to run on the host."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -57,13 +67,12 @@ def choose_device(wanted: str, library: str, sees_gpu: bool, built_for_gpu: bool
 @contextlib.contextmanager
 def poisoned_malloc(fill: int) -> Iterator[None]:
     """Has glibc fill new memory with that byte."""
-    libc = ctypes.CDLL(None)
     # It uses the complement of the low byte, and 0 would mean not at all.
-    libc.mallopt(_M_PERTURB, 0x100 | (fill ^ 0xFF))
+    _LIBC.mallopt(_M_PERTURB, 0x100 | (fill ^ 0xFF))
     try:
         yield
     finally:
-        libc.mallopt(_M_PERTURB, 0)
+        _LIBC.mallopt(_M_PERTURB, 0)
 
 
 class Framework(ABC):
@@ -80,6 +89,17 @@ class Framework(ABC):
     def __init__(self) -> None:
         self._kept: Any = None  # the storage of calls with storage=same
         self._kept_tensors: dict[str, tuple[Tensor | None, Any]] = {}
+        self._copies: list[DenseCopy] = []
+
+    @staticmethod  # noqa: B027
+    def warm() -> None:
+        """Does what each worker's first call would, as far as that leaves the device alone."""
+
+    def most_workers(self) -> int:
+        cores = len(os.sched_getaffinity(0))
+        if self.device == "host":
+            return min(cores, _MOST_ON_THE_HOST)
+        return min(max(cores // 2, 2), _MOST_ON_A_GPU)  # the other cores are the references'
 
     def prepare(self, autocast: bool) -> None:
         """Called once the function is loaded."""
@@ -91,16 +111,17 @@ class Framework(ABC):
 
     def upload(self, request: Mapping[str, Any], memory: mmap.mmap) -> None:
         self.request = request
-        self.arena: Any = self._bytes_of(memory)  # where the function finds its tensors
+        size = request["bytes"]
+        self.arena: Any = self._bytes_of(memory)[:size]  # where the function finds its tensors
         self._shared = self.arena
         if not self.sees_memory:
             return
         if request["same_storage"]:
-            if self._kept is None or len(self._kept) < len(memory):
-                self._kept, self._kept_tensors = self._allocate(request["same_storage"]), {}
-            self.arena = self._kept[: len(memory)]
+            if self._kept is None or len(self._kept) < size:
+                self._kept, self._kept_tensors = self.allocate(request["same_storage"]), {}
+            self.arena = self._kept[:size]
         elif self.device != "host":
-            self.arena = self._allocate(len(memory))
+            self.arena = self.allocate(size)
         if self.arena is not self._shared:
             if self.device != "host" and len(request["extents"]) > 1:
                 self.arena[:] = request["fill"]
@@ -109,7 +130,7 @@ class Framework(ABC):
     def _bytes_of(self, memory: mmap.mmap) -> Any:
         return np.frombuffer(memory, np.uint8)
 
-    def _allocate(self, size: int) -> Any:
+    def allocate(self, size: int) -> Any:
         return self._bytes_of(mmap.mmap(-1, size))
 
     def _copy(self, source: Any, target: Any) -> None:
@@ -119,21 +140,38 @@ class Framework(ABC):
 
     def download(self) -> None:
         """Leaves outputs, inputs and guard bands in the shared memory as they now are."""
+        for copy in self._copies if self.sees_memory else ():
+            copy.write_back()
         if self.arena is not self._shared:
-            self._copy(self.arena, self._shared)
+            self._copy_back()
+
+    def _copy_back(self) -> None:
+        self._copy(self.arena, self._shared)
 
     def release(self) -> None:
-        """The memory is unmapped when the last tensor in it has gone."""
+        """Memory that the runner does not keep is unmapped when the last tensor in it has gone."""
         self.arena = self._shared = None
+        self._copies.clear()
 
     def tensor(self, spec: Tensor) -> Any:
         """With storage=same it is the last call's object too, where that still fits."""
+        if "parts" in spec:
+            self._copies.append(copy := DenseCopy(self, spec))
+            return self._shown(copy.spec, copy.memory)
         if not (self.request["same_storage"] and self.sees_memory):
-            return self._tensor(spec)
+            return self._shown(spec, self.arena)
         earlier, tensor = self._kept_tensors.get(spec["name"], (None, None))
-        tensor = self._rewritten(tensor) if earlier == spec else self._tensor(spec)
+        tensor = self._rewritten(tensor) if earlier == spec else self._shown(spec, self.arena)
         self._kept_tensors[spec["name"]] = spec, tensor
         return tensor
+
+    def _shown(self, spec: Tensor, memory: Any) -> Any:
+        tensor = self._tensor(spec, memory)
+        return tensor.reshape(shown_shape(spec)) if "shown" in spec else tensor
+
+    def _tensor(self, spec: Tensor, memory: Any) -> Any:
+        """What the function gets of those bytes."""
+        return self.view(spec, memory)
 
     def _rewritten(self, tensor: Any) -> Any:
         """Tells the framework that the tensor has new values."""
@@ -170,7 +208,14 @@ class Framework(ABC):
         """An int32 tensor in int64."""
 
     @abstractmethod
-    def _tensor(self, spec: Tensor) -> Any: ...
+    def view(self, spec: Tensor, memory: Any) -> Any:
+        """The tensor that lies in those bytes."""
+
+    @abstractmethod
+    def from_numpy(self, array: Any) -> Any: ...
+
+    @abstractmethod
+    def cast(self, value: Any, dtype: Any) -> Any: ...
 
     @abstractmethod
     def store(self, spec: Tensor, value: Any) -> None: ...

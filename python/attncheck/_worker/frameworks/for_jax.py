@@ -89,11 +89,14 @@ class Arrays(for_numpy.Arrays):
     def spoil(self, value: Any) -> None:
         """Its arrays cannot be changed."""
 
-    def _tensor(self, spec: Tensor) -> Any:
-        view = self.view(spec)
+    def from_numpy(self, array: Any) -> Any:
+        return jax.device_put(array, self._place)
+
+    def _tensor(self, spec: Tensor, memory: Any) -> Any:
+        view = self.view(spec, memory)
         if spec["offset"] or not view.flags.c_contiguous:
             raise Unsupported("a JAX array has no strides or offset")
-        return jax.device_put(np.array(view), self._place)
+        return self.from_numpy(np.array(view))
 
     def generator(self, seed: int) -> Any:
         return jax.random.key(np.uint32(seed))

@@ -27,7 +27,7 @@ class Arrays(Framework):
     def versions(self) -> dict[str, str]:
         return super().versions() | {"numpy": np.__version__}
 
-    def view(self, spec: Tensor) -> Any:
+    def view(self, spec: Tensor, memory: Any) -> Any:
         name = spec["stored_as"]
         # ml_dtypes is slow to import, so that waits for the first tensor that needs it.
         if name not in np.sctypeDict:
@@ -38,12 +38,15 @@ class Arrays(Framework):
         offset = spec["start"] + spec["offset"] * dtype.itemsize
         strides = [stride * dtype.itemsize for stride in spec["strides"]]
         # np.ndarray(buffer=) would not keep the memory mapped.
-        first = np.frombuffer(self.arena, dtype, count=1, offset=offset)
+        first = np.frombuffer(memory, dtype, count=1, offset=offset)
         bits = first.view(f"u{dtype.itemsize}")
         return np.lib.stride_tricks.as_strided(bits, spec["shape"], strides).view(dtype)
 
-    def _tensor(self, spec: Tensor) -> Any:
-        return self.view(spec)
+    def from_numpy(self, array: Any) -> Any:
+        return array
+
+    def cast(self, value: Any, dtype: Any) -> Any:
+        return value.astype(dtype)
 
     def generator(self, seed: int) -> Any:
         return np.random.default_rng(seed)
@@ -52,7 +55,7 @@ class Arrays(Framework):
         return index.astype(np.int64)
 
     def store(self, spec: Tensor, value: Any) -> None:
-        self.view(spec)[...] = np.asarray(value)
+        self.view(spec, self.arena)[...] = np.asarray(value)
 
     def spoil(self, value: Any) -> None:
         if value.flags.writeable and not np.may_share_memory(value, self.arena):

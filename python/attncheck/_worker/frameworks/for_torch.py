@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import gc
+import importlib
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,11 +20,14 @@ from attncheck._worker.frameworks import (
     NoBackward,
     Tensor,
     choose_device,
+    gpu_cache,
 )
 from attncheck._worker.frameworks.meter import Meter
 
-_MIB = 1 << 20
-_MOST_CACHED = 768 * _MIB  # beyond it, memory goes back to the GPU for the other workers
+_GPU_BYTES_EACH = 3 << 30  # for a worker's context, its cache and an ordinary case
+# A call of these bytes is compared on the GPU with what was sent, so that only its results come
+# back. For a smaller one a second wait costs more, and a larger one needs the room itself.
+_COMPARED = range(1 << 20, 64 << 20)
 
 
 class _GpuMeter(Meter):
@@ -62,6 +65,18 @@ class _GpuMeter(Meter):
         return lambda: target.copy_(source)
 
 
+def _storage(spec: Tensor) -> slice:
+    """The bytes from a tensor's aligned address to its last element."""
+    itemsize = getattr(torch, spec["stored_as"]).itemsize
+    return slice(spec["start"], spec["start"] + max(spec["span"], 1) * itemsize)
+
+
+def _strided(storage: Any, spec: Tensor) -> Any:
+    elements = storage.view(getattr(torch, spec["stored_as"]))
+    start = elements.storage_offset() + spec["offset"]
+    return elements.as_strided(spec["shape"], spec["strides"], start)
+
+
 class Arrays(Framework):
     name = "torch"
 
@@ -69,6 +84,7 @@ class Arrays(Framework):
         super().__init__()
         sees_gpu = device != "host" and torch.cuda.is_available()
         self.device = choose_device(device, "PyTorch", sees_gpu, torch.version.cuda is not None)
+        self._sent: Any = None
         self._place = "cuda" if self.device == "cuda" else "cpu"
         if self.device == "cuda":
             self.device_name = torch.cuda.get_device_name()
@@ -76,6 +92,19 @@ class Arrays(Framework):
             self.notes = (
                 "unwritten memory in buffers that PyTorch's cache of GPU memory does not supply",
             )
+
+    @staticmethod
+    def warm() -> None:
+        # torch.autograd.grad imports this, and with it SymPy.
+        importlib.import_module("torch.fx.experimental.symbolic_shapes")
+        # Triton's first launch hashes the compiler's files, hundreds of megabytes.
+        getattr(sys.modules.get("triton.runtime.cache"), "triton_key", str)()
+
+    def most_workers(self) -> int:
+        if self.device == "host":
+            return super().most_workers()
+        memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        return max(min(super().most_workers(), int(memory) // _GPU_BYTES_EACH), 1)
 
     def prepare(self, autocast: bool) -> None:
         # Past its limit of recompilations, torch.compile would run the eager code instead.
@@ -101,15 +130,31 @@ class Arrays(Framework):
             targets[0].copy_(sources[0])
             return
         packed = torch.cat(sources).to(target.device)
-        for piece, values in zip(targets, packed.split([len(x) for x in targets]), strict=True):
-            piece.copy_(values)
+        torch._foreach_copy_(targets, packed.split([len(x) for x in targets]))
+
+    def upload(self, request: Mapping[str, Any], memory: mmap.mmap) -> None:
+        super().upload(request, memory)
+        dense = len(request["extents"]) == 1
+        compared = self.arena is not self._shared and dense and request["bytes"] in _COMPARED
+        self._sent = self.arena.clone() if compared else None
+
+    def _copy_back(self) -> None:
+        if self._sent is not None:
+            results = [_storage(spec) for spec in self.request["tensors"] if not spec["input"]]
+            for piece in results:
+                self._sent[piece].copy_(self.arena[piece])
+            if torch.equal(self._sent.view(torch.int64), self.arena.view(torch.int64)):
+                for piece in results:
+                    self._shared[piece].copy_(self.arena[piece])
+                return
+        super()._copy_back()
 
     def _bytes_of(self, memory: mmap.mmap) -> Any:
         return torch.frombuffer(memory, dtype=torch.uint8)
 
-    def _allocate(self, size: int) -> Any:
+    def allocate(self, size: int) -> Any:
         if self.device == "host":
-            return super()._allocate(size)
+            return super().allocate(size)
         return torch.empty(size, dtype=torch.uint8, device=self._place)
 
     def _rewritten(self, tensor: Any) -> Any:
@@ -118,42 +163,17 @@ class Arrays(Framework):
 
     def release(self) -> None:
         super().release()
-        if self.device == "cuda" and torch.cuda.memory_reserved() > _MOST_CACHED:
-            if torch.cuda.memory_allocated() > _MOST_CACHED // 2:
-                gc.collect()
-            torch.cuda.empty_cache()
+        self._sent = None
+        if self.device == "cuda":
+            gpu_cache.trim()
 
     def poisoned(self) -> contextlib.AbstractContextManager[object]:
         if self.device == "host":
             return super().poisoned()
         if self._caches and not self.request["sanitized"]:
-            self._poison_cache()
+            in_use = sum(end - begin for begin, end in self.request["extents"])
+            gpu_cache.poison(self.request["fill"], in_use)
         return contextlib.nullcontext()
-
-    def _poison_cache(self) -> None:
-        """Makes sure that both of the allocator's pools have room, and fills every free block."""
-        in_use = sum(end - begin for begin, end in self.request["extents"])
-        room = 64 * _MIB if in_use < 32 * _MIB else 2 * in_use
-        # A large case must not run out of memory for this.
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            spare = [torch.empty(n, dtype=torch.uint8, device="cuda") for n in [room, *[_MIB] * 6]]
-            del spare
-        for segment in torch.cuda.memory_snapshot():
-            # A CUDA graph's private pool holds live data in blocks that count as free.
-            if tuple(segment.get("segment_pool_id", (0, 0))) != (0, 0):
-                continue
-            address = segment["address"]
-            for block in segment["blocks"]:
-                if block["state"] == "inactive":
-                    interface = {
-                        "shape": (block["size"],),
-                        "typestr": "|u1",
-                        "data": (address, False),
-                        "version": 2,
-                    }
-                    free = SimpleNamespace(__cuda_array_interface__=interface)
-                    torch.as_tensor(free, device="cuda").fill_(self.request["fill"])
-                address += block["size"]
 
     def pending_error(self) -> str:
         if self.device == "cuda":
@@ -185,16 +205,24 @@ class Arrays(Framework):
     def widened(self, index: Any) -> Any:
         return index.long()
 
-    def _tensor(self, spec: Tensor) -> Any:
-        dtype = getattr(torch, spec["stored_as"])
-        piece = self.arena[spec["start"] : spec["start"] + max(spec["span"], 1) * dtype.itemsize]
+    def from_numpy(self, array: Any) -> Any:
+        return torch.from_numpy(array).to(self._place)
+
+    def cast(self, value: Any, dtype: Any) -> Any:
+        return value.to(dtype)
+
+    def view(self, spec: Tensor, memory: Any) -> Any:
+        return _strided(memory[_storage(spec)], spec)
+
+    def _tensor(self, spec: Tensor, memory: Any) -> Any:
+        piece = memory[_storage(spec)]
         # Either way the tensor gets a storage of its own, as an allocation would have.
         own = self.request["sanitized"] and spec["input"]
         piece = piece.clone() if own else dlpack.from_dlpack(dlpack.to_dlpack(piece))
-        return piece.view(dtype).as_strided(spec["shape"], spec["strides"], spec["offset"]).detach()
+        return _strided(piece, spec).detach()
 
     def store(self, spec: Tensor, value: Any) -> None:
-        self._tensor(spec).copy_(value.detach())
+        self.view(spec, self.arena).copy_(value.detach())
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
