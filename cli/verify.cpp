@@ -62,6 +62,24 @@ std::vector<Task> pick_bundled(const std::vector<Kernel>& kernels, const Plan& p
   return picked;
 }
 
+// Those on the dtype, and grad=none. A kernel's operator is not known before it is loaded, so a
+// slip in the conditions is left for the run to report.
+std::string conditions_for_any_operator(const std::string& where) {
+  for (const Operator* op : operators()) {
+    std::vector<std::string> kept;
+    try {
+      for (const Clause& x : parse_where(op->signature, where)) {
+        if (x.premises.empty() && (x.key == "dtype" || x.text() == "grad=none"))
+          kept.push_back(x.text());
+      }
+    } catch (const UsageError&) {
+      continue;
+    }
+    return join(kept, " ");
+  }
+  return "";
+}
+
 // Learning never earns a pass. The declaration gets the limits that probing found only where the
 // whole run bears them out, since a refusal inside a declared domain is a failure.
 void require_declaration(Task& task) {
@@ -132,6 +150,7 @@ std::vector<Summary> verify_aloud(std::vector<Task> tasks, ResultsFolder& folder
 int run_verify(VerifyArguments& arguments, const std::string& command_line) {
   const Plan plan = arguments.plan.plan(arguments.kernel.execution());
   arguments.kernel.learn = true;
+  arguments.kernel.learn_within = conditions_for_any_operator(plan.where);
   std::vector<Kernel> found = load_kernels(arguments.kernel, 1);
   for (Kernel& kernel : found) note_limits(kernel);
   std::vector<Task> all;

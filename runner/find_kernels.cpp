@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "fixtures/phase.hpp"
 #include "runner/diagnose/learn.hpp"
 #include "runner/diagnose/probe.hpp"
 
@@ -15,10 +16,14 @@ void examine(Kernel& kernel, const KernelRequest& request, const std::string& wh
   const bool learns = request.learn && has_undeclared(kernel);
   if (!learns && !kernel.is_function) return;
   if (!kernel.spare) kernel.spare = std::make_shared<WorkerPool>(kernel.command, 1);
+  const Phase phase(learns ? "learning" : "probing", "the conventions of " + kernel.name);
   std::string refusal;
   const auto plain = learns ? learn_conventions(kernel, request, &refusal)
                             : find_plain_case(kernel, *kernel.spare, request.timeout, &refusal);
-  if (kernel.is_function && plain) probe_limits(kernel, *kernel.spare, *plain, request.timeout);
+  if (kernel.is_function && plain) {
+    const Phase limits("probing", "the limits of " + kernel.name);
+    probe_limits(kernel, *kernel.spare, *plain, request.timeout);
+  }
   if (kernel.is_function && !plain && !kernel.declares_limits && !refusal.empty())
     spdlog::warn("{}", refusal);
   if (learns && plain && std::ranges::count(kernel.suspects, *plain) == 0)

@@ -103,7 +103,8 @@ std::vector<Kernel> KernelArguments::kernels(size_t kept_workers) const {
                                .op = op,
                                .declarations = declarations,
                                .probe = !no_probe,
-                               .timeout = limits.timeout});
+                               .timeout = limits.timeout},
+                              learn_within);
     } catch (...) {
       if (together == 1) throw;
       errors[i] = std::current_exception();

@@ -16,7 +16,8 @@ struct KernelArguments {
   int64_t threads = 0;
   std::vector<std::string> declarations;
   bool no_probe = false;
-  bool learn = false;  // set by a command that never passes a kernel on what was learned
+  bool learn = false;        // set by a command that never passes a kernel on what was learned
+  std::string learn_within;  // conditions on the dtype and the gradients
 
   // Throws UsageError for the slips that show before any kernel is loaded.
   void check() const;

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "fixtures/parallel.hpp"
+#include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "runner/diagnose/learn.hpp"
 #include "runner/diagnose/rounding_fit.hpp"
@@ -87,7 +88,8 @@ void learn_lse_base(Kernel& kernel, const Sampler& sampler, const Operand& lse,
   std::vector<Array> natural;
   for (const Sample& sample : samples) {
     const Array& got = sample.outputs.values.at(lse.name);
-    const Array right = sampler.right_values(sample, sample.c.with("grad", "none")).at(lse.name).value;
+    const Array right =
+        sampler.right_values(sample, sample.c.with("grad", "none")).at(lse.name).value;
     Array& converted = natural.emplace_back(got);
     for (double& x : converted.values) x *= std::numbers::ln2;
     if (!shows_convention(distance(converted, right), distance(got, right))) return;
@@ -109,6 +111,7 @@ void learn_numerics(Kernel& kernel, const KernelRequest& request, const Case& pl
   const bool wants_profile = !contains(kernel.declared, "profile");
   if (!wants_base && !wants_profile) return;
 
+  const Phase phase("learning", "the roundings of " + kernel.name);
   const int workers = kernel.compiles ? std::min(request.threads, kernel.max_workers) : 1;
   WorkerPool pool(kernel.command, workers);
   // A function's worker that was started before its LSE was found does not store it.

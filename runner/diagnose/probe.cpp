@@ -10,6 +10,7 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
+#include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "properties/ordinary.hpp"
 #include "properties/refusal.hpp"
@@ -153,6 +154,7 @@ class Probe {
   Reply call_in(WorkerPool& pool, const Case& c) {
     Trial trial(kernel_, pool, c, {.timeout = timeout_});
     const Call call{.c = trial.c, .inputs = &trial.inputs()};
+    Phase::count_call();
     Reply reply = trial.send(*pool.lease(), call, Arena(call, kernel_, 1));
     spdlog::debug("probe: {} {} {}", reply.status, c.line(), printable(reply.message));
     // Each further one would cost a timeout or a new worker, and the run will report it.

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "fixtures/inputs.hpp"
+#include "fixtures/phase.hpp"
 
 namespace attncheck::inline runner {
 
@@ -19,6 +20,7 @@ Sample Sampler::take(Sample planned) const {
   try {
     const Call call = trial.call();
     Arena arena(call, kernel, execution.threads);
+    Phase::count_call();
     const Reply reply = trial.send(*pool.lease(), call, arena);
     spdlog::debug("sample: {} {}", reply.status, sample.c.line());
     if (reply.status == "ok") {

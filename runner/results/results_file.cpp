@@ -70,6 +70,10 @@ void ResultsFolder::finish(const Kernel& kernel, const Summary& summary) {
   has_failure_ |= verdict == Verdict::failed;
   if (folder_.empty()) return;
   open();
+  // Its run may have added to them, as by choosing which variants to compile.
+  for (Kernel& listed : kernels_) {
+    if (listed.name == kernel.name) listed.notes = kernel.notes;
+  }
   Ending& ending = endings_[kernel.name];
   ending.verdict = recorded_name(verdict);
   ending.gap = verdict == Verdict::unchecked ? summary.gap() : "";

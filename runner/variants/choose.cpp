@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "fixtures/parallel.hpp"
+#include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "properties/generate/scenarios.hpp"
 #include "runner/diagnose/probe_cases.hpp"
@@ -316,6 +317,7 @@ void choose_variants(Kernel& kernel, const Plan& plan) {
   // JAX compiles for every shape, so no two cases would share a variant.
   const bool compiles_each_shape = kernel.versions.contains("jax");
   if (!kernel.compiles || kernel.variants || plan.only_given || compiles_each_shape) return;
+  const Phase phase("compiling", "the variants of " + kernel.name);
   Chooser(kernel, plan).run();
 }
 

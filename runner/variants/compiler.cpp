@@ -8,6 +8,7 @@
 
 #include "fixtures/inputs.hpp"
 #include "fixtures/parallel.hpp"
+#include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "harness/arena.hpp"
 
@@ -46,6 +47,7 @@ Compiler::Compiler(const Kernel& kernel, double timeout, int threads)
       pool_(kernel.command, workers_) {}
 
 Reply Compiler::call(Worker& worker, const Case& c, const std::vector<std::string>* build) {
+  Phase::count_call();
   // No code depends on the values, and zeros are the quickest to make.
   const Case taken = as_taken(kernel_, c);
   const Arrays inputs = make_inputs(taken.with("inputs", "zeros"), 1);
@@ -101,6 +103,7 @@ void Compiler::build(const std::vector<Case>& cases) {
   if (names.empty()) return;
   spdlog::info("compiling {} pieces of {} on {} cores", names.size(), printable(kernel_.name),
                threads_);
+  const Phase phase("compiling", std::to_string(names.size()) + " pieces of " + kernel_.name);
   // The worker that compiles must have met each piece itself.
   const auto worker = pool_.lease();
   for (const Case* c : needed) {
