@@ -1,5 +1,6 @@
 // Finds which problem a kernel solves when it is given a plain case.
 #include <spdlog/spdlog.h>
+#include <spdlog/stopwatch.h>
 
 #include <algorithm>
 #include <cmath>
@@ -111,8 +112,12 @@ class Learner {
   }
 
   [[nodiscard]] Attempt attempt(Kernel kernel, std::string* refusal = nullptr) const {
+    const spdlog::stopwatch watch;
     Attempt tried{.plain = find_plain_case(kernel, *kernel.spare, request_.timeout, refusal)};
-    if (tried.plain) {
+    // A second call would cost a second timeout.
+    if (!kernel.suspects.empty() && !kernel.compiles && watch.elapsed().count() > request_.timeout) {
+      tried.status = "hang";
+    } else if (tried.plain) {
       const Sample sample = sampler_of(kernel).take(*tried.plain);
       tried.status = sample.status;
       tried.reading = nearest_reading(sampler_of(kernel), sample);
