@@ -22,6 +22,8 @@ def learned_in(text):
             ["layout=bhtd", "causal=top_left", "profile=tf32+scaled_query"],
         ),
         ("undeclared_kernels.py:like_transformers", ["layout=bhtd", "output_layout=bthd"]),
+        ("undeclared_kernels.py:one_sequence", ["layout=thd"]),
+        ("numpy_kernels.py:flattens_heads", ["output_layout=bt(hd)"]),
         ("undeclared_kernels.py:stores_scores", ["profile=unfused"]),
         ("undeclared_kernels.py:causal_and_unscaled", ["default_scale=1", "fixed=causal=top_left"]),
         ("numpy_kernels.py:unscaled_by_default", ["default_scale=1"]),

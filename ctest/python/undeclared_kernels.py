@@ -39,6 +39,11 @@ def like_transformers(query, key, value):
     return right(*_swapped(query, key, value))
 
 
+def one_sequence(q, k, v):
+    assert q.ndim == 3
+    return right(q[None], k[None], v[None])[0]
+
+
 def causal_and_unscaled(q, k, v):
     return exact(q, k, v, causal=True, scale=1, top_left=True)[0]
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <set>
 
 #include "fixtures/placement.hpp"
@@ -115,7 +116,8 @@ class Learner {
     const spdlog::stopwatch watch;
     Attempt tried{.plain = find_plain_case(kernel, *kernel.spare, request_.timeout, refusal)};
     // A second call would cost a second timeout.
-    if (!kernel.suspects.empty() && !kernel.compiles && watch.elapsed().count() > request_.timeout) {
+    if (!kernel.suspects.empty() && !kernel.compiles &&
+        watch.elapsed().count() > request_.timeout) {
       tried.status = "hang";
     } else if (tried.plain) {
       const Sample sample = sampler_of(kernel).take(*tried.plain);
@@ -128,45 +130,42 @@ class Learner {
     return tried;
   }
 
-  // The usual layouts, of which no two show the kernel its output alike. Its own comes first.
-  static Words layouts_for(const Kernel& kernel) {
+  // The other usual layouts, of which no two show the kernel its output alike.
+  static Words layouts_beside(const Kernel& kernel, bool of_inputs) {
     const Case c{.signature = &kernel.op->signature};
     const Operand& output = *std::ranges::find(c.signature->operands, Role::output, &Operand::role);
+    const bool has_heads = c.axes(output).find('h') != std::string::npos;
     Words layouts = other_layouts(kernel);
-    layouts.insert(layouts.begin(), kernel.layout);
-    // Mamba's scan, which has no heads, has its tokens last.
-    if (c.axes(output).find('h') == std::string::npos) layouts.emplace_back("bhdt");
-    std::set<std::string> seen;
+    if (!has_heads) layouts.emplace_back("bhdt");  // as in Mamba's scan
+    std::set<std::string> seen{shown_order(c, output, kernel.layout)};
     std::erase_if(layouts,
                   [&](const auto& x) { return !seen.insert(shown_order(c, output, x)).second; });
+    if (!kernel.is_function || !has_heads) return layouts;
+    if (of_inputs) layouts.insert(layouts.end(), {"thd", "htd"});
+    layouts.emplace_back("bt(hd)");
     return layouts;
   }
 
   [[nodiscard]] Attempt find_layouts(const Attempt& own) const {
     const Kernel& kernel = own.kernel;
     if (own.resembles() || own.status == "hang") return own;
-    const Words layouts = layouts_for(kernel);
-    std::vector<std::pair<std::string, std::string>> queue;  // of the inputs, and of the output
+    std::deque<Words> queue;  // of declarations to try
     const auto add_output_layouts = [&](const Attempt& tried) {
       // An output of another shape is an error.
       if (tried.status != "error" || !kernel.is_function) return;
       if (contains(kernel.declared, "output_layout")) return;
-      for (const auto& x : layouts) {
-        if (x != tried.kernel.layout) queue.emplace_back(tried.kernel.layout, x);
-      }
+      for (const auto& x : layouts_beside(tried.kernel, /*of_inputs=*/false))
+        queue.emplace_back(tried.kernel.learned).push_back("output_layout=" + x);
     };
-    for (const auto& x : std::span(layouts).subspan(1)) {
-      if (!contains(kernel.declared, "layout")) queue.emplace_back(x, "");
+    if (!contains(kernel.declared, "layout")) {
+      for (const auto& x : layouts_beside(kernel, /*of_inputs=*/true))
+        queue.push_back({"layout=" + x});
     }
     add_output_layouts(own);
     Attempt best = own;
-    for (size_t i = 0; i < queue.size() && !best.resembles(); ++i) {
-      const auto [inputs, output] = queue[i];
-      Words learned;
-      if (inputs != kernel.layout) learned.push_back("layout=" + inputs);
-      if (!output.empty()) learned.push_back("output_layout=" + output);
-      Attempt tried = attempt(redeclared(kernel, request_, learned));
-      if (output.empty()) add_output_layouts(tried);
+    for (; !queue.empty() && !best.resembles(); queue.pop_front()) {
+      Attempt tried = attempt(redeclared(kernel, request_, queue.front()));
+      if (!queue.front().back().starts_with("output_layout")) add_output_layouts(tried);
       if (is_better(tried, own) && tried.reading.distance < best.reading.distance)
         best = std::move(tried);
     }
