@@ -7,6 +7,7 @@
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 #include "properties/generate/shrink.hpp"
+#include "properties/generate/variants.hpp"
 #include "properties/ordinary.hpp"
 #include "runner/diagnose/causes.hpp"
 #include "runner/diagnose/hints.hpp"
@@ -84,8 +85,8 @@ class Inquiry {
     if (first.symptom == Symptom::hang) return "";
     // A changed input or a stray write comes before the values, and must not hide them.
     const auto about_values = std::ranges::find_if(findings, is_about_values);
-    const bool wrong = about_values != findings.end() && is_wrong_value(*about_values) &&
-                       sample_failing_cases();
+    const bool wrong =
+        about_values != findings.end() && is_wrong_value(*about_values) && sample_failing_cases();
     std::string hint = wrong ? mistake(kernel_.profile) : "";
     if (wrong && hint.empty()) hint = rounding();
     if (kernel_.is_function) {
@@ -137,7 +138,7 @@ class Inquiry {
       if (dimension.axis != Axis::token) continue;
       c = c.with(dimension.name, std::max(kFreshLength, smallest_.integer(dimension.name)));
     }
-    return sampler_.is_open(c) ? c : reseeded;
+    return sampler_.is_open(c) && is_cheap(kernel_, c) ? c : reseeded;
   }
 
   // A looser profile that fresh cases pass, and that every failing case fits.
@@ -146,7 +147,10 @@ class Inquiry {
     if (!std::ranges::all_of(findings_, may_be)) return "";
     const Case fresh = fresh_case();
     const bool small = kernel_.op->work(fresh) <= kMostHintWork / 100;
-    std::vector<Sample> samples = telling_samples(sampler_, fresh, /*with_long_sums=*/small);
+    std::vector<Sample> samples = plan_samples(sampler_, fresh, /*with_long_sums=*/small);
+    CompileAllowance allowance(kernel_);
+    std::erase_if(samples, [&](const Sample& x) { return !allowance.admits(x.c); });
+    samples = take_samples(sampler_, std::move(samples));
     samples.insert(samples.end(), samples_.begin(), samples_.end());
     auto candidates = looser_profiles(kernel_.profile);
     // Framework code that stores its scores has seldom just that rounding.

@@ -7,6 +7,7 @@
 #include "fixtures/text.hpp"
 #include "runner/diagnose/learn.hpp"
 #include "runner/diagnose/rounding_fit.hpp"
+#include "runner/variants/compiler.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -62,21 +63,33 @@ Case with_fewer_heads(const Sampler& sampler, const Case& plain) {
   return sampler.is_open(c) ? c : plain;
 }
 
+// On all cores, where a call would compile one piece after the other.
+void compile_ahead(const Sampler& sampler, const Case& plain,
+                   const std::vector<std::vector<Sample>>& planned) {
+  Compiler compiler(sampler.kernel, sampler.execution.timeout, sampler.execution.threads);
+  const DryCall call = compiler.ask(plain);
+  if (!call.ran() || !names_its_code(call.compiler)) return;
+  std::vector<Case> cases;
+  for (const auto& samples : planned)
+    std::ranges::transform(samples, std::back_inserter(cases), &Sample::c);
+  compiler.build(cases);
+}
+
 // The samples of each dtype cost a kernel that compiles one build, so they are taken side by side.
 std::vector<Sample> samples_of_all_dtypes(const Sampler& sampler, const Case& plain,
                                           const Where& where, int workers) {
   const Signature& signature = *plain.signature;
   const bool gradients = sampler.kernel.has_backward && allows(where, signature, "grad", "all");
-  std::vector<Case> cases;
+  std::vector<std::vector<Sample>> by_dtype;
   for (const char* dtype : {"fp16", "bf16", "fp32"}) {
     Case c = plain.with("dtype", dtype);
     if (gradients && sampler.is_open(c.without("grad"))) c = c.without("grad");
-    if (sampler.is_open(c) && allows(where, signature, "dtype", dtype)) cases.push_back(c);
+    if (sampler.is_open(c) && allows(where, signature, "dtype", dtype))
+      by_dtype.push_back(plan_samples(sampler, c, /*with_long_sums=*/by_dtype.empty()));
   }
-  std::vector<std::vector<Sample>> by_dtype(cases.size());
-  parallel_for(std::ssize(cases), workers, [&](int64_t i) {
-    by_dtype[i] = telling_samples(sampler, cases[i], /*with_long_sums=*/i == 0);
-  });
+  if (sampler.kernel.compiles) compile_ahead(sampler, plain, by_dtype);
+  parallel_for(std::ssize(by_dtype), workers,
+               [&](int64_t i) { by_dtype[i] = take_samples(sampler, std::move(by_dtype[i])); });
   std::vector<Sample> all;
   for (auto& samples : by_dtype) std::ranges::move(samples, std::back_inserter(all));
   return all;

@@ -229,7 +229,7 @@ class Search {
 
 }  // namespace
 
-std::vector<Sample> telling_samples(const Sampler& sampler, const Case& c, bool with_long_sums) {
+std::vector<Sample> plan_samples(const Sampler& sampler, const Case& c, bool with_long_sums) {
   const std::optional<Case> odd = with_odd_scale(sampler, c);
   const Case base = odd.value_or(c).without("inputs").without("gain");
   std::vector<Sample> planned(kScattered.size());
@@ -245,20 +245,24 @@ std::vector<Sample> telling_samples(const Sampler& sampler, const Case& c, bool 
     }
     planned.push_back({.c = wider});
   }
+  const auto longer = lengthened(sampler, base.with("inputs", "offset"));
+  if (with_long_sums && longer) planned.push_back({.c = *longer});
+  std::erase_if(planned, [&](const Sample& x) { return !sampler.is_open(x.c); });
+  return planned;
+}
+
+std::vector<Sample> take_samples(const Sampler& sampler, std::vector<Sample> planned) {
+  const Operator& op = *sampler.kernel.op;
   std::vector<Sample> samples;
   for (Sample& next : planned) {
-    if (!sampler.is_open(next.c)) continue;
+    // A loop over tokens in Python must not be taken for a hang.
+    const auto would_be_slow = [&](const Sample& x) {
+      return 2 * x.seconds * op.work(next.c) > sampler.execution.timeout * op.work(x.c);
+    };
+    if (!samples.empty() && std::ranges::all_of(samples, would_be_slow)) continue;
     Sample sample = sampler.take(std::move(next));
-    if (contains({"crash", "fault", "hang"}, sample.status)) return samples;
+    if (contains({"crash", "fault", "hang"}, sample.status)) break;
     if (sample.ran()) samples.push_back(std::move(sample));
-  }
-  // A loop over tokens in Python must not be taken for a hang.
-  const auto is_quick = [&](const Sample& x) {
-    return 2 * kLongWork * x.seconds < sampler.execution.timeout;
-  };
-  const auto longer = lengthened(sampler, base.with("inputs", "offset"));
-  if (with_long_sums && longer && std::ranges::any_of(samples, is_quick)) {
-    if (Sample sample = sampler.take(*longer); sample.ran()) samples.push_back(std::move(sample));
   }
   return samples;
 }
