@@ -1,5 +1,6 @@
 // attncheck repro: runs given cases.
 #include <fmt/core.h>
+#include <spdlog/spdlog.h>  // stopwatch.h needs its includes
 #include <spdlog/stopwatch.h>
 
 #include <algorithm>

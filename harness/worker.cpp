@@ -2,6 +2,7 @@
 #include "harness/worker.hpp"
 
 #include <fmt/core.h>
+#include <spdlog/spdlog.h>  // stopwatch.h needs its includes
 #include <spdlog/stopwatch.h>
 #include <sys/wait.h>
 

@@ -1,5 +1,6 @@
 // attncheck regress: runs reported bugs on any kernel.
 #include <fmt/core.h>
+#include <spdlog/spdlog.h>  // stopwatch.h needs its includes
 #include <spdlog/stopwatch.h>
 
 #include "cli/commands.hpp"
