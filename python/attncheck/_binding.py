@@ -198,7 +198,7 @@ class Binding:
         if parameter.name.lower() in TUPLES and name in TUPLES[parameter.name.lower()]:
             is_width = self.window_own_keys is not None and name.startswith("window")
             return is_width or isinstance(default, int)
-        if name in self.operator.outputs:
+        if name == self.operator.outputs[0]:
             return default is not None and default is not parameter.empty
         if name == "kv_quant_mode":
             return not hasattr(type(default), "FP8_PER_TENSOR")

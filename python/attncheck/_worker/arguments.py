@@ -55,7 +55,7 @@ class Arguments:
             return self._tensor(name)
         if name in self._operator.options:
             return self._option(name)
-        if name in self._operator.outputs:
+        if name == self._operator.outputs[0]:
             return self._buffer(name)
         if name.startswith("max_seqlen"):
             return self._longest(name.removeprefix("max_seqlen"))
