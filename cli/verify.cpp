@@ -140,7 +140,7 @@ void announce(Task& task, ResultsFolder& folder, const Phase& phase, size_t kern
 }  // namespace
 
 std::vector<Summary> verify_aloud(std::vector<Task> tasks, ResultsFolder& folder) {
-  const Phase phase("checking");
+  const Phase phase("checking", tasks.empty() ? "" : tasks[0].kernel.name);
   for (Task& task : tasks) announce(task, folder, phase, tasks.size());
   std::vector<Summary> summaries;
   report_on_error(folder, [&] { summaries = verify(tasks); });

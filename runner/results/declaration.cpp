@@ -68,12 +68,15 @@ std::string as_fields(const std::vector<Keyword>& keywords) {
   return join(fields, " ");
 }
 
-// A library's function cannot get a decorator, and one from Python's `verify` has no command line.
+// A library's function and `Attention.apply` cannot get a decorator. A pickled function comes from
+// Python's `verify`, which has no command line.
 std::string where_to_paste(const Kernel& kernel, const std::vector<Keyword>& keywords) {
   if (!kernel.is_function) return "put this into its attncheck_kernel:\n  " + as_fields(keywords);
-  const std::string decorator = "put this above the function:\n  " + as_decorator(keywords);
+  const std::string decorator =
+      "import attncheck, and put this above the function:\n  " + as_decorator(keywords);
   if (kernel.name.ends_with(".pickle")) return decorator;
-  const bool in_own_file = kernel.name.find(".py:") != std::string::npos;
+  const size_t suffix = kernel.name.find(".py:");
+  const bool in_own_file = suffix != std::string::npos && kernel.name.rfind('.') == suffix;
   return "add this to the command:\n  " + as_flags(keywords) +
          (in_own_file ? "\nor " + decorator : "");
 }
