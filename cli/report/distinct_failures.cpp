@@ -1,5 +1,6 @@
 // Shows a failure that several folders hold once, and the gravest first.
 #include <map>
+#include <tuple>
 
 #include "cli/report/merge.hpp"
 #include "runner/diagnose/causes.hpp"
@@ -9,8 +10,8 @@
 namespace attncheck {
 namespace {
 
-// For each kernel and rank: nobody reads more, and the page must stay small.
-constexpr size_t kMostFailures = 24;
+// For each kernel: nobody reads more, and the page must stay small.
+constexpr size_t kMostFailures = 40;
 // For each folder whose run did not live to group its failures, which mostly have one cause.
 constexpr size_t kMostUnshrunk = 3;
 
@@ -45,9 +46,9 @@ std::vector<Sighting> sightings(const std::vector<FolderPart>& parts, size_t ind
          ++i)
       all.push_back({&part, unshrunk(kernel, part.failed[i]), &part.failed[i]});
   }
-  // The earliest case stands for its cause, as in a run that was not split.
+  // The gravest sighting stands for its cause. Of several, the earliest does, as in one run.
   std::ranges::stable_sort(all, {}, [](const Sighting& x) {
-    return std::pair(x.part->failures.empty(), x.first->index);
+    return std::tuple(x.part->failures.empty(), rank_of(x.failure), x.first->index);
   });
   return all;
 }
@@ -56,8 +57,7 @@ std::vector<Sighting> sightings(const std::vector<FolderPart>& parts, size_t ind
 bool accounts_for(const Failure& known, const Failure& other) {
   const auto trigger = trigger_of(known);
   return trigger && holds(*trigger, other.result.c) && look_alike(known.result, other.result) &&
-         mark_of(known.result.findings[0]) == mark_of(other.result.findings[0]) &&
-         rank_of(known) <= rank_of(other);
+         mark_of(known.result.findings[0]) == mark_of(other.result.findings[0]);
 }
 
 // Each folder has grouped its own failures already.
@@ -111,12 +111,11 @@ std::vector<Failure> distinct_failures(const std::vector<FolderPart>& parts, siz
                                        const Kernel& kernel) {
   const std::vector<Sighting> all = sightings(parts, index, kernel);
   std::vector<std::vector<const Sighting*>> groups;
-  std::map<Rank, size_t> of_rank;
   for (const Sighting& x : all) {
     const auto group = std::ranges::find_if(groups, [&](const auto& g) { return belongs(x, g); });
     if (group != groups.end()) {
       group->push_back(&x);
-    } else if (of_rank[rank_of(x.failure)]++ < kMostFailures) {
+    } else if (groups.size() < kMostFailures) {
       groups.push_back({&x});
     }
   }
