@@ -87,6 +87,7 @@ const attncheck_kernel* const* attncheck_kernels(void) {
       .domain =
           "dtype=fp32 mixed=0 unit_stride=1 causal=none b<=2 hq<=2 hkv=hq tq<=40 tk>=2 "
           "tk<=64 d<=32 dv=d",
+      .layout = "bthd", /* with nothing left to learn, it is called only for its cases */
       .conventions = "lse=none",
       .supports = supports,
       .forward = forward};
