@@ -148,4 +148,14 @@ def unnamed(*tensors, causal):
     return attend(*tensors, causal)
 
 
-def like_mamba(x, dt, A, B, C, chunk_size): ...
+class WithApply:
+    @classmethod
+    def apply(cls, *arguments):
+        return cls.forward(None, *arguments)
+
+    @staticmethod
+    def forward(ctx, a, b, c, causal):
+        return attend(a, b, c, causal)
+
+
+def like_mamba(hidden, dt, A, B, C, chunk_size): ...

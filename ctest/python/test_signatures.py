@@ -81,7 +81,7 @@ def test_a_width_is_passed_only_once_its_meaning_is_declared():
     ("kernel", "words"),
     [
         (kernels.indexed_by_token, "kv_indices lists tokens in SGLang and pages in FlashInfer"),
-        (kernels.like_mamba, "as ssd, nothing is known to pass for chunk_size"),
+        (kernels.like_mamba, "as ssd, it names no parameter for x, and .* for hidden, chunk_size"),
     ],
 )
 def test_no_wrapper_is_made_up(kernel, words):
@@ -90,7 +90,7 @@ def test_no_wrapper_is_made_up(kernel, words):
     assert "def " not in str(raised.value)
 
 
-@pytest.mark.parametrize("name", ["other_names", "one_other_name", "unnamed"])
+@pytest.mark.parametrize("name", ["other_names", "one_other_name", "unnamed", "WithApply"])
 @pytest.mark.parametrize("by_module", [False, True])
 def test_a_printed_wrapper_passes_when_pasted(command, tmp_path, monkeypatch, name, by_module):
     file = Path(shutil.copy(kernels.__file__, tmp_path / "theirs.py"))

@@ -277,7 +277,8 @@ def infer_binding(
     if len(best) > 1:
         names = ", ".join(x.operator.name for x in best)
         raise UsageError(f"its parameters fit several operators: give op, one of {names}")
-    if best or not usual.missing:
+    if best or not 0 < len(usual.missing) < len(usual.unknown):
         return best[0] if best else usual
-    # For the message on why it does not fit.
-    return max((x for x in others if not x.missing), key=lambda x: len(x.used), default=usual)
+    # For the message on why it does not fit: an operator most of whose tensors it names.
+    near = [x for x in others if 2 * len(x.missing) < len(x.operator.required)]
+    return max([usual, *near], key=lambda x: len(x.used))

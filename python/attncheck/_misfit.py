@@ -24,8 +24,6 @@ def _call(binding: Binding) -> tuple[list[str], list[str]] | None:
         return None
     taken, arguments = list(required), list(required)
     for p in named[len(leading) :]:
-        if p.name in required or ambiguity(p.name):
-            continue
         if p.name in binding.constants:
             value = repr(binding.constants[p.name])
         elif p.name in binding.used:
@@ -43,8 +41,12 @@ def _wrapper(binding: Binding, name: str, declared: Mapping[str, str]) -> str:
     if (call := _call(binding)) is None:
         return ""
     place, _, function = name.rpartition(":")
+    owner = getattr(binding.function, "__self__", None)
+    holder = owner if isinstance(owner, type) else binding.function
     if not place:  # a pickle
-        function = getattr(binding.function, "__name__", "kernel")
+        function = getattr(holder, "__name__", "kernel")
+    if holder is owner and function.rpartition(".")[2] == holder.__name__:
+        function += f".{binding.function.__name__}"  # an autograd Function's apply
     imports = "import attncheck\n"
     if place and not place.endswith(".py"):
         imports += f"from {place} import {function.partition('.')[0]}\n"
