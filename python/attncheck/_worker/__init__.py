@@ -92,7 +92,9 @@ def make_server(setup: dict[str, Any], function: Callable[..., Any] | None = Non
         else infer_binding(function, operators.values(), declared)
     )
     if not binding.fits:
-        raise UsageError(_misfit.explain(binding, setup["name"], binding.declared))
+        # A wrapper shows less of its framework than the function does.
+        kept = binding.declared | {"framework": arrays.name}
+        raise UsageError(_misfit.explain(binding, setup["name"], kept))
     return Server(binding, list(declared), arrays, setup)
 
 
