@@ -1,5 +1,6 @@
 """What the tests share: the way to the command."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 pytest_plugins = ["pytester"]
+# As in a worker: beside other tests, threads that spin slow an in-process function to minutes.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture
