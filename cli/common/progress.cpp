@@ -19,6 +19,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kRedraw(100);
 constexpr int kBarCells = 16;
+constexpr size_t kLongestWord = 32;  // a kernel's whole path would push the rest off the line
 
 // In a log, the pause after a line is a share of the time so far, which gives 20 lines in ten
 // minutes. CI services end a job that has been silent for ten.
@@ -34,7 +35,11 @@ std::mutex line_mutex;
 bool line_is_visible = false;
 
 std::string describe(const Phase::State& phase) {
-  std::string text = phase.name + (phase.detail.empty() ? "" : " ") + phase.detail;
+  std::string text = phase.name;
+  for (const std::string& word : split(phase.detail)) {
+    const bool cut = word.size() > kLongestWord;
+    text += cut ? " ..." + word.substr(word.size() - kLongestWord) : " " + word;
+  }
   if (phase.share) return text + fmt::format(", {:.0f}%", 100 * *phase.share);
   return text + (phase.calls > 0 ? ", " + counted(phase.calls, "call") : "");
 }
@@ -46,7 +51,6 @@ std::string describe(const std::list<Phase::State>& live) {
                                   [&](const auto& x) { return x.name != live.back().name; });
   if (outer != live.rend() && (outer->share || live.back().detail.empty()))
     text += "; " + describe(*outer);
-  std::ranges::replace(text, '\n', ' ');
   return printable(text);
 }
 

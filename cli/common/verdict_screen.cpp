@@ -46,7 +46,7 @@ void add_reasons(Lines& lines, const char* what, const std::map<std::string, int
       break;
     }
     lines.push_back(fmt::format("{} in {}: {}", what, counted(count, "case"),
-                                first_line(reason, kReasonLength)));
+                                in_one_line(reason, kReasonLength)));
   }
 }
 
@@ -79,8 +79,9 @@ std::string format_uncovered(const Kernel& kernel, const Summary& summary, Detai
                     ", shortened because the kernel is slow; a longer --timeout allows more");
   }
   if (summary.least_checked < 1) {
-    lines.push_back(fmt::format("the largest cases were sampled: {:.2g}% of the output rows",
-                                100 * summary.least_checked));
+    lines.push_back(
+        fmt::format("the largest cases were sampled: {:.2g}% of the output rows were checked",
+                    100 * summary.least_checked));
   }
   lines.push_back(idle_properties(kernel, summary));
   lines.insert(lines.end(), kernel.notes.begin(), kernel.notes.end());

@@ -35,6 +35,9 @@ TEST(FaultWords, GiveTheSymptomTheTensorAndEveryCondition) {
             "o has NaN or Inf in fp16 or bf16, when tk is not a multiple of 64 and tk>=65");
   EXPECT_EQ(in_words({Symptom::input_changed, "k"}, "always"),
             "it overwrites its input k, whatever the sizes and options");
+  EXPECT_EQ(describe_fault({.result = {.findings = {{Symptom::input_changed, "k"},
+                                                    {Symptom::out_of_bound, "o"}}}}),
+            "it overwrites its input k; also, o is wrong");
   EXPECT_EQ(in_words({Symptom::unwritten, "o"}, ""), "part of o is never written");
 }
 
@@ -54,7 +57,21 @@ TEST(FaultWords, KeepATracebacksLastOwnFramesAndItsMessage) {
       abridged("1\n2\n3\n4\n5\n6\n7\n8\n9\nthe cause").find("1\n2\n3\n4\n...\n7\n8\n9\nthe c"), 0);
   EXPECT_EQ(in_words({.symptom = Symptom::error, .message = traceback}, "b=0"),
             "it ends in an error with an empty batch: KeyError: 64");
-  EXPECT_EQ(first_line("a±b", 2), "a...");
+  EXPECT_EQ(in_one_line("a±b", 2), "a...");
+  EXPECT_EQ(in_one_line("CompilationError: at 9:4:\n  x = dot(q, k)\n      ^\nmixed dtypes", 99),
+            "CompilationError: at 9:4: mixed dtypes");
+}
+
+TEST(FaultWords, NameTheSignalOfACrashAndKeepItsInnermostFrames) {
+  const std::string lead = "killed by signal 8; it printed:\nStack (most recent call first):\n";
+  const std::string own = "  File \"a.py\", line 1 in f\n  File \"b.py\", line 1 in g\n";
+  const std::string said = lead + own +
+                           "  File \"c.py\", line 1 in h\n"
+                           "  File \"/x/attncheck/_worker/server.py\", line 1 in answer\n"
+                           "Extension modules: numpy";
+  EXPECT_THAT(abridged(said), testing::StartsWith(lead + own + "(abridged"));
+  EXPECT_EQ(in_words({.symptom = Symptom::crash, .message = said}, "b=0"),
+            "it crashes with an empty batch: killed by signal 8");
 }
 
 TEST(Declaration, HasTheFormThatSuitsTheKernel) {

@@ -85,7 +85,7 @@ std::string describe_trigger(const Where& trigger, bool in_gradient) {
     } else if (clause.key == "dtype" && clause.relation == "=") {
       places.push_back("in " + listed(clause.values, "or"));
     } else if (clause.key == "inputs" && clause.relation == "=") {
-      places.push_back("on " + listed(clause.values, "or") + " inputs");
+      places.push_back("on the input pattern " + listed(clause.values, "or"));
     } else if (!clause.modulus.empty() && text.ends_with("!=0")) {
       conditions.push_back(clause.key + " is not a multiple of " + clause.modulus);
     } else {
@@ -153,8 +153,16 @@ std::string describe_symptom(const Finding& finding) {
 std::string describe_fault(const Failure& failure) {
   const Finding& finding = failure.result.findings[0];
   const std::string text = describe_symptom(finding) + describe_occasion(failure);
-  if (finding.symptom != Symptom::error && finding.symptom != Symptom::crash) return text;
-  return text + ": " + first_line(without_frames(finding.message), kMessageLength);
+  const std::string& said = finding.message;
+  if (finding.symptom == Symptom::crash)
+    return text + ": " + in_one_line(said.substr(0, said.find_first_of(";\n")), kMessageLength);
+  if (finding.symptom == Symptom::error)
+    return text + ": " + in_one_line(without_frames(said), kMessageLength);
+  // A wrong output explains wrong gradients, but an overwritten input explains no wrong output.
+  const auto& findings = failure.result.findings;
+  const auto values = std::ranges::find_if(findings, is_about_values);
+  if (values == findings.begin() || values == findings.end()) return text;
+  return text + "; also, " + describe_symptom(*values);
 }
 
 const char* recorded_name(Rank rank) {

@@ -23,6 +23,11 @@ struct Traceback {
   Lines message;
 };
 
+// As the line of carets under a line of source does.
+bool only_points(const std::string& line) {
+  return line.find_first_not_of(" ^~") == std::string::npos;
+}
+
 Traceback take_apart(const std::string& text) {
   Traceback parts;
   for (const auto& line : split(text, "\n")) {
@@ -31,7 +36,7 @@ Traceback take_apart(const std::string& text) {
       if (!in_frames) parts.lead.swap(parts.message);
       parts.frames.push_back(line);
     } else if (in_frames && line.starts_with("  ")) {
-      if (line.find_first_not_of(" ^~") != std::string::npos) parts.frames.back() += "\n" + line;
+      if (!only_points(line)) parts.frames.back() += "\n" + line;
     } else {
       parts.message.push_back(line);
     }
@@ -39,10 +44,12 @@ Traceback take_apart(const std::string& text) {
   return parts;
 }
 
-// Not of a framework, and not of Python's own library. The kernel may be an installed package.
+// Not of a framework, of attncheck or of Python's own library. The kernel may be an installed
+// package.
 bool is_own(const std::string& frame) {
   const std::string place = frame.substr(0, frame.find('\n'));
   const auto has = [&](const std::string& part) { return place.find(part) != std::string::npos; };
+  if (has("/attncheck/_") || has("\"<string>\"")) return false;
   if (!has("-packages/")) return !has("/lib/python3");
   return std::ranges::none_of(std::array{"torch", "triton", "numpy", "jax", "jaxlib", "einops"},
                               [&](const std::string& x) { return has("-packages/" + x + "/"); });
@@ -54,7 +61,14 @@ std::string abridged(const std::string& text) {
   auto [lines, frames, message] = take_apart(text);
   const size_t all = frames.size() + message.size();
   if (std::ranges::any_of(frames, is_own)) std::erase_if(frames, std::not_fn(is_own));
-  if (std::ssize(frames) > kFramesKept) frames.erase(frames.begin(), frames.end() - kFramesKept);
+  const int64_t surplus = std::max<int64_t>(std::ssize(frames) - kFramesKept, 0);
+  // What Python prints at a fatal signal has the last frame first, and ends in a list of modules.
+  if (!lines.empty() && lines.back().ends_with("(most recent call first):")) {
+    frames.erase(frames.end() - surplus, frames.end());
+    message.clear();
+  } else {
+    frames.erase(frames.begin(), frames.begin() + surplus);
+  }
   if (std::ssize(message) > 2 * kLinesAtEachEnd + 1) {
     message.erase(message.begin() + kLinesAtEachEnd + 1, message.end() - kLinesAtEachEnd);
     message[kLinesAtEachEnd] = "...";
@@ -68,8 +82,12 @@ std::string abridged(const std::string& text) {
 
 std::string without_frames(const std::string& text) { return join(take_apart(text).message, "\n"); }
 
-std::string first_line(const std::string& text, size_t most_bytes) {
-  std::string line = text.substr(0, text.find('\n'));
+std::string in_one_line(const std::string& text, size_t most_bytes) {
+  Lines lines = split(text, "\n");
+  std::erase_if(lines, only_points);
+  if (lines.empty()) return "";
+  std::string line = lines[0];
+  if (line.ends_with(':') && lines.size() > 1) line += " " + join(split(lines.back()), " ");
   if (line.size() <= most_bytes) return line;
   while (most_bytes > 0 && (line[most_bytes] & 0xC0) == 0x80) --most_bytes;  // inside a character
   return line.substr(0, most_bytes) + "...";

@@ -11,7 +11,8 @@ std::string abridged(const std::string& text);
 // What follows the last frame: the exception's type and message.
 std::string without_frames(const std::string& text);
 
-// With "..." where it is cut.
-std::string first_line(const std::string& text, size_t most_bytes);
+// Its first line, and its last too if the first ends in a colon, as those of Triton's compiler do.
+// It has "..." where it is cut.
+std::string in_one_line(const std::string& text, size_t most_bytes);
 
 }  // namespace attncheck::inline runner
