@@ -65,10 +65,17 @@ Case with_fewer_heads(const Sampler& sampler, const Case& plain) {
 
 // On all cores, where a call would compile one piece after the other.
 void compile_ahead(const Sampler& sampler, const Case& plain,
-                   const std::vector<std::vector<Sample>>& planned) {
+                   std::vector<std::vector<Sample>>& planned) {
   Compiler compiler(sampler.kernel, sampler.execution.timeout, sampler.execution.threads);
   const DryCall call = compiler.ask(plain);
   if (!call.ran() || !names_its_code(call.compiler)) return;
+  if (call.compiler == "flashinfer") {
+    // One more module would hold the run up for a minute, so the plain case's has to do.
+    for (auto& samples : planned)
+      std::erase_if(samples,
+                    [&](const Sample& x) { return !compiler.ask(x.c).runs_on(call.code); });
+    return;
+  }
   std::vector<Case> cases;
   for (const auto& samples : planned)
     std::ranges::transform(samples, std::back_inserter(cases), &Sample::c);
