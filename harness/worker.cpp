@@ -13,6 +13,7 @@
 
 #include "fixtures/errors.hpp"
 #include "harness/python.hpp"
+#include "harness/reserve.hpp"
 
 namespace attncheck::inline harness {
 namespace {
@@ -107,6 +108,7 @@ Reply Worker::call(const std::string& line, const std::string& request, const Fd
   newest->line = line;
   newest->earlier = std::move(history_);
   history_ = std::move(newest);
+  if (request.find("\"timing\":") != std::string::npos) await_reserve();
   process_.channel().send(request, memory.get());
   Reply reply = await_reply(process_, seconds);
   usable_ = reply.status != "crash" && reply.status != "hang" && reply.status != "fault";
@@ -130,7 +132,7 @@ std::shared_ptr<Worker> WorkerPool::lease() {
     }
   }
   try {
-    if (!worker) worker = std::make_unique<Worker>(command_);
+    if (!worker) worker = unused_worker(command_);
   } catch (...) {
     give_back(nullptr);
     throw;
@@ -151,7 +153,10 @@ void WorkerPool::close() {
 }
 
 void WorkerPool::give_back(std::unique_ptr<Worker> worker) {
-  if (worker && !worker->usable()) worker.reset();
+  if (worker && !worker->usable()) {
+    fill_reserve(command_);
+    worker.reset();
+  }
   const std::lock_guard lock(mutex_);
   if (worker) idle_.push_back(std::move(worker));
   ++free_slots_;

@@ -107,6 +107,7 @@ class Arrays(Framework):
         return max(min(super().most_workers(), int(memory) // _GPU_BYTES_EACH), 1)
 
     def prepare(self, autocast: bool) -> None:
+        self.pending_error()  # makes the GPU's context, so that a worker in reserve is ready
         # Past its limit of recompilations, torch.compile would run the eager code instead.
         if "torch._dynamo" in sys.modules:
             config = sys.modules["torch._dynamo"].config
