@@ -51,7 +51,6 @@ bool is_tame(const Case& c) {
 }  // namespace
 
 bool is_edge(const Case& c) {
-  constexpr int64_t kLargestGrid = 65535;  // along its second and third axes
   return !is_tame(c) || has_trait(c, "mixed") || has_trait(c, "far") ||
          std::ranges::any_of(c.signature->dimensions, [&](const Dimension& x) {
            return c.integer(x.name) == 0 || c.integer(x.name) > kLargestGrid;

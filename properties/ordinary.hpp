@@ -13,6 +13,8 @@ bool is_plain(const Case& c);
 // moderate values.
 bool is_ordinary(const Case& c);
 
+inline constexpr int64_t kLargestGrid = 65535;  // of a CUDA launch, along its second and third axes
+
 // What few models reach: a scale of 0 or less, extreme values, misaligned rows, mixed dtypes, an
 // empty tensor or sequence, a size past 65535, or offsets past 2^31.
 bool is_edge(const Case& c);

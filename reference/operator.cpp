@@ -17,6 +17,7 @@ std::vector<const Operator*>& known_operators() {
   static std::vector<const Operator*> all = [] {
     std::vector<const Operator*> list{&softmax_attention(), &cosine_attention()};
     for (const Operator* op : linear_operators()) list.push_back(op);
+    for (const Operator* op : list) validate(op->signature);
     return list;
   }();
   return all;

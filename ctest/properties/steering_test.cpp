@@ -4,6 +4,7 @@
 #include "ctest/support/command.hpp"
 #include "properties/generate/shrink.hpp"
 #include "runner/diagnose/causes.hpp"
+#include "runner/diagnose/edges.hpp"
 #include "runner/diagnose/trigger.hpp"
 #include "runner/find_kernels.hpp"
 #include "runner/runner.hpp"
@@ -28,8 +29,8 @@ TEST(Trigger, IsTheConditionThatWasPlanted) {
   const std::string busy =
       " b=3 hq=8 hkv=2 tq=77 tk=333 dtype=fp16 causal=top_left scale=-0.2 softcap=30 inputs=peaked";
   for (const char* planted :
-       {"scale<=0", "hkv!=hq causal!=none", "causal=top_left", "tk>tq", "tk%64!=0 tk>=129",
-        "b>=2 softcap!=0 grad!=none", "hq>=5", "dtype=fp16", "inputs=peaked", "d>=128"}) {
+       {"scale<=0", "causal!=none hkv!=hq", "causal=top_left", "tk>tq", "tk%64!=0 tk>=129",
+        "softcap!=0 b>=2 grad!=none", "hq>=5", "dtype=fp16", "inputs=peaked", "d>=128"}) {
     EXPECT_EQ(found_for(planted, "d=128" + busy), planted);
   }
   EXPECT_EQ(found_for("", "d=32" + busy), "always");
@@ -39,6 +40,31 @@ TEST(Trigger, IsTheConditionThatWasPlanted) {
   EXPECT_EQ(found_for("mixed=1", "d=32 v.dtype=bf16" + busy), "mixed=1");
   EXPECT_EQ(found_for("b=0", "b=0 tq=5 d=32"), "b=0");
   EXPECT_EQ(found_for("tq=1", "tq=1 tk=70 d=32"), "tq=1");
+}
+
+TEST(Trigger, ClaimsNoMoreThanAnOptionWhereThereIsNoTimeToAsk) {
+  const auto found = [](const char* keys) {
+    return to_string(find_trigger(parse_case(std::string("softmax_attention ") + keys),
+                                  [](const Case&) { return Shows::unknown; }));
+  };
+  EXPECT_EQ(found("b=3 tq=70 tk=99 d=32 softcap=2 inputs=peaked"), "softcap!=0");
+  EXPECT_EQ(found("tq=1 tk=2000 d=32"), "tk>=2000");
+}
+
+TEST(Edges, AreEachTakenAwayAlone) {
+  const Case c = parse_case(
+      "softmax_attention b=0 hq=65537 hkv=1 tq=5 d=32 scale=0 inputs=huge q.offset=3 k.stride_t=40 "
+      "v.dtype=fp32");
+  std::vector<std::string> conditions;
+  for (const auto& [condition, without] : edges_of(c, {})) {
+    conditions.push_back(condition.text());
+    EXPECT_EQ(edges_of(without, {}).size(), edges_of(c, {}).size() - 1) << condition.text();
+    EXPECT_TRUE(without.keys.contains("k.stride_t")) << condition.text();
+  }
+  EXPECT_THAT(conditions,
+              ElementsAre("b=0", "hq>=65536", "scale<=0", "aligned=0", "mixed=1", "inputs=huge"));
+  EXPECT_THAT(edges_of(parse_case("softmax_attention tq=5 d=32 inputs=peaked q.offset=8"), {}),
+              testing::IsEmpty());
 }
 
 TEST(Trigger, WidensToWhatTwoSightingsShare) {
@@ -73,7 +99,7 @@ Watched watch(const std::string& name, int threads, int64_t cases = 300) {
 
 TEST(Steering, ReportsEachFaultOnceAndTheGravestFirstOnAnyNumberOfThreads) {
   const Watched run = watch("four_faults", 1);
-  ASSERT_THAT(run.triggers, ElementsAre("b>=3 grad!=none", "hkv!=hq tq>=21 causal=top_left",
+  ASSERT_THAT(run.triggers, ElementsAre("b>=3 grad!=none", "causal=top_left hkv!=hq tq>=21",
                                         "scale<=0", "aligned=0"));
   std::vector<Rank> ranks(run.triggers.size());
   std::ranges::transform(run.summary.failures, ranks.begin(), rank_of);

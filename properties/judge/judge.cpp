@@ -197,6 +197,20 @@ std::optional<Finding> judge_tensor(const Comparison& x, TensorError& error) {
                  .heat = heat_map(x)};
 }
 
+// A slip in a new operator's `evaluate` must not be read as the kernel's, or past an array's end.
+void require_whole(const Case& c, const std::string& name, const Expectations& all,
+                   const Array& got) {
+  const auto x = all.find(name);
+  if (x != all.end() && x->second.value.size() == got.size() &&
+      x->second.sigma.size() == got.size() && x->second.systematic.size() == got.size() &&
+      std::ssize(x->second.coherence) == got.rows())
+    return;
+  throw std::logic_error(
+      fmt::format("the reference of {} must give {} a value, a sigma and a systematic error for "
+                  "each element, and a coherence for each row",
+                  c.signature->name, name));
+}
+
 }  // namespace
 
 Judgement judge(const Case& c, const Outputs& outputs, const Expectations& expected,
@@ -208,6 +222,7 @@ Judgement judge(const Case& c, const Outputs& outputs, const Expectations& expec
   parallel_for(std::ssize(operands), threads, [&](int64_t i) {
     const Operand& operand = *operands[i];
     const DType dtype = outputs.dtypes.at(operand.name);
+    require_whole(c, operand.name, expected, outputs.values.at(operand.name));
     const Comparison x{.name = operand.name,
                        .axes = c.axes(operand),
                        .got = outputs.values.at(operand.name),

@@ -31,6 +31,12 @@ std::set<std::string> features(const Failure& failure) {
   return keys;
 }
 
+// A fault that always shows may well have been found at an edge.
+bool is_at_edge(const Failure& failure) {
+  const auto trigger = trigger_of(failure);
+  return is_edge(failure.result.c) && !(trigger && trigger->empty());
+}
+
 // Without triggers: the case but for its data, its dtype and its head dims.
 Case skeleton(Case c) {
   for (const char* key : {"seed", "inputs", "dtype", "grad"}) c.keys.erase(key);
@@ -65,7 +71,7 @@ bool have_one_cause(const Failure& a, const Failure& b) {
   const bool alike = std::ranges::any_of(a.result.findings, [&](const Finding& x) {
     return mark_of(x) == mark_of(b.result.findings[0]);
   });
-  if (!alike || is_edge(a.result.c) != is_edge(b.result.c)) return false;
+  if (!alike || is_at_edge(a) != is_at_edge(b)) return false;
   if (a.trigger.empty() || b.trigger.empty()) return skeleton(a.result.c) == skeleton(b.result.c);
   // Extreme patterns each have faults of their own.
   const bool by_values = !has_moderate_values(a.result.c) && !has_moderate_values(b.result.c);
@@ -75,7 +81,7 @@ bool have_one_cause(const Failure& a, const Failure& b) {
 Rank rank_of(const Failure& failure) {
   const Symptom symptom = failure.result.findings[0].symptom;
   const bool loud = symptom <= Symptom::error || symptom == Symptom::not_finite;
-  if (is_edge(failure.result.c)) return loud ? Rank::loud_at_edge : Rank::silent_at_edge;
+  if (is_at_edge(failure)) return loud ? Rank::loud_at_edge : Rank::silent_at_edge;
   return loud ? Rank::loud : Rank::silent;
 }
 

@@ -3,11 +3,15 @@
 
 #include <algorithm>
 #include <chrono>
+#include <set>
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/generate/shrink.hpp"
+#include "properties/generate/variants.hpp"
+#include "properties/ordinary.hpp"
 #include "runner/diagnose/causes.hpp"
+#include "runner/diagnose/edges.hpp"
 #include "runner/diagnose/trigger.hpp"
 
 namespace attncheck::inline runner {
@@ -69,15 +73,21 @@ class Triage {
   Failure run(const History* history) && {
     confirm(history);
     start_ = Clock::now();
-    if (failure_.failed_runs > 1 && setting_.shrink_seconds > 0) {
-      shrink_case();
-      share_ = 1;
-      if (failure_.failed_runs == failure_.runs && failure_.after.empty()) {
-        failure_.trigger =
-            to_string(find_trigger(failure_.result.c, [&](const Case& c) { return shows(c); }));
-        find_passing_neighbours();
-      }
+    if (failure_.failed_runs == 1 || setting_.shrink_seconds == 0) return std::move(failure_);
+    const bool steady = failure_.failed_runs == failure_.runs && failure_.after.empty();
+    const Where edges = steady ? needed_edges() : Where{};
+    if (!edges.empty()) {
+      // Few cases lie at an edge, so little can hide behind a trigger that names nothing else.
+      failure_.trigger = to_string(edges);
+      if (setting_.is_known(failure_)) return std::move(failure_);
     }
+    shrink_case(edges);
+    share_ = 1;
+    if (steady && edges.empty()) {
+      failure_.trigger = to_string(find_trigger(
+          failure_.result.c, [&](const Case& c) { return shows(c); }, is_subtle(failure_.result)));
+    }
+    if (steady) find_passing_neighbours();
     return std::move(failure_);
   }
 
@@ -94,11 +104,37 @@ class Triage {
   }
 
   // A hang costs its whole timeout each time, so candidates get a tenth of it.
-  Result attempt(const Case& c, const std::vector<Case>& after, bool fresh) {
+  Result attempt(const Case& c, const std::vector<Case>& after, bool fresh) try {
     Setting hurried = setting_;
     if (symptom_ == Symptom::hang) hurried.execution.timeout /= 10;
     return fresh ? replay(hurried, property_, c, after)
                  : run_case(hurried, pool_, property_, c, after);
+  } catch (const UsageError& error) {
+    // Its strides are possible in the default layout, but not in the kernel's.
+    return {.c = c, .outcome = Outcome::unsupported, .reason = error.what()};
+  }
+
+  // The edges without which the case passes; it is taken off the others. This has no time limit,
+  // because a fault without a trigger would be found again and again.
+  Where needed_edges() {
+    Where needed;
+    std::set<std::string> tried;
+    while (true) {
+      auto edges = edges_of(failure_.result.c, setting_.kernel);
+      std::erase_if(edges, [&](const Edge& x) { return tried.contains(x.condition.text()); });
+      if (edges.empty()) break;
+      const auto& [condition, without] = edges.front();
+      tried.insert(condition.text());
+      if (!holds(setting_.where, without) || !holds(needed, without)) continue;
+      Result result = attempt(without, {}, false);
+      result.index = failure_.result.index;
+      if (fails_alike(result) && result.after.empty()) {
+        failure_.result = std::move(result);
+      } else if (result.outcome != Outcome::unsupported) {
+        needed.push_back(condition);
+      }
+    }
+    return needed;
   }
 
   // The earlier calls for a case that takes the place of the failure's own.
@@ -124,7 +160,8 @@ class Triage {
       failure_.failed_runs = 2;
       return;
     }
-    const bool slow = symptom_ == Symptom::hang || symptom_ == Symptom::sanitizer;
+    // Each of these runs costs a new worker, a timeout or a sanitizer.
+    const bool slow = symptom_ <= Symptom::hang || symptom_ == Symptom::sanitizer;
     if (slow && failure_.failed_runs == 2) return;
     while (failure_.runs < (failure_.failed_runs == 1 ? kPatientConfirmations : kConfirmations) &&
            has_time()) {
@@ -171,13 +208,14 @@ class Triage {
   }
 
   // Returns false, with nothing changed, if the smallest case does not fail in a fresh worker.
-  bool shrink_in(bool fresh_workers) {
+  bool shrink_in(bool fresh_workers, const Where& edges) {
     const Failure original = failure_;
     const bool in_domain = holds(setting_.kernel.domain, original.result.c);
     const bool flaky = failure_.failed_runs < failure_.runs;
     const Case smallest = shrink(original.result.c, [&](const Case& c) {
       if (!holds(setting_.where, c) || (in_domain && !setting_.kernel.takes(c))) return false;
-      const auto after = has_time() ? calls_before(c) : std::nullopt;
+      if (!holds(edges, c) || (is_edge(c) && !is_edge(original.result.c))) return false;
+      const auto after = has_time() && compilations_.admits(c) ? calls_before(c) : std::nullopt;
       for (int tries = flaky ? kFlakyTries : 1; after && tries > 0 && has_time(); --tries) {
         Result result = attempt(c, *after, fresh_workers);
         if (!fails_alike(result) || !result.after.empty()) continue;
@@ -188,7 +226,8 @@ class Triage {
       return false;
     });
     // Candidates may have shared a worker, and those of a hang had less time.
-    if (!flaky && smallest != original.result.c) {
+    // A crash ends its worker, so the candidates that failed had few calls before them.
+    if (!flaky && symptom_ != Symptom::crash && smallest != original.result.c) {
       failure_.result = replay(setting_, property_, smallest, failure_.after);
       if (!fails_alike(failure_.result)) failure_ = original;
     }
@@ -196,9 +235,9 @@ class Triage {
     return failure_.result.c == smallest;
   }
 
-  void shrink_case() {
+  void shrink_case(const Where& edges) {
     // In one worker it is quick, but what a candidate leaves behind can make the next one fail.
-    if (!shrink_in(false) && !failure_.after.empty()) shrink_in(true);
+    if (!shrink_in(false, edges) && !failure_.after.empty()) shrink_in(true, edges);
     for (Case& earlier : failure_.after) {
       if (have_one_shape(earlier, failure_.result.c)) continue;
       earlier = shrink(Case(earlier), [&](const Case& c) {
@@ -214,7 +253,7 @@ class Triage {
   // Any finding with the fault's mark counts: its error may be smaller in another case.
   Shows shows(const Case& c) {
     const auto [known, is_new] = answers_.try_emplace(c.line(), Shows::unknown);
-    if (!is_new || !has_time()) return known->second;
+    if (!is_new || !has_time() || !compilations_.admits(c)) return known->second;
     const Result result = attempt(c, {}, false);
     const std::string mark = mark_of(failure_.result.findings.front());
     if (std::ranges::count(result.findings, mark, mark_of) > 0) known->second = Shows::yes;
@@ -244,6 +283,7 @@ class Triage {
   std::string mark_;
   bool gross_;
   WorkerPool pool_;
+  CompileAllowance compilations_{setting_.kernel};
   Failure failure_;
   std::vector<Case> suspected_;           // the calls that its property made just before it
   std::map<std::string, Shows> answers_;  // by case line

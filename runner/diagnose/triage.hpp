@@ -14,6 +14,8 @@ struct Setting {
   double shrink_seconds = 30;  // 0: the case stays as it is
   // Takes from a result what known faults explain, so that shrinking does not end at one of those.
   std::function<Result(Result)> unexplained = [](Result result) { return result; };
+  // Whether it is a further sighting of a known fault, which need not be shrunk.
+  std::function<bool(const Failure&)> is_known = [](const Failure&) { return false; };
 };
 
 // Checks one case in a fresh worker, after plain calls of the cases in `after`.

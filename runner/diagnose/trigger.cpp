@@ -24,18 +24,22 @@ class Search {
  public:
   Search(const Case& c, const std::function<Shows(const Case&)>& shows) : c_(c), shows_(shows) {}
 
-  // What costs a kernel no compilation comes first, in case time runs out.
-  Where run() && {
+  // What says most comes first, in case time runs out. An option that there is no time to ask
+  // about stays in the trigger, since shrinking tries options first and has kept it.
+  Where run(bool subtle) && {
+    const auto is_option = [&](const auto& key) {
+      return contains(names_of(c_.signature->options), key);
+    };
+    auto keys = optional_keys(c_);
+    const auto others = std::ranges::stable_partition(keys, is_option);
+    std::for_each(keys.begin(), others.begin(), [&](const auto& key) { vary_key(key); });
+    if (subtle && !trigger_.empty()) return std::move(trigger_);
     for (const Dimension& dimension : c_.signature->dimensions) vary_apart(dimension);
+    for (const auto& key : others) vary_key(key);
     for (const Dimension& dimension : c_.signature->dimensions) {
       if (dimension.axis != Axis::channel) vary_size(dimension);
     }
-    for (const auto& key : optional_keys(c_)) {
-      const Case without = pruned(c_.without(key));
-      if (holds(trigger_, without) && ask(without) != Shows::yes) vary_key(key);
-    }
-    if (c_.has_backward() && ask(c_.with("grad", "none")) != Shows::yes)
-      add("grad", "!=", {"none"});
+    if (c_.has_backward() && ask(c_.with("grad", "none")) == Shows::no) add("grad", "!=", {"none"});
     for (const Dimension& dimension : c_.signature->dimensions) {
       if (dimension.axis == Axis::channel) vary_size(dimension);
     }
@@ -52,9 +56,13 @@ class Search {
   };
 
   // A case that breaks a condition which is already known says nothing of another.
+  [[nodiscard]] bool is_within(const Case& c) const {
+    return inconsistency(c).empty() && holds(trigger_, c);
+  }
+
   [[nodiscard]] Shows ask(const Case& other) const {
     const Case c = simplified(pruned(other));
-    return inconsistency(c).empty() && holds(trigger_, c) ? shows_(c) : Shows::unknown;
+    return is_within(c) ? shows_(c) : Shows::unknown;
   }
 
   void add(const std::string& key, const char* relation, Words values, std::string modulus = "") {
@@ -77,14 +85,18 @@ class Search {
     return split;
   }
 
-  // A key without which the case passes.
   void vary_key(const std::string& key) {
+    const Case without = pruned(c_.without(key));
+    const Shows answer = ask(without);
+    if ((inconsistency(without).empty() && !is_within(without)) || answer == Shows::yes ||
+        (key == "inputs" && answer != Shows::no))
+      return;
     const auto& options = c_.signature->options;
     const auto option = std::ranges::find(options, key, &Option::name);
     if (option != options.end()) return vary_option(*option);
     if (key == "inputs") return add(key, "=", vary(key, names_of(patterns())).failing);
     if (key.ends_with("gain")) return add(key, "!=", {c_.without(key).text(key)});
-    if (key == "storage") return add(key, "=", {c_.text(key)});
+    if (key == "storage" || key == "config") return add(key, "=", {c_.text(key)});
     if (key.ends_with(".seed")) return;
     if (key.ends_with(".dtype")) {
       const bool real = is_real(parse_any_dtype(c_.text(key)));
@@ -138,7 +150,11 @@ class Search {
     // With a single key, most faults of a softmax vanish. That is not worth a condition.
     const bool single_key =
         dimension.axis == Axis::token && copies(dimension) && less.integer(dimension.name) == 1;
-    return !single_key && holds(trigger_, less) && ask(less) != Shows::yes;
+    if (single_key || !is_within(less)) return false;
+    // Shrinking may have ended early. A trigger that says nothing else must not claim too much.
+    const Shows answer = ask(less);
+    if (answer == Shows::yes) return ask(c_.with(dimension.name, 2)) == Shows::no;
+    return answer == Shows::no || trigger_.empty();
   }
 
   // The fault may need a dimension to differ from the one that it copies by default.
@@ -147,7 +163,7 @@ class Search {
     if (!copies(dimension) || c_.integer(name) == c_.integer(other)) return;
     const int64_t own = c_.integer(name);
     const int64_t others = c_.integer(other);
-    if (ask(c_.with(other, std::max(own, others)).without(name)) == Shows::yes) return;
+    if (ask(c_.with(other, std::max(own, others)).without(name)) != Shows::no) return;
     const bool one_way =
         axis == Axis::token && ask(c_.with(name, others).with(other, own)) == Shows::no;
     add(name, !one_way ? "!=" : own < others ? "<" : ">", {other});
@@ -184,8 +200,9 @@ class Search {
 
 }  // namespace
 
-Where find_trigger(const Case& smallest, const std::function<Shows(const Case&)>& shows) {
-  return Search(smallest, shows).run();
+Where find_trigger(const Case& smallest, const std::function<Shows(const Case&)>& shows,
+                   bool subtle) {
+  return Search(smallest, shows).run(subtle);
 }
 
 Where widened(const Where& a, const Where& b) {

@@ -13,8 +13,11 @@ namespace attncheck::inline runner {
 enum class Shows { yes, no, unknown };
 
 // Changes one feature of a shrunk case at a time, and keeps a condition for each that matters. The
-// result holds for `smallest`. It is empty for a fault that shows in every case.
-Where find_trigger(const Case& smallest, const std::function<Shows(const Case&)>& shows);
+// result holds for `smallest`, and is empty for a fault that shows in every case. Whether a
+// `subtle` error passes its bound depends on the sizes and the data, so an option that it needs is
+// all that its trigger names.
+Where find_trigger(const Case& smallest, const std::function<Shows(const Case&)>& shows,
+                   bool subtle = false);
 
 // Conditions that hold wherever those of either trigger do.
 Where widened(const Where& a, const Where& b);

@@ -88,6 +88,11 @@ void KnownFaults::count(const Result& result) {
   }
 }
 
+bool KnownFaults::has_cause_of(const Failure& failure) const {
+  return std::ranges::any_of(faults_,
+                             [&](const Fault& x) { return have_one_cause(x.failure, failure); });
+}
+
 Result KnownFaults::unexplained(Result result) const {
   if (result.outcome != Outcome::fail) return result;
   std::vector<Finding> left;

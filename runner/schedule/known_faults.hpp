@@ -16,6 +16,7 @@ class KnownFaults {
   // Counts a failed case for each fault that shows in it.
   void count(const Result& result);
 
+  [[nodiscard]] bool has_cause_of(const Failure& failure) const;
   // The result without the findings that known faults explain. If none is left, its outcome is
   // `known`, or `pass` where those faults hide nothing else.
   [[nodiscard]] Result unexplained(Result result) const;

@@ -71,6 +71,7 @@ void Run::diagnose(const Result& result, const History* history) {
     Phase::count_call();
     return faults_.unexplained(std::move(x));
   };
+  hurried.is_known = [this](const Failure& x) { return faults_.has_cause_of(x); };
   for (int round = 1; round <= kMostFaultsInCase; ++round) {
     const Result fresh = faults_.unexplained(result);
     if (fresh.findings.empty()) return;
