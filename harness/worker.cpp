@@ -12,6 +12,7 @@
 #include <nlohmann/json.hpp>
 
 #include "fixtures/errors.hpp"
+#include "fixtures/phase.hpp"
 #include "harness/python.hpp"
 #include "harness/reserve.hpp"
 
@@ -56,13 +57,15 @@ int64_t out_of_memory_kills() {
 }
 
 // A worker that is still working, as on compiling a kernel, says "busy" and starts the time anew.
-Reply await_reply(Process& process, double seconds) {
+Reply await_reply(Process& process, double seconds, bool is_call = false) {
+  std::optional<Phase> compiling;
   const spdlog::stopwatch since_asked;
   while (true) {
     const spdlog::stopwatch watch;
     const Message message = process.channel().receive(seconds);
     const json reply = json::parse(message.text, nullptr, false);
     const bool busy = reply.is_object() && reply.value("status", "") == "busy";
+    if (busy && is_call && !compiling) compiling.emplace("compiling");
     if (busy && since_asked.elapsed().count() < kLongestBuild + seconds) continue;
     if (busy || message.status == Message::Status::timed_out) {
       process.stop(0);
@@ -110,7 +113,7 @@ Reply Worker::call(const std::string& line, const std::string& request, const Fd
   history_ = std::move(newest);
   if (request.find("\"timing\":") != std::string::npos) await_reserve();
   process_.channel().send(request, memory.get());
-  Reply reply = await_reply(process_, seconds);
+  Reply reply = await_reply(process_, seconds, true);
   usable_ = reply.status != "crash" && reply.status != "hang" && reply.status != "fault";
   if (reply.status == "crash" && WTERMSIG(process_.stop(0)) == SIGKILL &&
       out_of_memory_kills() > kills_at_start_) {

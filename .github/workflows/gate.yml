@@ -47,7 +47,7 @@ jobs:
       (github.event_name == 'push' || github.event.pull_request.head.repo.full_name == github.repository)
     needs: cpu
     runs-on: ${{ vars.GPU_RUNNER }}
-    timeout-minutes: 30
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
         with:

@@ -28,7 +28,12 @@ _MATH: Declarations = {"domain": _MASKED, "profile": "fp32+cast_operands"}
 _DECLARED: dict[tuple[str, str], Declarations] = {
     ("math", "host"): _MATH,
     ("math", "cuda"): _MATH,
-    ("flash", "host"): {"domain": f"{_FUSED} {_MASKED} dv=d bias.grad=0", "fixed": "dropout=0"},
+    ("flash", "host"): {
+        "domain": f"{_FUSED} {_MASKED} dv=d bias.grad=0",
+        "fixed": "dropout=0",
+        # Its backward pass keeps dV in 16 bits between blocks of queries.
+        "profile": "default+block_sums",
+    },
     ("flash", "cuda"): {
         "domain": f"{_FUSED} dtype=fp16,bf16 d<=256 dv=d",
         "fixed": "mask=none bias=none",
