@@ -37,6 +37,17 @@ void merge(std::vector<TensorError>& kept, const TensorError& error) {
   }
 }
 
+// As in "fwd[BLOCK=64 num_warps=4]". Empty for a kernel without an autotuner.
+std::string configurations_in(const Reply& reply) {
+  if (reply.json.find("\"configurations\"") == std::string::npos) return "";
+  const auto choices = nlohmann::json::parse(reply.json).value("configurations", nlohmann::json());
+  std::vector<std::string> words;
+  for (const auto& [name, choice] : choices.items()) {
+    words.push_back(fmt::format("{}[{}]", name, choice.at("text").get<std::string>()));
+  }
+  return join(words, ", ");
+}
+
 }  // namespace
 
 Trial::Trial(const Kernel& kernel, WorkerPool& pool, const Case& c, const Execution& execution,
@@ -125,6 +136,14 @@ void Trial::object(Finding finding) {
     return known.symptom == finding.symptom && known.tensor == finding.tensor;
   };
   if (std::ranges::any_of(findings, repeats)) return;
+  if (const std::string ran = "it ran as " + configurations_; !configurations_.empty()) {
+    // The last line of an error is its cause.
+    if (finding.symptom == Symptom::error) {
+      finding.message.insert(0, ran + "\n");
+    } else {
+      finding.where += (finding.where.empty() ? "" : "; ") + ran;
+    }
+  }
   // Among wrong values, the earliest tensor is the cause of the later ones.
   const auto rank = [](const Finding& f) {
     return f.symptom >= Symptom::unwritten && f.symptom <= Symptom::out_of_bound
@@ -142,6 +161,8 @@ double Trial::time_limit(const Case& called) const {
 Reply Trial::send(Worker& worker, const Call& call, const Arena& arena, double patience) {
   Reply reply =
       worker.call(arena.line(), arena.request(), arena.file(), patience * time_limit(call.c));
+  if (auto ran = configurations_in(reply); !ran.empty() && (configurations_.empty() || call.c == c))
+    configurations_ = std::move(ran);
   if (!reply.output.empty()) spdlog::debug("{} printed:\n{}", kernel.name, printable(reply.output));
   if (reply.status == "environment") {
     throw EnvironmentError(fmt::format("{} could not be checked on this machine, at '{}':\n{}",

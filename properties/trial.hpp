@@ -77,6 +77,7 @@ class Trial {
   std::vector<Outputs> run(const std::vector<Call>& calls,
                            const std::function<std::shared_ptr<Worker>()>& lease);
 
+  std::string configurations_;  // that autotuned kernels ran with
   const Arrays* given_;
   std::shared_ptr<Cache> cache_;
   std::shared_ptr<const Arrays> drawn_;

@@ -11,6 +11,7 @@
 #include "fixtures/text.hpp"
 #include "properties/generate/scenarios.hpp"
 #include "properties/generate/variants.hpp"
+#include "properties/ordinary.hpp"
 #include "properties/property.hpp"
 
 namespace attncheck::inline properties {
@@ -113,9 +114,18 @@ Case on_shared_variant(const Property& property, Draw& draw) {
   const bool derives = contains({"history", "invariance"}, property.name);
   const bool on_first = derives && draw.attempt == 0 && draw.one_in(2);
   const Variant variant = on_first ? variants.shared[0] : draw.pick(variants.shared);
-  const Case c = variants.fitted(variant, property.draw(draw));
+  const Case c = fitted(variants, variant, property.draw(draw));
   draw.budget = std::max(draw.budget, draw.kernel.op->work(variant.c));
   return draw.settled(c);
+}
+
+// Without what `layout`, `memory` and `mixed_dtype` add to a variant's case.
+Case undisturbed(const Case& c) {
+  Case plain = with_dense_tensors(c);
+  std::erase_if(plain.keys, [](const auto& key) {
+    return key.first.ends_with(".dtype") && is_real(parse_any_dtype(key.second));
+  });
+  return plain;
 }
 
 // One attempt at a case. Nothing where it misses its conditions, or needs code that is not paid
@@ -142,7 +152,9 @@ std::optional<Case> draw_once(const Property& property, const Where& where, Draw
                  : shares ? on_shared_variant(property, draw)
                           : draw.settled(property.draw(draw));
   const bool fits = inconsistency(c).empty() && holds(draw.conditions(), c) &&
-                    property.applies(kernel, c) && (!shares || is_cheap(kernel, c));
+                    property.applies(kernel, c) &&
+                    (aim != nullptr || property.name == "limits" || !kernel.variants ||
+                     is_cheap(kernel, shares ? c : undisturbed(c)));
   return fits ? std::optional(c) : std::nullopt;
 }
 
@@ -246,7 +258,8 @@ Case Draw::any_case() {
                                  : pattern(PatternKind::ordinary);
   c.keys["seed"] = std::to_string(between(0, 9999));
   if (!kernel.options.empty()) draw_opt_ins(*this, c);
-  if (has_shared_variants(kernel)) return kernel.variants->fitted(pick(kernel.variants->shared), c);
+  if (has_shared_variants(kernel))
+    return fitted(*kernel.variants, pick(kernel.variants->shared), c);
   return kernel.variants ? c.with("config", between(0, kernel.variants->configs - 1)) : c;
 }
 

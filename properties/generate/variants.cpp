@@ -2,11 +2,13 @@
 #include "properties/generate/variants.hpp"
 
 #include <algorithm>
+#include <iterator>
+#include <optional>
 
 #include "fixtures/text.hpp"
 #include "properties/ordinary.hpp"
 
-namespace attncheck::inline harness {
+namespace attncheck::inline properties {
 namespace {
 
 // Triton specialises on whether an integer is a multiple of this.
@@ -79,29 +81,30 @@ bool runs_on(const Variants& variants, const Variant& variant, const Case& c) {
 
 }  // namespace
 
-Case Variants::fitted(const Variant& variant, Case c) const {
+Case fitted(const Variants& variants, const Variant& variant, Case c) {
   const Case& own = variant.c;
   const Case drawn = c;
   for (const Dimension& x : c.signature->dimensions) {
-    if (free_keys.contains(x.name)) continue;
+    if (variants.free_keys.contains(x.name)) continue;
     c.keys[x.name] = std::to_string(fitted_size(variant, x.name, drawn.integer(x.name)));
   }
   for (const Option& option : c.signature->options) {
-    if (!keeps_option(*this, option, own, c)) c.keys[option.name] = own.text(option.name);
+    if (!keeps_option(variants, option, own, c)) c.keys[option.name] = own.text(option.name);
   }
-  if (!keeps_gradients(*this, own, c)) c.keys["grad"] = own.text("grad");
+  if (!keeps_gradients(variants, own, c)) c.keys["grad"] = own.text("grad");
   const auto is_dtype = [](const auto& key) { return key.first.ends_with("dtype"); };
   std::erase_if(c.keys, is_dtype);
   std::ranges::copy_if(own.keys, std::inserter(c.keys, c.keys.end()), is_dtype);
   return c.with("config", own.text("config"));
 }
 
-bool Variants::is_cheap(const Case& c) const {
-  const auto is_alike = [&](const Case& x) { return runs_on(*this, {x}, c); };
-  return shared.empty() ||
-         std::ranges::any_of(shared, [&](const Variant& x) { return runs_on(*this, x, c); }) ||
+bool is_cheap(const Variants& variants, const Case& c) {
+  const auto is_alike = [&](const Case& x) { return runs_on(variants, {x}, c); };
+  return variants.shared.empty() ||
+         std::ranges::any_of(variants.shared,
+                             [&](const Variant& x) { return runs_on(variants, x, c); }) ||
          std::ranges::any_of(
-             own, [&](const auto& x) { return std::ranges::any_of(x.second, is_alike); });
+             variants.own, [&](const auto& x) { return std::ranges::any_of(x.second, is_alike); });
 }
 
 bool has_own_variants(std::string_view property) {
@@ -109,20 +112,15 @@ bool has_own_variants(std::string_view property) {
 }
 
 bool is_cheap(const Kernel& kernel, const Case& c) {
-  return !kernel.variants || kernel.variants->is_cheap(c);
+  return !kernel.variants || is_cheap(*kernel.variants, c);
 }
 
-CompileAllowance::CompileAllowance(const Kernel& kernel)
-    : compiled_(kernel.variants ? *kernel.variants : Variants{}) {}
-
-bool CompileAllowance::is_cheap(const Case& c) const { return compiled_.is_cheap(c); }
-
 bool CompileAllowance::admits(const Case& c) {
-  if (is_cheap(c)) return true;
+  if (is_cheap(compiled_, c)) return true;
   if (compiled_.spare == 0) return false;
   --compiled_.spare;
   compiled_.shared.push_back({c});
   return true;
 }
 
-}  // namespace attncheck::inline harness
+}  // namespace attncheck::inline properties

@@ -3,7 +3,6 @@
 #include "runner/variants/choose.hpp"
 
 #include <fmt/core.h>
-#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <cmath>
@@ -12,6 +11,7 @@
 #include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "properties/generate/scenarios.hpp"
+#include "runner/diagnose/probe.hpp"
 #include "runner/diagnose/probe_cases.hpp"
 #include "runner/schedule/case_order.hpp"
 #include "runner/variants/costs.hpp"
@@ -28,8 +28,7 @@ constexpr double kDefaultBudget = 224;
 constexpr double kDefaultCases = 2000;
 constexpr double kDefaultSeconds = 60;
 constexpr double kSharedPart = 0.6;
-constexpr int64_t kDiagnosisBudget =
-    12;  // for each failure. These are compiled one after the other
+constexpr int64_t kDiagnosisBudget = 24;  // for shrinking a failure, and again for its trigger
 // One of FlashInfer's modules keeps four cores busy for most of a minute.
 constexpr int64_t kModuleCost = 64;
 constexpr int64_t kAssumedCost = 6;  // of a variant whose compiler cannot be asked
@@ -70,7 +69,8 @@ class Chooser {
     const DryCall call = compiler_.ask(*first);
     variants_->configs = call.configs;
     is_measured_ = call.ran() && names_its_code(call.compiler);
-    if (call.compiler == "interpreter" || (call.compiler.empty() && !is_declared())) {
+    const bool shows_none = call.ran() && call.compiler.empty();
+    if (!kernel_.compiles || call.compiler == "interpreter" || (shows_none && !is_declared())) {
       if (call.configs > 1) kernel_.variants = variants_;
       return;
     }
@@ -82,7 +82,8 @@ class Chooser {
     }
     choose_shared(*first);
     choose_own();
-    variants_->spare = int(kDiagnosisBudget / (cost_ * std::ssize(code_of(*first))));
+    variants_->spare = kDiagnosisBudget / (cost_ * std::ssize(code_of(*first)));
+    if (is_measured_) variants_->code = code_;
     if (is_measured_) compiler_.build(admitted_);
     const auto findings = try_out(kernel_, plan_.execution, variants_->shared);
     note_what_is_left_out();
@@ -107,7 +108,12 @@ class Chooser {
     if (cases.empty()) cases = candidates(kCandidatesForEach);
     const auto found = std::ranges::find_if(
         cases, [&](const Case& c) { return compiler_.ask(c).end != DryCall::End::refused; });
-    return found == cases.end() ? std::nullopt : std::optional(*found);
+    if (found != cases.end()) return *found;
+    // A function that reads its kernel's results back may raise in every dry call.
+    Kernel copy = kernel_;
+    WorkerPool pool(kernel_.command, 1);
+    copy.domain.insert(copy.domain.end(), where_.begin(), where_.end());
+    return find_plain_case(copy, pool, plan_.execution.timeout);
   }
 
   // One in four has any head dim, where a compilation is cheap.
@@ -174,6 +180,7 @@ class Chooser {
       if (std::ssize(shared) == most) break;
       const Case c = configured(drawn, std::ssize(shared));
       if (is_measured_ && !compiler_.ask(c).ran()) continue;
+      if (is_measured_) variants_->configs = std::max(variants_->configs, compiler_.ask(c).configs);
       // Even the shortest run gets two variants.
       if (admit(c, shared.size() < 2 ? INFINITY : limit)) shared.push_back({c});
     }
@@ -192,7 +199,7 @@ class Chooser {
     const Case& c = variants_->shared[0].c;
     Queue queue{kNeighbours};
     const auto add = [&](const Case& other) {
-      if (is_open(other) && !variants_->is_cheap(other)) queue.cases.push_back(other);
+      if (is_open(other) && !is_cheap(*variants_, other)) queue.cases.push_back(other);
     };
     add(c.with(signature_.dimensions[0].name, 1));
     for (const auto& dtype : dtype_names()) add(c.with("dtype", dtype));
@@ -218,7 +225,8 @@ class Chooser {
     };
     for (const Property& property : all_properties()) {
       if (!is_asked(property, plan_)) continue;
-      Queue own{.name = std::string(property.name), .may_be_free = true};
+      // `limits` draws any head dim, which no sample can vouch for.
+      Queue own{.name = std::string(property.name), .may_be_free = property.name != "limits"};
       std::set<int64_t> aimed;
       for (const Scenario& scenario : scenarios()) {
         const Draw draw(kernel_, where_, rc::Random(), scenario.first, 0);
@@ -316,8 +324,13 @@ class Chooser {
 void choose_variants(Kernel& kernel, const Plan& plan) {
   // JAX compiles for every shape, so no two cases would share a variant.
   const bool compiles_each_shape = kernel.versions.contains("jax");
-  if (!kernel.compiles || kernel.variants || plan.only_given || compiles_each_shape) return;
-  const Phase phase("compiling", "the variants of " + kernel.name);
+  // With compiles=False, the configurations of its autotuners are still drawn.
+  const bool may_autotune = kernel.is_function && contains(kernel.declared, "compiles") &&
+                            kernel.versions.contains("triton");
+  if (!(kernel.compiles || may_autotune) || kernel.variants || plan.only_given ||
+      compiles_each_shape)
+    return;
+  const Phase phase("choosing variants", kernel.name);
   Chooser(kernel, plan).run();
 }
 

@@ -1,6 +1,7 @@
 // Makes dry calls.
 #include "runner/variants/compiler.hpp"
 
+#include <fmt/core.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -101,9 +102,9 @@ void Compiler::build(const std::vector<Case>& cases) {
     if (names.size() > before) needed.push_back(&cases[i]);
   }
   if (names.empty()) return;
-  spdlog::info("compiling {} pieces of {} on {} cores", names.size(), printable(kernel_.name),
-               threads_);
-  const Phase phase("compiling", std::to_string(names.size()) + " pieces of " + kernel_.name);
+  const Phase phase("compiling", fmt::format("{} pieces of {} on {} cores", names.size(),
+                                             kernel_.name, threads_));
+  spdlog::debug("compiling {}", join(names, ","));
   // The worker that compiles must have met each piece itself.
   const auto worker = pool_.lease();
   for (const Case* c : needed) {

@@ -5,9 +5,12 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "fixtures/parallel.hpp"
+#include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "properties/refusal.hpp"
 
@@ -45,6 +48,7 @@ std::string configurations_left_out(const std::vector<Reply>& replies) {
 
 std::vector<std::string> try_out(const Kernel& kernel, const Execution& execution,
                                  std::vector<Variant>& variants) {
+  const Phase phase("trying variants", kernel.name);
   const int workers = std::min(kernel.max_workers, execution.threads);
   WorkerPool pool(kernel.command, workers);
   std::vector<Reply> replies(variants.size());
@@ -74,6 +78,12 @@ std::vector<std::string> try_out(const Kernel& kernel, const Execution& executio
                                 c.line(), lines.empty() ? "" : lines.back()));
   }
   if (kept.empty()) return {};
+  if (!kernel.declares_limits && std::ranges::any_of(replies, [](const Reply& x) {
+        return x.raised && x.raised->tile_limit;
+      })) {
+    notes.emplace_back(
+        "  beside a domain, Triton's limits need refusals=\"power of 2|out of resource\"");
+  }
   variants = std::move(kept);
   if (auto note = configurations_left_out(replies); !note.empty()) notes.push_back(std::move(note));
   return notes;

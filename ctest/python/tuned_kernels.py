@@ -1,0 +1,39 @@
+"""Autotuned Triton kernels that copy a right result, for Triton's interpreter."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.runtime.errors import OutOfResources
+
+
+def too_large(arguments):
+    raise OutOfResources(2, 1, "shared memory")
+
+
+def copy(source, target, n, BLOCK: tl.constexpr, GAIN: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + i, GAIN * tl.load(source + i, i < n), i < n)
+
+
+def attention_with(*configs, **keywords):
+    tuned = triton.autotune(list(configs), key=[], **keywords)(triton.jit(copy))
+
+    def attention(q, k, v):
+        assert q.shape[2] == k.shape[2]
+        scores = torch.einsum("bthd,bshd->bhts", q.double(), k.double()) * q.shape[3] ** -0.5
+        exact = torch.einsum("bhts,bshd->bthd", scores.softmax(-1), v.double()).float().contiguous()
+        o, n = torch.empty_like(exact), exact.numel()
+        tuned[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](exact, o, n)
+        return o
+
+    return attention
+
+
+RIGHT = triton.Config({"BLOCK": 4096, "GAIN": 1})
+WRONG = triton.Config({"BLOCK": 2048, "GAIN": 2})
+UNFIT = triton.Config({"BLOCK": 8192, "GAIN": 3}, pre_hook=too_large)
+
+wrong_in_the_last = attention_with(RIGHT, UNFIT, RIGHT, WRONG)
+wrong_where_pruned = attention_with(
+    WRONG, UNFIT, RIGHT, prune_configs_by={"early_config_prune": lambda all, *_, **__: all[1:]}
+)
