@@ -45,11 +45,12 @@ def test_keys_that_cost_nothing_vary_over_a_few_modules(verify):
 
 
 def test_lengths_that_cost_are_held_whatever_the_threads(verify):
-    status, text, cases, built = verify("by_lengths_too", "--cases 75 --threads 2")
+    flags = "--cases 75 --declare causal=bottom_right"  # learning that would build a module
+    status, text, cases, built = verify("by_lengths_too", f"{flags} --threads 2")
     assert status == 0, text
-    assert len(built) <= 3 and len(cases) > 40
+    assert len(built) == 3 and len(cases) > 40
     assert "tq, tk" in text and "would have needed more compilations" in text
-    assert verify("by_lengths_too", "--cases 75 --threads 1")[2] == cases
+    assert verify("by_lengths_too", f"{flags} --threads 1")[2] == cases
 
 
 def test_a_fault_in_one_variant_is_found(verify):

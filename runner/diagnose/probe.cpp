@@ -16,6 +16,7 @@
 #include "properties/refusal.hpp"
 #include "runner/diagnose/probe_cases.hpp"
 #include "runner/variants/compiler.hpp"
+#include "runner/variants/modules.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -176,7 +177,10 @@ class Probe {
 
   // The verdict shows one refusal of each kind.
   void note_refusal(const Case& c, const Reply& reply) {
-    const std::string line = reply.message.substr(0, reply.message.find('\n')).substr(0, 120);
+    const Words lines = split(reply.message, "\n");
+    // Triton's compile errors start with a position, and end with their cause.
+    const std::string line =
+        lines.empty() ? "" : (lines[0].ends_with(':') ? lines.back() : lines[0]).substr(0, 120);
     said_.emplace(join(split(line, "0123456789"), ""),
                   line + "  (" + c.line().substr(signature_.name.size() + 1) + ")");
   }
@@ -434,6 +438,7 @@ class Probe {
 
 std::optional<Case> find_plain_case(Kernel& kernel, WorkerPool& pool, double timeout,
                                     std::string* refusal) {
+  build_first_modules(kernel, timeout);
   return Probe(kernel, pool, timeout).find_plain_case(refusal);
 }
 

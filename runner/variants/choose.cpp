@@ -15,6 +15,7 @@
 #include "runner/diagnose/probe_cases.hpp"
 #include "runner/schedule/case_order.hpp"
 #include "runner/variants/costs.hpp"
+#include "runner/variants/modules.hpp"
 #include "runner/variants/pairs.hpp"
 #include "runner/variants/try_out.hpp"
 
@@ -29,7 +30,7 @@ constexpr double kDefaultCases = 2000;
 constexpr double kDefaultSeconds = 60;
 constexpr double kSharedPart = 0.6;
 constexpr int64_t kDiagnosisBudget = 24;  // for shrinking a failure, and again for its trigger
-// One of FlashInfer's modules keeps four cores busy for most of a minute.
+// One of FlashInfer's modules keeps four cores busy for a minute or more.
 constexpr int64_t kModuleCost = 64;
 constexpr int64_t kAssumedCost = 6;  // of a variant whose compiler cannot be asked
 
@@ -173,16 +174,22 @@ class Chooser {
     cases.insert(cases.begin(), first);
     // Some of them will be refused.
     cases = by_new_pairs(std::move(cases), variants_->free_keys, 2 * most);
-    // So few modules are afforded that all go to the shared variants. Probing has built the first.
-    const double limit = cost_ == kModuleCost ? budget() + kModuleCost : kSharedPart * budget();
+    if (cost_ == kModuleCost) {
+      std::vector<Case> built = cases_of_first_modules(kernel_, compiler_, first);
+      std::erase_if(built, [&](const Case& c) { return c == first || !is_open(c); });
+      cases.insert(cases.begin() + 1, built.begin(), built.end());
+    }
+    // So few modules are afforded that all go to the shared variants.
+    const double limit = cost_ == kModuleCost ? budget() : kSharedPart * budget();
     auto& shared = variants_->shared;
     for (const Case& drawn : cases) {
       if (std::ssize(shared) == most) break;
       const Case c = configured(drawn, std::ssize(shared));
       if (is_measured_ && !compiler_.ask(c).ran()) continue;
       if (is_measured_) variants_->configs = std::max(variants_->configs, compiler_.ask(c).configs);
-      // Even the shortest run gets two variants.
-      if (admit(c, shared.size() < 2 ? INFINITY : limit)) shared.push_back({c});
+      // Even the shortest run gets two variants, or the modules that probing has built.
+      if (admit(c, shared.size() < (cost_ == kModuleCost ? 3 : 2) ? INFINITY : limit))
+        shared.push_back({c});
     }
   }
 

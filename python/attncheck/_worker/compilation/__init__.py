@@ -19,8 +19,10 @@ from attncheck._worker.compilation import autotune, flashinfer_jit, triton_jit
 
 def amend(declaration: dict[str, Any], declared: Mapping[str, str]) -> None:
     """Adds to the message in which the worker declares its kernel. Raises UsageError."""
-    if "compiles" not in declared and flashinfer_jit.is_imported():
-        declaration["compiles"] = True
+    if flashinfer_jit.is_imported():
+        declaration["compiles"] = declared.get("compiles") != "False"
+        version = getattr(sys.modules.get("flashinfer"), "__version__", "unknown")
+        declaration["versions"]["flashinfer"] = version
     if declared.get("autotune") == "False":
         if not importlib.util.find_spec("triton"):
             raise UsageError("autotune is Triton's, and Triton is not installed")
