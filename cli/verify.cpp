@@ -15,6 +15,7 @@
 #include "properties/ordinary.hpp"
 #include "runner/results/declaration.hpp"
 #include "runner/results/fault_words.hpp"
+#include "runner/variants/choose.hpp"
 
 namespace attncheck {
 namespace {
@@ -153,6 +154,7 @@ int run_verify(VerifyArguments& arguments, const std::string& command_line) {
   arguments.kernel.learn_within = conditions_for_any_operator(plan.where);
   std::vector<Kernel> found = load_kernels(arguments.kernel, 1);
   for (Kernel& kernel : found) note_limits(kernel);
+  for (Kernel& kernel : found) choose_variants(kernel, plan);
   std::vector<Task> all;
   if (arguments.kernel.names.empty()) {
     all = pick_bundled(found, plan);

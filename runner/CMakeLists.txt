@@ -8,7 +8,7 @@ add_library(attncheck_runner STATIC
   results/coverage.cpp results/declaration.cpp results/fault_words.cpp results/formatting.cpp
   results/read_folder.cpp results/records.cpp results/results_file.cpp results/summary.cpp
   results/traceback.cpp results/write_file.cpp
-  variants/choose.cpp variants/compiler.cpp variants/costs.cpp
+  variants/allowance.cpp variants/choose.cpp variants/compiler.cpp variants/costs.cpp
   variants/modules.cpp variants/pairs.cpp variants/try_out.cpp
   timing/compact_tensors.cpp timing/cost.cpp timing/measure.cpp timing/measurement.cpp
   timing/sampled_reference.cpp)

@@ -11,6 +11,7 @@
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "runner/variants/choose.hpp"
 
 namespace attncheck {
 namespace {
@@ -83,6 +84,7 @@ int run_gate(GateArguments& arguments, const std::string& command_line) {
     info.remarks.push_back({"changes", picked.account});
     print("since " + arguments.changed_since + "\n" + field("changes", picked.account) + "\n");
   }
+  for (Kernel& kernel : kernels) choose_variants(kernel, plan);
   auto listed = kernels;
   if (!arguments.update) listed.insert(listed.end(), vanished.begin(), vanished.end());
   ResultsFolder folder(arguments.out, info, listed);

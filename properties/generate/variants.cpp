@@ -115,12 +115,4 @@ bool is_cheap(const Kernel& kernel, const Case& c) {
   return !kernel.variants || is_cheap(*kernel.variants, c);
 }
 
-bool CompileAllowance::admits(const Case& c) {
-  if (is_cheap(compiled_, c)) return true;
-  if (compiled_.spare == 0) return false;
-  --compiled_.spare;
-  compiled_.shared.push_back({c});
-  return true;
-}
-
 }  // namespace attncheck::inline properties

@@ -18,17 +18,4 @@ bool is_cheap(const Kernel& kernel, const Case& c);
 // Whether the property's cases differ from all others in a way that compilers specialise on.
 bool has_own_variants(std::string_view property);
 
-// Bounds the compilations of one diagnosis.
-class CompileAllowance {
- public:
-  explicit CompileAllowance(const Kernel& kernel)
-      : compiled_(kernel.variants ? *kernel.variants : Variants{}) {}
-
-  // Whether the case may run. One that must compile uses up some of the allowance.
-  bool admits(const Case& c);
-
- private:
-  Variants compiled_;
-};
-
 }  // namespace attncheck::inline properties

@@ -14,6 +14,7 @@
 #include "runner/diagnose/rounding_fit.hpp"
 #include "runner/diagnose/triage.hpp"
 #include "runner/results/formatting.hpp"
+#include "runner/variants/allowance.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -148,7 +149,7 @@ class Inquiry {
     const Case fresh = fresh_case();
     const bool small = kernel_.op->work(fresh) <= kMostHintWork / 100;
     std::vector<Sample> samples = plan_samples(sampler_, fresh, /*with_long_sums=*/small);
-    CompileAllowance allowance(kernel_);
+    CompileAllowance allowance(kernel_, sampler_.execution);
     std::erase_if(samples, [&](const Sample& x) { return !allowance.admits(x.c); });
     samples = take_samples(sampler_, std::move(samples));
     samples.insert(samples.end(), samples_.begin(), samples_.end());

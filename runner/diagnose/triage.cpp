@@ -8,11 +8,11 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/generate/shrink.hpp"
-#include "properties/generate/variants.hpp"
 #include "properties/ordinary.hpp"
 #include "runner/diagnose/causes.hpp"
 #include "runner/diagnose/edges.hpp"
 #include "runner/diagnose/trigger.hpp"
+#include "runner/variants/allowance.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -212,10 +212,10 @@ class Triage {
     const Failure original = failure_;
     const bool in_domain = holds(setting_.kernel.domain, original.result.c);
     const bool flaky = failure_.failed_runs < failure_.runs;
-    const Case smallest = shrink(original.result.c, [&](const Case& c) {
+    const Case smallest = compilations_.shrink(original.result.c, [&](const Case& c) {
       if (!holds(setting_.where, c) || (in_domain && !setting_.kernel.takes(c))) return false;
       if (!holds(edges, c) || (is_edge(c) && !is_edge(original.result.c))) return false;
-      const auto after = has_time() && compilations_.admits(c) ? calls_before(c) : std::nullopt;
+      const auto after = has_time() ? calls_before(c) : std::nullopt;
       for (int tries = flaky ? kFlakyTries : 1; after && tries > 0 && has_time(); --tries) {
         Result result = attempt(c, *after, fresh_workers);
         if (!fails_alike(result) || !result.after.empty()) continue;
@@ -240,7 +240,7 @@ class Triage {
     if (!shrink_in(false, edges) && !failure_.after.empty()) shrink_in(true, edges);
     for (Case& earlier : failure_.after) {
       if (have_one_shape(earlier, failure_.result.c)) continue;
-      earlier = shrink(Case(earlier), [&](const Case& c) {
+      earlier = compilations_.shrink(Case(earlier), [&](const Case& c) {
         const Case kept = std::exchange(earlier, c);
         const bool fails =
             has_time() && fails_alike(attempt(failure_.result.c, failure_.after, true));
@@ -283,7 +283,7 @@ class Triage {
   std::string mark_;
   bool gross_;
   WorkerPool pool_;
-  CompileAllowance compilations_{setting_.kernel};
+  CompileAllowance compilations_{setting_.kernel, setting_.execution};
   Failure failure_;
   std::vector<Case> suspected_;           // the calls that its property made just before it
   std::map<std::string, Shows> answers_;  // by case line

@@ -46,6 +46,7 @@ class Search {
     if (const Split dtypes = vary("dtype", dtype_names()); !dtypes.passing.empty()) {
       add("dtype", "=", dtypes.failing);
     }
+    vary_variant();
     return std::move(trigger_);
   }
 
@@ -191,6 +192,20 @@ class Search {
     const std::string least = std::ranges::min(failing, {}, size);
     if (size(least) > size(passing.back())) return add(name, ">=", {least});
     add(name, "=", failing);
+  }
+
+  // A kernel that is slow to compile may have another dtype only with another head dim.
+  void vary_variant() {
+    const auto& dimensions = c_.signature->dimensions;
+    const std::string& name = std::ranges::find(dimensions, Axis::channel, &Dimension::axis)->name;
+    for (const auto& dtype : dtype_names()) {
+      if (dtype == c_.text("dtype") || ask(c_.with("dtype", dtype)) != Shows::unknown) continue;
+      for (const int64_t size : {64, 128}) {
+        if (ask(c_.with("dtype", dtype).with(name, size)) != Shows::no) continue;
+        add(name, "=", {c_.text(name)});
+        return add("dtype", "=", {c_.text("dtype")});
+      }
+    }
   }
 
   const Case& c_;

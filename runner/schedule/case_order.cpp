@@ -7,7 +7,6 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "runner/variants/choose.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -40,8 +39,6 @@ CaseOrder::CaseOrder(const Kernel& kernel, const Plan& plan)
         fmt::format("no case of {} meets '{}'", kernel.op->signature.name, plan.where));
   }
   for (const auto& name : plan.properties) find_property(name);
-  // The caller's kernel gains the variants and their notes, which its verdict shows.
-  choose_variants(const_cast<Kernel&>(kernel), plan);
   for (const Property& property : all_properties()) {
     if (!is_asked(property, plan)) continue;
     if (const auto first = generate(kernel, property, where, plan.seed, 0)) {

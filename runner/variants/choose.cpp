@@ -83,7 +83,7 @@ class Chooser {
     }
     choose_shared(*first);
     choose_own();
-    variants_->spare = kDiagnosisBudget / (cost_ * std::ssize(code_of(*first)));
+    variants_->spare = kDiagnosisBudget / cost_;
     if (is_measured_) variants_->code = code_;
     if (is_measured_) compiler_.build(admitted_);
     const auto findings = try_out(kernel_, plan_.execution, variants_->shared);

@@ -26,6 +26,7 @@ _COMPILERS = (
     "/numba/core/compiler.py",
     "/cutlass/base_dsl/compiler.py",
     "/cupy/cuda/compiler.py",
+    "/flashinfer/jit/",
     "<frozen importlib",
 )
 _LOOK_EVERY_MS = 100

@@ -10,11 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
-from attncheck._worker import channel
-
-# nvcc takes a minute for a module, which is no hang.
-channel._COMPILERS += ("/flashinfer/jit/",)  # type: ignore[assignment]
-
 _CORE = "flashinfer.jit.core"
 _CORES_FOR_A_MODULE = 4  # ninja compiles its files side by side, one for each kind of mask
 
