@@ -32,6 +32,7 @@ std::vector<Summary> verify(const std::vector<Task>& tasks) {
     run_side_by_side(party);
     for (Run* run : party) {
       try {
+        if (run->error) run->report_failures();
         if (!run->error) ended[run] = run->conclude();
       } catch (...) {
         run->error = std::current_exception();

@@ -53,7 +53,7 @@ void add_reasons(Lines& lines, const char* what, const std::map<std::string, int
 std::string steered_round(const Summary& summary) {
   Lines numbers;
   for (size_t i = 0; i < summary.failures.size(); ++i) {
-    if (!trigger_of(summary.failures[i]).value_or(Where{}).empty())
+    if (const auto trigger = trigger_of(summary.failures[i]); !trigger || !trigger->empty())
       numbers.push_back(std::to_string(i + 1));
   }
   if (numbers.empty()) return "";

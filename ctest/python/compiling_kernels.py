@@ -46,6 +46,12 @@ def wrong_in_one_module(q, k, v, causal, scale):
     return by_dtype_and_head_dim(q, k, v, causal, scale) * (1 + (q.shape[3] == 128))
 
 
+def lacks_a_tile_size(q, k, v, causal, scale):
+    if causal:
+        {"bfloat16": 64, "float32": 32}[q.dtype.name]
+    return by_dtype_and_head_dim(q, k, v, causal, scale)
+
+
 def dies_in_dry_calls(q, k, v):
     try:
         return module(q.dtype)(q, k, v)

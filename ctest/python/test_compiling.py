@@ -58,6 +58,11 @@ def test_a_fault_in_one_variant_is_found(verify):
     assert status == 1 and "d=128" in text, text
 
 
+def test_an_accident_that_a_dry_call_meets_gets_a_real_call(verify):
+    status, text, _, _ = verify("lacks_a_tile_size", "--cases 25 --shrink-time 0")
+    assert status == 1 and "KeyError" in text, text
+
+
 def test_a_crash_in_a_dry_call_is_not_held_against_the_kernel(verify):
     status, text, cases, _ = verify("dies_in_dry_calls", "--cases 25")
     assert status == 0 and len(cases) > 15, text
@@ -85,6 +90,12 @@ def test_a_fault_in_one_configuration_names_it(tuned):
     assert status == 1, text
     assert "config=3" in text and "copy[BLOCK=2048 GAIN=2" in text
     assert "GAIN=3" not in text
+
+
+@pytest.mark.parametrize(("name", "wanted"), [("resets_its_sum", 0), ("forgets_to_reset", 1)])
+def test_a_kernel_must_undo_what_tuning_does_to_its_buffers(tuned, name, wanted):
+    status, text = tuned(name)
+    assert status == wanted, text
 
 
 def test_pruned_and_unfit_configurations_do_not_run(tuned):

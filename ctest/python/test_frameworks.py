@@ -44,7 +44,7 @@ def test_the_triton_example_passes_in_the_interpreter(command, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     status, text = command(
-        f"attncheck verify {EXAMPLES}/triton_attention.py:attention --device host --no-probe "
+        f"attncheck verify {EXAMPLES}/triton_attention.py:attention -v --device host --no-probe "
         "--dtype fp16 --cases 8 --threads 1 --where 'b<=2 hq<=2 tq<=140 tk<=140'"
     )
     assert status == 0, text

@@ -37,3 +37,28 @@ wrong_in_the_last = attention_with(RIGHT, UNFIT, RIGHT, WRONG)
 wrong_where_pruned = attention_with(
     WRONG, UNFIT, RIGHT, prune_configs_by={"early_config_prune": lambda all, *_, **__: all[1:]}
 )
+
+
+@triton.jit
+def add(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(y + at, at < n) + tl.load(x + at, at < n), at < n)
+
+
+def _accumulating(**hooks):
+    configs = [triton.Config({"BLOCK": block}) for block in (1024, 2048)]
+    tuned = triton.autotune(configs, key=[], **hooks)(add)
+
+    def attention(q, k, v):
+        q, k, v = (x.double().transpose(1, 2) for x in (q, k, v))
+        o = torch.softmax(q @ k.mT / q.shape[3] ** 0.5, -1) @ v
+        o = o.transpose(1, 2).float().contiguous()
+        total = torch.zeros_like(o)
+        tuned[lambda meta: (triton.cdiv(o.numel(), meta["BLOCK"]),)](o, total, o.numel())
+        return total
+
+    return attention
+
+
+resets_its_sum = _accumulating(reset_to_zero=["y"])
+forgets_to_reset = _accumulating()

@@ -55,7 +55,9 @@ bool is_subtle(const Result& result) {
 }
 
 std::string mark_of(const Finding& finding) {
-  if (is_about_values(finding)) return finding.tensor;
+  const bool across_calls =
+      finding.symptom == Symptom::dependence || finding.symptom == Symptom::nondeterministic;
+  if (is_about_values(finding) && !across_calls) return finding.tensor;
   const auto lines = split(finding.message, "\n");
   const bool raised = finding.symptom == Symptom::error && !lines.empty();
   return to_string(finding.symptom) + " " + finding.tensor +
@@ -75,7 +77,12 @@ bool have_one_cause(const Failure& a, const Failure& b) {
   if (a.trigger.empty() || b.trigger.empty()) return skeleton(a.result.c) == skeleton(b.result.c);
   // Extreme patterns each have faults of their own.
   const bool by_values = !has_moderate_values(a.result.c) && !has_moderate_values(b.result.c);
-  return features(a) == features(b) && (!by_values || look_alike(a.result, b.result));
+  // A trigger that names fewer features, and holds for the other's case, is the better account.
+  const auto covers = [](const Failure& x, const Failure& y) {
+    return !features(x).empty() && holds(trigger_of(x).value_or(Where{}), y.result.c);
+  };
+  return (features(a) == features(b) || covers(a, b) || covers(b, a)) &&
+         (!by_values || look_alike(a.result, b.result));
 }
 
 Rank rank_of(const Failure& failure) {

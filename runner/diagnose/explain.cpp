@@ -240,8 +240,12 @@ Failure explain(const Setting& setting, Failure failure) {
   }
   // Hints come from single calls, which say nothing of a failure that needs earlier ones.
   if (failure.after.empty() && setting.kernel.op->work(failure.result.c) <= kMostHintWork) {
-    std::string hint = Inquiry(setting, failure).hint();
-    if (!hint.empty()) failure.hints = {std::move(hint)};
+    try {
+      std::string hint = Inquiry(setting, failure).hint();
+      if (!hint.empty()) failure.hints = {std::move(hint)};
+    } catch (const EnvironmentError& error) {
+      failure.hints = {std::string("there is none, because ") + error.what()};
+    }
   }
   failure.reproduce = reproducer(setting.kernel, setting.execution, failure.result.c,
                                  failure.result.property, failure.after);

@@ -130,7 +130,7 @@ class Probe {
     if (clauses_.empty()) return;
     found_.insert(found_.begin(), fmt::format("domain=\"{}\"", join(clauses_, " ")));
     kernel_.notes.push_back(
-        fmt::format("cases beyond the limits that probing found; to declare those:\n"
+        fmt::format("cases outside the limits that probing found; to declare those:\n"
                     "  @attncheck.declare({})",
                     join(found_, ", ")));
     for (const auto& [kind, example] : said_) kernel_.notes.push_back("  it said: " + example);

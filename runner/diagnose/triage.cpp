@@ -130,7 +130,7 @@ class Triage {
       result.index = failure_.result.index;
       if (fails_alike(result) && result.after.empty()) {
         failure_.result = std::move(result);
-      } else if (result.outcome != Outcome::unsupported) {
+      } else if (result.outcome == Outcome::pass || result.outcome == Outcome::fail) {
         needed.push_back(condition);
       }
     }
@@ -253,10 +253,12 @@ class Triage {
   // Any finding with the fault's mark counts: its error may be smaller in another case.
   Shows shows(const Case& c) {
     const auto [known, is_new] = answers_.try_emplace(c.line(), Shows::unknown);
+    if (!setting_.kernel.takes(c) && !setting_.kernel.guards_domain) return Shows::refused;
     if (!is_new || !has_time() || !compilations_.admits(c)) return known->second;
     const Result result = attempt(c, {}, false);
     const std::string mark = mark_of(failure_.result.findings.front());
     if (std::ranges::count(result.findings, mark, mark_of) > 0) known->second = Shows::yes;
+    if (result.outcome == Outcome::unsupported) known->second = Shows::refused;
     if (result.outcome == Outcome::pass && !result.weak) known->second = Shows::no;
     return known->second;
   }

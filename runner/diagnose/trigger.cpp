@@ -27,6 +27,7 @@ class Search {
   // What says most comes first, in case time runs out. An option that there is no time to ask
   // about stays in the trigger, since shrinking tries options first and has kept it.
   Where run(bool subtle) && {
+    subtle_ = subtle;
     const auto is_option = [&](const auto& key) {
       return contains(names_of(c_.signature->options), key);
     };
@@ -89,6 +90,7 @@ class Search {
   void vary_key(const std::string& key) {
     const Case without = pruned(c_.without(key));
     const Shows answer = ask(without);
+    if (answer == Shows::refused) return;  // every case of this kernel has the key
     if ((inconsistency(without).empty() && !is_within(without)) || answer == Shows::yes ||
         (key == "inputs" && answer != Shows::no))
       return;
@@ -116,7 +118,7 @@ class Search {
     const std::string& key = option.name;
     const std::string& usual = option.choices[0];
     // Windows and lists of lengths fail or pass by the sizes, and not by their own values.
-    if (option.counts_tokens || option.list) return add(key, "!=", {usual});
+    if (option.counts_tokens || option.list || subtle_) return add(key, "!=", {usual});
     const auto [failing, passing] = vary(key, {option.choices.begin() + 1, option.choices.end()});
     const auto not_positive = [](const std::string& x) { return parse_real(x).value_or(1) <= 0; };
     if (passing.empty()) return add(key, "!=", {usual});
@@ -210,6 +212,7 @@ class Search {
 
   const Case& c_;
   const std::function<Shows(const Case&)>& shows_;
+  bool subtle_ = false;
   Where trigger_;
 };
 
@@ -224,10 +227,14 @@ Where widened(const Where& a, const Where& b) {
   Where both;
   for (Clause clause : a) {
     const auto other = std::ranges::find_if(b, [&](const Clause& x) {
-      return x.key == clause.key && x.modulus == clause.modulus && x.relation == clause.relation;
+      return x.key == clause.key && x.modulus == clause.modulus &&
+             (x.relation == clause.relation || (x.relation == "!=" && clause.relation == "=") ||
+              (x.relation == "=" && clause.relation == "!="));
     });
     if (other == b.end()) continue;
-    if (clause.relation == "=") {
+    if (clause.relation != other->relation) {
+      if (clause.relation == "=") clause = *other;  // as softcap!=0 holds for softcap=30
+    } else if (clause.relation == "=") {
       std::ranges::copy_if(other->values, std::back_inserter(clause.values),
                            [&](const auto& x) { return !contains(clause.values, x); });
     } else if (clause.relation == ">=") {

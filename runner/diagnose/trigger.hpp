@@ -8,9 +8,9 @@
 
 namespace attncheck::inline runner {
 
-// What one more case says about a fault. `unknown`: the kernel refused the case, another fault hid
-// the answer, or there was no time to ask.
-enum class Shows { yes, no, unknown };
+// What one more case says about a fault. `unknown`: another fault hid the answer, or there was no
+// time to ask.
+enum class Shows { yes, no, refused, unknown };
 
 // Changes one feature of a shrunk case at a time, and keeps a condition for each that matters. The
 // result holds for `smallest`, and is empty for a fault that shows in every case. Whether a

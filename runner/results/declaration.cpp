@@ -109,7 +109,7 @@ void note_limits(Kernel& kernel) {
       return note.find("@attncheck.declare(") != std::string::npos;
     };
     std::ranges::replace_if(kernel.notes, offers,
-                            "cases beyond the limits that probing found: " + limits);
+                            "cases outside the limits that probing found: " + limits);
   }
 }
 

@@ -20,7 +20,7 @@ constexpr int64_t kShortestUseful = 16;  // tokens. Steering below this would le
 
 // Whether a case that shows it can show no other fault in its values.
 bool hides_others(const Case& c, const Finding& finding) {
-  return finding.symptom <= Symptom::error ||
+  return finding.symptom <= Symptom::error || finding.symptom == Symptom::stray_write ||
          (is_about_values(finding) && c.operand(finding.tensor).role == Role::output);
 }
 
@@ -93,14 +93,17 @@ bool KnownFaults::has_cause_of(const Failure& failure) const {
                              [&](const Fault& x) { return have_one_cause(x.failure, failure); });
 }
 
-Result KnownFaults::unexplained(Result result) const {
+Result KnownFaults::unexplained(Result result, bool fresh) const {
   if (result.outcome != Outcome::fail) return result;
   std::vector<Finding> left;
   bool hidden = false;
   for (const Finding& finding : result.findings) {
     // Wrong values follow from a wrong output, and say nothing of their own.
     if (hidden && is_about_values(finding)) continue;
-    if (std::ranges::any_of(faults_, [&](const Fault& x) { return x.explains(result, finding); })) {
+    if (std::ranges::any_of(faults_, [&](const Fault& x) {
+          return (!fresh || x.failure.after.empty() || !result.after.empty()) &&
+                 x.explains(result, finding);
+        })) {
       hidden |= hides_others(result.c, finding);
     } else {
       left.push_back(finding);

@@ -18,8 +18,9 @@ class KnownFaults {
 
   [[nodiscard]] bool has_cause_of(const Failure& failure) const;
   // The result without the findings that known faults explain. If none is left, its outcome is
-  // `known`, or `pass` where those faults hide nothing else.
-  [[nodiscard]] Result unexplained(Result result) const;
+  // `known`, or `pass` where those faults hide nothing else. A fault that needs earlier calls
+  // explains nothing in a `fresh` worker.
+  [[nodiscard]] Result unexplained(Result result, bool fresh = false) const;
   // The case at that index, or another in its place if it would only show a known fault again.
   [[nodiscard]] std::optional<GivenCase> case_at(const CaseOrder& order, int64_t index) const;
   // Why more cases would show nothing more; empty: they may.

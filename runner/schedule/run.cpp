@@ -49,6 +49,8 @@ bool Run::deliver(Result& result, double elapsed) {
   if (result.outcome != Outcome::fail) return false;
   const Result fresh = faults_.unexplained(result);
   if (fresh.findings.empty()) {
+    // Only a new worker can tell whether a fault that needs earlier calls is to blame.
+    if (!faults_.unexplained(result, true).findings.empty()) return true;
     count_failure(result);
     return false;
   }
@@ -69,11 +71,16 @@ void Run::diagnose(const Result& result, const History* history) {
   Setting hurried = setting();
   hurried.unexplained = [this](Result x) {
     Phase::count_call();
-    return faults_.unexplained(std::move(x));
+    return faults_.unexplained(std::move(x), true);
   };
   hurried.is_known = [this](const Failure& x) { return faults_.has_cause_of(x); };
   for (int round = 1; round <= kMostFaultsInCase; ++round) {
-    const Result fresh = faults_.unexplained(result);
+    Result fresh = faults_.unexplained(result);
+    if (fresh.findings.empty() && !faults_.unexplained(result, true).findings.empty()) {
+      fresh = replay(hurried, find_property(result.property), result.c);
+      fresh.index = result.index;
+      if (!fresh.after.empty()) return;
+    }
     if (fresh.findings.empty()) return;
     const auto start = Clock::now();
     hurried.shrink_seconds = std::max((kShrinkTimes * plan.shrink_seconds - shrinking_) / 2,

@@ -57,12 +57,13 @@ class Run {
   void go_on(const Result& result);
   // Explains its faults, and tells the observer.
   Summary conclude();
+  // The part of that which a run still owes after an error.
+  void report_failures();
 
  private:
   [[nodiscard]] Setting setting() const;
   void count_failure(const Result& result);
   void note_omissions();
-  void report_failures();
 
   std::vector<std::weak_ptr<WorkerPool>> pools_;
   KnownFaults faults_;

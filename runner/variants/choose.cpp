@@ -87,6 +87,8 @@ class Chooser {
     if (is_measured_) variants_->code = code_;
     if (is_measured_) compiler_.build(admitted_);
     const auto findings = try_out(kernel_, plan_.execution, variants_->shared);
+    if (is_measured_)
+      std::ranges::copy(compiler_.stumbles(where_), std::back_inserter(kernel_.suspects));
     note_what_is_left_out();
     kernel_.notes.insert(kernel_.notes.end(), findings.begin(), findings.end());
   }

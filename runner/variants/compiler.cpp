@@ -12,6 +12,8 @@
 #include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "harness/arena.hpp"
+#include "properties/ordinary.hpp"
+#include "properties/refusal.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -22,6 +24,7 @@ constexpr int kMostWorkers = 4;  // each takes a CUDA context, and dry calls are
 // A wrapper that reads its kernel's results back may crash or hang on what a dry call leaves there.
 // After so many lost workers, nothing more is asked.
 constexpr int kMostBroken = 4;
+constexpr size_t kMostStumbles = 16;    // a real call of each may compile
 constexpr double kLongestBuild = 1800;  // seconds
 
 json said_in(const Reply& reply) {
@@ -82,6 +85,10 @@ DryCall Compiler::ask(const Case& c) {
                 printable(reply.message));
   const std::lock_guard lock(mutex_);
   broken_ += !worker->usable();
+  if (!answer.ran()) {
+    const bool is_refusal = reply.raised && !is_fault(kernel_, c, *reply.raised);
+    stumbles_.push_back({c, join(split(reply.message, "0123456789"), ""), is_refusal});
+  }
   return answers_[line] = answer;
 }
 
@@ -89,6 +96,20 @@ std::vector<DryCall> Compiler::ask(const std::vector<Case>& cases) {
   std::vector<DryCall> answers(cases.size());
   parallel_for(std::ssize(cases), workers_, [&](int64_t i) { answers[i] = ask(cases[i]); });
   return answers;
+}
+
+std::vector<Case> Compiler::stumbles(const Where& where) {
+  const std::lock_guard lock(mutex_);
+  std::ranges::sort(stumbles_, {}, [&](const Stumble& x) {
+    return std::tuple(x.is_refusal, !is_ordinary(x.c), kernel_.op->work(x.c), x.c.line());
+  });
+  std::set<std::string> kinds;
+  std::vector<Case> cases;
+  for (const auto& [c, kind, is_refusal] : stumbles_) {
+    if (!holds(where, c) || !kernel_.takes(c)) continue;
+    if (cases.size() < kMostStumbles && kinds.insert(kind).second) cases.push_back(c);
+  }
+  return cases;
 }
 
 void Compiler::build(const std::vector<Case>& cases) {

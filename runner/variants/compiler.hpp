@@ -41,6 +41,9 @@ class Compiler {
   // Compiles what the cases need into the compiler's cache on disk, in their order. Errors are left
   // for real calls to meet.
   void build(const std::vector<Case>& cases);
+  // A case for each way in which dry calls did not run, accidents first. Variants leave such cases
+  // out, so only a real call of these can show that the kernel has a fault there.
+  [[nodiscard]] std::vector<Case> stumbles(const Where& where);
 
  private:
   Reply call(Worker& worker, const Case& c, const std::vector<std::string>* build = nullptr);
@@ -52,7 +55,13 @@ class Compiler {
   WorkerPool pool_;
   std::mutex mutex_;                        // guards the rest
   std::map<std::string, DryCall> answers_;  // by case line
-  int broken_ = 0;                          // workers that dry calls have cost
+  struct Stumble {
+    Case c;
+    std::string kind;  // its message without the numbers
+    bool is_refusal;
+  };
+  std::vector<Stumble> stumbles_;
+  int broken_ = 0;  // workers that dry calls have cost
 };
 
 }  // namespace attncheck::inline runner

@@ -63,7 +63,8 @@ def around(request: Mapping[str, Any], declared: Mapping[str, str]) -> Iterator[
                     patches.enter_context(autotune.held(0, {}))
                 elif "config" in request or not request.get("timing"):
                     number = int(request.get("config", 0))
-                    patches.enter_context(autotune.held(number, configurations))
+                    tuned = code is None and not request.get("timing")
+                    patches.enter_context(autotune.held(number, configurations, tuned))
             if flashinfer_jit.is_imported():
                 patches.enter_context(flashinfer_jit.watched(code, added))
             yield added

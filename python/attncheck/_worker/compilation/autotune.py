@@ -21,11 +21,24 @@ def _text(config: Any) -> str:
     return " ".join(f"{key}={value}" for key, value in config.all_kwargs().items())
 
 
+def _launch_as_in_tuning(autotuner: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Tuning launches on the real buffers, and undoes only what the kernel tells it to.
+
+    So a kernel that adds to its output, without `reset_to_zero`, is wrong on a user's first call.
+    """
+    (config,) = autotuner.configs
+    autotuner.nargs = dict(zip(autotuner.arg_names, args, strict=False))
+    with mock.patch.dict(vars(autotuner), do_bench=lambda launch, **_: launch()):
+        autotuner._bench(*args, config=config, **kwargs)
+    autotuner.pre_hook({**autotuner.nargs, **kwargs, **config.all_kwargs()}, reset_only=True)
+
+
 @contextlib.contextmanager
-def held(number: int, chosen: dict[str, Choice]) -> Iterator[None]:
+def held(number: int, chosen: dict[str, Choice], tuned: bool = False) -> Iterator[None]:
     """Each autotuned kernel runs that one of its pruned configurations, counted round and round.
 
     If the device cannot run it, the next one runs. `chosen` gets the choices by kernel name.
+    With `tuned`, the buffers are first left as tuning would leave them.
     """
     autotuner = importlib.import_module("triton.runtime.autotuner").Autotuner
     run = autotuner.run
@@ -42,6 +55,8 @@ def held(number: int, chosen: dict[str, Choice]) -> Iterator[None]:
                 self.configs = [pruned[(number + step) % len(pruned)]]
                 chosen[self.base_fn.__name__] = {"text": _text(self.configs[0]), "of": len(pruned)}
                 try:
+                    if tuned and len(pruned) > 1:
+                        _launch_as_in_tuning(self, args, kwargs)
                     return run(self, *args, **kwargs)
                 except Exception as error:
                     if type(error).__name__ not in _CANNOT_RUN or step == len(pruned) - 1:
