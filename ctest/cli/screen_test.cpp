@@ -122,7 +122,7 @@ TEST_F(Screen, ListsTheFaultsByRankAsEveryReportDoes) {
   ASSERT_EQ(ran.status, 1) << ran;
   const std::string screen = ran.out.substr(ran.out.rfind("FAILED"));
   EXPECT_THAT(screen, ContainsRegex("\n  ordinary cases  fault 1: dk is wrong when b>=3\n"
-                                    " +fault 2: o is wrong with GQA and a top-left causal mask"
+                                    " +fault 2: o is wrong with a top-left causal mask and GQA"
                                     ", when tq>=21\n"
                                     "  edge cases      fault 3: [^\n]* a scale of 0 or less\n"
                                     " +fault 4: it crashes with rows that are not 16-byte"));
@@ -136,7 +136,7 @@ TEST_F(Screen, ListsTheFaultsByRankAsEveryReportDoes) {
   EXPECT_THAT(run("attncheck report a").out, HasSubstr("share of bound"));
   for (const std::string file : {"report.md", "junit.xml", "report.html"}) {
     EXPECT_THAT(read_file(scratch / ("a/" + file)),
-                ContainsRegex("dk is wrong.*with GQA.*scale of 0.*it crashes"))
+                ContainsRegex("dk is wrong.*and GQA.*scale of 0.*it crashes"))
         << file;
   }
   const json phases = json::parse(read_file(scratch / "a/run.json")).at("phases");
@@ -149,7 +149,7 @@ TEST_F(Screen, ShardsKeepFaultsApartThatHaveOneSymptom) {
   for (const std::string i : {"1", "2"})
     ASSERT_EQ(run(four_faults + "--shard " + i + "/2 --out s" + i).status, 1);
   EXPECT_THAT(reported("s2 s1", "trigger"),
-              testing::UnorderedElementsAre("b>=3 grad!=none", "hkv!=hq tq>=21 causal=top_left",
+              testing::UnorderedElementsAre("b>=3 grad!=none", "causal=top_left hkv!=hq tq>=21",
                                             "scale<=0", "aligned=0"));
   EXPECT_THAT(reported("s2 s1", "rank"),
               ElementsAre("silent", "silent", "silent_at_edge", "loud_at_edge"));
