@@ -7,3 +7,6 @@ add_library(attncheck_formulas STATIC ${formulas})
 # Eigen aligns its matrices by instruction set, so all that use it in one program need the same.
 target_compile_options(attncheck_formulas PRIVATE ${ATTNCHECK_ARCH_FLAGS})
 target_link_libraries(attncheck_formulas PUBLIC attncheck_reference PRIVATE Eigen3::Eigen)
+# GCC 12 takes the AVX-512 intrinsics in Eigen for uninitialised (its bug 105593).
+target_compile_options(attncheck_formulas PRIVATE
+  "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
