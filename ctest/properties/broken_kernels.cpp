@@ -97,6 +97,15 @@ const char* four_faults(const attncheck_call* call) {
   return nullptr;
 }
 
+// Both of its faults make o wrong: one in every third call, and one with groups of three heads.
+const char* flaky_and_steady(const attncheck_call* call) {
+  static int calls = 0;
+  const bool threes =
+      attncheck_find_option(call, "hq")->number == 3 * attncheck_find_option(call, "hkv")->number;
+  emulate(*call, {.dropped_keys = ++calls % 3 == 0 || (threes && length(call, "q") > 20)});
+  return nullptr;
+}
+
 const char* overwrites_k(const attncheck_call* call) {
   emulate(*call, {.dropped_keys = groups_heads(call)});
   const DLTensor* k = attncheck_find_tensor(call, "k");
@@ -137,6 +146,7 @@ const attncheck_kernel* const* attncheck_kernels() {
       describe("trusts_addresses", "fp32", "dtype=fp32", trusts_addresses),
       describe("needs_room", "fp32", nullptr, needs_room),
       describe("four_faults", "fp32", nullptr, four_faults),
+      describe("flaky_and_steady", "fp32", nullptr, flaky_and_steady),
       describe("overwrites_k", "fp32", nullptr, overwrites_k),
       describe("slow", "fp32", nullptr, slow),
       refusing(),

@@ -118,6 +118,11 @@ TEST(Steering, ChecksTheValuesOfAKernelThatAlwaysOverwritesAnInput) {
   EXPECT_EQ(run.summary.cases.total(), 120);
 }
 
+TEST(Steering, FindsASteadyFaultBehindOneThatComesAndGoes) {
+  const Watched run = watch("flaky_and_steady", 1);
+  EXPECT_THAT(run.triggers, ElementsAre("", HasSubstr("tq>=21")));
+}
+
 TEST(Steering, EndsARunInWhichNothingElseCanShow) {
   const Watched run = watch("drops_last_key", 2);
   EXPECT_EQ(run.summary.failures.size(), 1) << testing::PrintToString(run.triggers);

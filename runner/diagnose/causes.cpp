@@ -64,6 +64,8 @@ std::string mark_of(const Finding& finding) {
          (raised ? join(split(lines.back(), "0123456789"), "") : "");
 }
 
+bool comes_and_goes(const Failure& failure) { return failure.failed_runs < failure.runs; }
+
 bool look_alike(const Result& a, const Result& b) {
   return a.findings[0].symptom == b.findings[0].symptom &&
          a.findings[0].tensor == b.findings[0].tensor && is_gross(a) == is_gross(b);
@@ -73,6 +75,7 @@ bool have_one_cause(const Failure& a, const Failure& b) {
   const bool alike = std::ranges::any_of(a.result.findings, [&](const Finding& x) {
     return mark_of(x) == mark_of(b.result.findings[0]);
   });
+  if (alike && comes_and_goes(a) && comes_and_goes(b)) return true;
   if (!alike || is_at_edge(a) != is_at_edge(b)) return false;
   if (a.trigger.empty() || b.trigger.empty()) return skeleton(a.result.c) == skeleton(b.result.c);
   // Extreme patterns each have faults of their own.

@@ -15,6 +15,9 @@ bool is_subtle(const Result& result);
 // exception, or else the symptom.
 std::string mark_of(const Finding& finding);
 
+// Whether its case passed in some of its runs.
+bool comes_and_goes(const Failure& failure);
+
 // Failing results, before they are shrunk.
 bool look_alike(const Result& a, const Result& b);
 

@@ -22,6 +22,7 @@ using Clock = std::chrono::steady_clock;
 constexpr int kConfirmations = 5;
 constexpr int kPatientConfirmations = 20;  // when the first ones all pass
 constexpr int kFlakyTries = 4;             // for each candidate while shrinking
+constexpr int kRunsBesideFlaky = 4;        // in all of which a candidate must fail
 constexpr double kShareForShrinking =
     2.0 / 3;  // of the time; the search for the trigger gets the rest
 
@@ -74,7 +75,8 @@ class Triage {
     confirm(history);
     start_ = Clock::now();
     if (failure_.failed_runs == 1 || setting_.shrink_seconds == 0) return std::move(failure_);
-    const bool steady = failure_.failed_runs == failure_.runs && failure_.after.empty();
+    if (comes_and_goes(failure_) && setting_.is_known(failure_)) return std::move(failure_);
+    const bool steady = !comes_and_goes(failure_) && failure_.after.empty();
     const Where edges = steady ? needed_edges() : Where{};
     if (!edges.empty()) {
       // Few cases lie at an edge, so little can hide behind a trigger that names nothing else.
@@ -107,8 +109,12 @@ class Triage {
   Result attempt(const Case& c, const std::vector<Case>& after, bool fresh) try {
     Setting hurried = setting_;
     if (symptom_ == Symptom::hang) hurried.execution.timeout /= 10;
-    return fresh ? replay(hurried, property_, c, after)
-                 : run_case(hurried, pool_, property_, c, after);
+    const bool repeats = setting_.beside_flaky && !comes_and_goes(failure_);
+    for (int run = 1;; ++run) {
+      Result result = fresh ? replay(hurried, property_, c, after)
+                            : run_case(hurried, pool_, property_, c, after);
+      if (!repeats || result.outcome != Outcome::fail || run == kRunsBesideFlaky) return result;
+    }
   } catch (const UsageError& error) {
     // Its strides are possible in the default layout, but not in the kernel's.
     return {.c = c, .outcome = Outcome::unsupported, .reason = error.what()};
@@ -211,7 +217,7 @@ class Triage {
   bool shrink_in(bool fresh_workers, const Where& edges) {
     const Failure original = failure_;
     const bool in_domain = holds(setting_.kernel.domain, original.result.c);
-    const bool flaky = failure_.failed_runs < failure_.runs;
+    const bool flaky = comes_and_goes(failure_);
     const Case smallest = compilations_.shrink(original.result.c, [&](const Case& c) {
       if (!holds(setting_.where, c) || (in_domain && !setting_.kernel.takes(c))) return false;
       if (!holds(edges, c) || (is_edge(c) && !is_edge(original.result.c))) return false;

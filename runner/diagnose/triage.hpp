@@ -14,6 +14,7 @@ struct Setting {
   double shrink_seconds = 30;  // 0: the case stays as it is
   // Takes from a result what known faults explain, so that shrinking does not end at one of those.
   std::function<Result(Result)> unexplained = [](Result result) { return result; };
+  bool beside_flaky = false;  // a known fault comes and goes, so any case may fail once
   // Whether it is a further sighting of a known fault, which need not be shrunk.
   std::function<bool(const Failure&)> is_known = [](const Failure&) { return false; };
 };

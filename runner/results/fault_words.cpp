@@ -107,7 +107,7 @@ std::string describe_occasion(const Failure& failure) {
                             std::ranges::any_of(result.c.signature->operands, is_its_gradient));
   }
   if (!failure.after.empty()) return " after an earlier call in the same process";
-  return failure.failed_runs < failure.runs ? " in some runs of a case, and not in others" : "";
+  return comes_and_goes(failure) ? " in some runs of a case, and not in others" : "";
 }
 
 }  // namespace
@@ -143,7 +143,7 @@ std::string describe_symptom(const Finding& finding) {
     case Symptom::nondeterministic:
       return tensor + " differs between reruns";
     case Symptom::dependence:
-      return tensor + " changes with something that it must not depend on";
+      return tensor + " depends on later tokens, on other sequences or on how the call is split";
     case Symptom::systematic:
       return tensor + " has a systematic error";
   }

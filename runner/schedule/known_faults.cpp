@@ -93,6 +93,10 @@ bool KnownFaults::has_cause_of(const Failure& failure) const {
                              [&](const Fault& x) { return have_one_cause(x.failure, failure); });
 }
 
+bool KnownFaults::has_flaky_one() const {
+  return std::ranges::any_of(faults_, comes_and_goes, &Fault::failure);
+}
+
 Result KnownFaults::unexplained(Result result, bool fresh) const {
   if (result.outcome != Outcome::fail) return result;
   std::vector<Finding> left;
@@ -101,7 +105,8 @@ Result KnownFaults::unexplained(Result result, bool fresh) const {
     // Wrong values follow from a wrong output, and say nothing of their own.
     if (hidden && is_about_values(finding)) continue;
     if (std::ranges::any_of(faults_, [&](const Fault& x) {
-          return (!fresh || x.failure.after.empty() || !result.after.empty()) &&
+          const bool by_itself = x.failure.after.empty() && !comes_and_goes(x.failure);
+          return (!fresh || by_itself || (!x.failure.after.empty() && !result.after.empty())) &&
                  x.explains(result, finding);
         })) {
       hidden |= hides_others(result.c, finding);

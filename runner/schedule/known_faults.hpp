@@ -17,9 +17,10 @@ class KnownFaults {
   void count(const Result& result);
 
   [[nodiscard]] bool has_cause_of(const Failure& failure) const;
+  [[nodiscard]] bool has_flaky_one() const;
   // The result without the findings that known faults explain. If none is left, its outcome is
-  // `known`, or `pass` where those faults hide nothing else. A fault that needs earlier calls
-  // explains nothing in a `fresh` worker.
+  // `known`, or `pass` where those faults hide nothing else. A fault that needs earlier calls, or
+  // that comes and goes, explains nothing in a `fresh` worker: the case may fail by itself too.
   [[nodiscard]] Result unexplained(Result result, bool fresh = false) const;
   // The case at that index, or another in its place if it would only show a known fault again.
   [[nodiscard]] std::optional<GivenCase> case_at(const CaseOrder& order, int64_t index) const;

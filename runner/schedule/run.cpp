@@ -49,7 +49,7 @@ bool Run::deliver(Result& result, double elapsed) {
   if (result.outcome != Outcome::fail) return false;
   const Result fresh = faults_.unexplained(result);
   if (fresh.findings.empty()) {
-    // Only a new worker can tell whether a fault that needs earlier calls is to blame.
+    // Only a new worker can tell whether a fault without a trigger is to blame.
     if (!faults_.unexplained(result, true).findings.empty()) return true;
     count_failure(result);
     return false;
@@ -73,6 +73,7 @@ void Run::diagnose(const Result& result, const History* history) {
     Phase::count_call();
     return faults_.unexplained(std::move(x), true);
   };
+  hurried.beside_flaky = faults_.has_flaky_one();
   hurried.is_known = [this](const Failure& x) { return faults_.has_cause_of(x); };
   for (int round = 1; round <= kMostFaultsInCase; ++round) {
     Result fresh = faults_.unexplained(result);
