@@ -6,7 +6,6 @@ add_library(attncheck_cli STATIC
 target_compile_definitions(attncheck_cli PUBLIC ATTNCHECK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attncheck_cli
   PUBLIC attncheck_runner attncheck_log nlohmann_json::nlohmann_json)
-include(${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
 foreach(folder bench compare faults gate regress report)
   add_subdirectory(${folder})
 endforeach()

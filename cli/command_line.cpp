@@ -73,9 +73,12 @@ void plan_flags(CLI::App& app, PlanArguments& a) {
   add_repeated(app, "--property", a.properties, "Only these properties");
   add_repeated(app, "--where", a.where,
                "Only cases that meet conditions, as in 'tq<=2 d=128 tk%256=0'");
+  app.add_option("--model", a.model,
+                 "Only one model's shapes: a name, as in llama-3.1-8b, or its config.json");
+  add_number(app, "--tp", a.ranks, 1, "Among how many GPUs that model's heads are split (1)");
   add_number(app, "--seed", a.seed, 0, "Which cases to draw (0)");
   add_number(app, "--cases", a.cases, 1,
-             "How many for each kernel (500 on the host, 2000 on a GPU)");
+             "How many for each kernel (600 on the host, 2400 on a GPU)");
   app.add_option("--time", a.time, "Draw cases for this long for each kernel, as in 60s");
   app.add_option("--shard", a.shard, "I/N: only every Nth case, starting with the Ith");
   app.add_flag("--sanitize", a.sanitize, "Also run some cases under compute-sanitizer");
@@ -99,7 +102,7 @@ void file_flags(CLI::App& app, FileArguments& a) {
 }
 
 void list_flags(CLI::App& app, ListArguments& a) {
-  app.description("Show the operators, kernels, properties, profiles and input patterns");
+  app.description("Show the operators, kernels, properties, profiles, input patterns and models");
   app.add_flag("--json", a.as_json, "As JSON");
 }
 

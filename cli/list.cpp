@@ -1,4 +1,4 @@
-// attncheck list: the operators, kernels, properties, profiles and input patterns.
+// attncheck list: the operators, kernels, properties, profiles, input patterns and models.
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
@@ -9,6 +9,7 @@
 #include "fixtures/text.hpp"
 #include "harness/python.hpp"
 #include "kernels/bundled.hpp"
+#include "properties/models/models.hpp"
 
 namespace attncheck {
 namespace {
@@ -71,6 +72,13 @@ json catalogue() {
   }
   add("roundings", named_roundings());
   add("inputs", patterns());
+  for (const Layer& layer : listed_layers()) {
+    json& models = all["models"];
+    if (models.empty() || models.back()["name"] != layer.model)
+      models.push_back({{"name", layer.model}});
+    models.back()["layers"].push_back("'" + Layer{layer.shape.signature->name, layer.shape}.name() +
+                                      "'");
+  }
   return all;
 }
 

@@ -1,6 +1,6 @@
 # Puts text files into the executable, so that it needs nothing beside it. `#include "NAME.inc"`
 # then gives the entries of a map from each file's name to its text.
-function(attncheck_embed name)
+function(attncheck_embed target name)
   set(entries "")
   foreach(file IN LISTS ARGN)
     file(READ ${file} text)
@@ -9,5 +9,5 @@ function(attncheck_embed name)
   endforeach()
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
   file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/${name}.inc CONTENT "@entries@" @ONLY)
-  target_include_directories(attncheck_cli PRIVATE ${PROJECT_BINARY_DIR}/generated)
+  target_include_directories(${target} PRIVATE ${PROJECT_BINARY_DIR}/generated)
 endfunction()

@@ -64,6 +64,14 @@ bool is_ordinary(const Case& c) {
   return is_plain(c) && is_tame(c) && std::ranges::none_of(c.operands(), is_quantised);
 }
 
+int64_t tokens_of(const Case& c) {
+  int64_t tokens = 0;
+  for (const auto& dimension : c.signature->dimensions) {
+    if (dimension.axis == Axis::token) tokens = c.integer(dimension.name);
+  }
+  return tokens;
+}
+
 Case with_moderate_values(Case c) {
   std::erase_if(c.keys, [](const auto& key) { return key.first.ends_with("gain"); });
   for (const Option& option : c.signature->options) {

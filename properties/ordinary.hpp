@@ -28,4 +28,7 @@ Case with_moderate_values(Case c);
 // The same call, with every tensor dense and in the kernel's own layout.
 Case with_dense_tensors(Case c);
 
+// The length of the keys, or of the one sequence of a recurrence.
+int64_t tokens_of(const Case& c);
+
 }  // namespace attncheck::inline properties

@@ -6,11 +6,12 @@
 namespace attncheck::inline properties {
 
 extern const Property kAccuracy, kDeterminism, kMemory, kMixedDtype, kLimits, kLayout, kInvariance,
-    kRange, kDropout, kHistory, kSanitizer;
+    kRange, kDropout, kHistory, kCombinations, kWorkloads, kSanitizer;
 
 std::span<const Property> all_properties() {
-  static const std::array all{kAccuracy,   kDeterminism, kMemory,  kMixedDtype, kLimits,   kLayout,
-                              kInvariance, kRange,       kDropout, kHistory,    kSanitizer};
+  static const std::array all{kAccuracy,     kDeterminism, kMemory,   kMixedDtype, kLimits,
+                              kLayout,       kInvariance,  kRange,    kDropout,    kHistory,
+                              kCombinations, kWorkloads,   kSanitizer};
   return all;
 }
 

@@ -56,7 +56,9 @@ struct Result {
   std::vector<std::string> varied;  // tensors whose bits differed between reruns
   // Where a property's later call failed: `c` is that call, and these came just before it.
   std::vector<Case> after;
-  bool shortened = false;  // from the case that was drawn, which the kernel would be too slow for
+  bool shortened = false;    // from the case that was drawn, which the kernel would be too slow for
+  std::string layer;         // for a workload: the layer of a real model whose heads the case has
+  bool exact_layer = false;  // it has that layer's head dims and options too
 };
 
 // A failure after it was confirmed, shrunk and explained.

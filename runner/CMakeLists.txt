@@ -6,7 +6,7 @@ add_library(attncheck_runner STATIC
   diagnose/learn_conventions.cpp diagnose/learn_numerics.cpp diagnose/rounding_fit.cpp
   diagnose/sample.cpp
   results/coverage.cpp results/declaration.cpp results/fault_words.cpp results/formatting.cpp
-  results/read_folder.cpp results/records.cpp results/results_file.cpp results/summary.cpp
+  results/read_folder.cpp results/records.cpp results/results_file.cpp results/scale_coverage.cpp results/summary.cpp
   results/traceback.cpp results/write_file.cpp
   variants/allowance.cpp variants/choose.cpp variants/compiler.cpp variants/costs.cpp
   variants/modules.cpp variants/pairs.cpp variants/try_out.cpp

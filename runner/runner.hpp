@@ -19,6 +19,7 @@ struct GivenCase {
 struct Plan {
   std::vector<std::string> properties;  // empty: all but `sanitizer`
   std::string where;
+  std::vector<Layer> layers;  // of the one model that `workloads` draws; empty: any
   uint64_t seed = 0;
   int64_t cases = 0;            // 0: the device's default, or no limit when `seconds` is set
   double seconds = 0;           // 0: no limit

@@ -14,6 +14,7 @@
 #include "harness/python.hpp"
 #include "kernels/bundled.hpp"
 #include "properties/cache.hpp"
+#include "properties/models/models.hpp"
 #include "reference/profile.hpp"
 #include "runner/find_kernels.hpp"
 
@@ -162,6 +163,13 @@ Plan PlanArguments::plan(const Execution& execution) const {
   for (const auto& name : plan.properties) find_property(name);
   if (plan.properties == std::vector<std::string>{"sanitizer"} && cases == 0 && time.empty()) {
     plan.cases = kSanitizedCases;
+  }
+  if (model.empty() && ranks > 0) throw UsageError("--tp needs --model");
+  if (!model.empty()) {
+    if (std::ranges::count(plan.properties, "workloads") < std::ssize(plan.properties))
+      throw UsageError("--model runs only the property workloads: leave out --property");
+    plan.properties = {"workloads"};
+    plan.layers = find_model(model, std::max<int64_t>(ranks, 1));
   }
   if (!dtypes.empty()) plan.where += " dtype=" + join(dtypes, ",");
   if (!time.empty()) plan.seconds = parse_seconds("--time", time);

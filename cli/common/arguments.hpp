@@ -37,6 +37,8 @@ struct PlanArguments {
   int64_t cases = 0;
   std::string time;
   std::vector<std::string> where;
+  std::string model;
+  int64_t ranks = 0;
   std::string shard;
   bool sanitize = false;
   int64_t max_failures = Plan{}.max_failures;

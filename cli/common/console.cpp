@@ -41,10 +41,6 @@ std::string field(const std::string& label, const std::string& text) {
   return lines;
 }
 
-std::string counted(int64_t count, const std::string& noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 std::string format_tally(const Tally& tally) {
   std::string text = fmt::format("{} passed", tally.passed);
   for (const auto& [count, name] : {std::pair{tally.failed, "failed"},

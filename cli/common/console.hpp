@@ -2,6 +2,7 @@
 #pragma once
 
 #include "harness/kernel.hpp"
+#include "runner/results/formatting.hpp"
 #include "runner/results/summary.hpp"
 
 namespace attncheck {
@@ -12,8 +13,6 @@ void print(const std::string& text);
 // "  label   text", with any further lines of the text indented alike.
 std::string field(const std::string& label, const std::string& text);
 
-// As in "1 case" and "2 cases".
-std::string counted(int64_t count, const std::string& noun);
 std::string verdict_word(Verdict verdict);
 // As in "480 passed, 20 weak".
 std::string format_tally(const Tally& tally);

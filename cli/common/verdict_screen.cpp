@@ -65,6 +65,8 @@ std::string idle_properties(const Kernel& kernel, const Summary& summary) {
   Lines names = summary.inapplicable;
   // "never varied" already speaks of an option that the kernel lacks.
   if (!contains(kernel.options, "dropout")) std::erase(names, "dropout");
+  // No model in the table has this operator.
+  if (!find_property("workloads").suits(kernel.op->signature)) std::erase(names, "workloads");
   if (names.empty()) return "";
   return fmt::format("the propert{} {}: its domain and --where leave nothing to vary",
                      names.size() > 1 ? "ies" : "y", listed(names));
@@ -105,7 +107,8 @@ std::string format_tables(const Kernel& kernel, const Summary& summary) {
   }
   if (!lines.empty())
     lines.push_back(fmt::format("tests over many elements {:.2f}", summary.systematic_share));
-  return text + field("share of bound", join(lines, "\n"));
+  return text + field("share of bound", join(lines, "\n")) +
+         field("pairs left out", join(summary.coverage.pairs.missing(), "\n"));
 }
 
 }  // namespace

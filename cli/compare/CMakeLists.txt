@@ -1,6 +1,6 @@
-attncheck_embed(scripts script.py.in softmax_attention.py.in)
-attncheck_embed(unpacker ${PROJECT_SOURCE_DIR}/python/attncheck/_tensor_files.py)
-attncheck_embed(spellings ${PROJECT_SOURCE_DIR}/python/attncheck/spellings.json)
+attncheck_embed(attncheck_cli scripts script.py.in softmax_attention.py.in)
+attncheck_embed(attncheck_cli unpacker ${PROJECT_SOURCE_DIR}/python/attncheck/_tensor_files.py)
+attncheck_embed(attncheck_cli spellings ${PROJECT_SOURCE_DIR}/python/attncheck/spellings.json)
 
 target_sources(attncheck_cli PRIVATE
   compare.cpp diagnose.cpp layouts.cpp names.cpp open_files.cpp optional_tensors.cpp options.cpp

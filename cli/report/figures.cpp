@@ -113,6 +113,7 @@ void add_coverage(Figures& figures, const Result& result) {
     note(option.name, contains(option.choices, value) ? value : "other");
   }
   note("property", result.property);
+  if (result.exact_layer) note("model", result.layer.substr(0, result.layer.rfind(':')));
   note("dtype", sets(c, ".dtype") ? "mixed" : c.text("dtype"));
   note("inputs", c.text("inputs"));
   note("grad", result.backward_refusal.empty() ? c.text("grad") : "none");

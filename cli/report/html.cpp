@@ -103,6 +103,8 @@ json kernel_data(const KernelReport& entry) {
             {"remarks", pairs(summary.remarks)},
             {"notes", kernel.notes},
             {"neverVaried", summary.never_varied()},
+            {"covered", summary.coverage.describe()},
+            {"missingPairs", summary.coverage.pairs.missing()},
             {"refusals", summary.refusals},
             {"backwardRefusals", summary.backward_refusals},
             {"curves", curves_data(figures)}};

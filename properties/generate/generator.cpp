@@ -4,6 +4,7 @@
 #include <rapidcheck.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "fixtures/errors.hpp"
@@ -60,17 +61,6 @@ std::vector<const Dimension*> dimensions_along(const Signature& signature,
   return found;
 }
 
-// Half the time, an option that counts tokens reaches from the end of a sequence to the edge of a
-// tile.
-std::string other_value(Draw& draw, const Case& c, const Option& option) {
-  if (option.counts_tokens && draw.one_in(2)) {
-    const int64_t tokens = c.integer(dimensions_along(draw.signature, {Axis::token}).back()->name);
-    const int64_t edge = 64 * draw.between(1, std::max<int64_t>(tokens / 64, 1));
-    if (tokens > edge + 2) return std::to_string(tokens - edge - draw.pick({0, 1, 1, 2}));
-  }
-  return draw.alternative(option);
-}
-
 // None of the kernel's opt-in options, a few, or about half of them.
 void draw_opt_ins(Draw& draw, Case& c) {
   const auto& taken = draw.kernel.options;
@@ -78,7 +68,7 @@ void draw_opt_ins(Draw& draw, Case& c) {
   const int64_t odds = std::max<int64_t>(2, draw.pick<int64_t>({2, count / 3, count / 2, count}));
   for (const Option& option : draw.signature.options) {
     if (option.opt_in && contains(taken, option.name) && draw.one_in(odds)) {
-      c.keys[option.name] = other_value(draw, c, option);
+      c.keys[option.name] = draw.other_value(c, option);
     } else if (!option.opt_in && !option.needs.empty()) {
       c.keys[option.name] = draw.pick(option.choices);
     }
@@ -179,6 +169,24 @@ int64_t Draw::between(int64_t least, int64_t most) {
   return rc::gen::inRange<int64_t>(least, most + 1)(random_.split(), rc::kNominalSize).value();
 }
 
+int64_t Draw::spread(int64_t least, int64_t most) {
+  const int64_t octave = between(std::bit_width(uint64_t(least)), std::bit_width(uint64_t(most)));
+  const int64_t start = int64_t{1} << (octave - 1);
+  int64_t size = between(std::max(start, least), std::min(2 * start - 1, most));
+  if (size > 128 && one_in(2)) size = near(size / 64 * 64);
+  return std::clamp(size, least, most);
+}
+
+// Half the time, it reaches from the end of a sequence to the edge of a tile.
+std::string Draw::other_value(const Case& c, const Option& option) {
+  if (option.counts_tokens && one_in(2)) {
+    const int64_t tokens = c.integer(dimensions_along(signature, {Axis::token}).back()->name);
+    const int64_t edge = 64 * between(1, std::max<int64_t>(tokens / 64, 1));
+    if (tokens > edge + 2) return std::to_string(tokens - edge - pick({0, 1, 1, 2}));
+  }
+  return alternative(option);
+}
+
 int64_t Draw::size(Axis axis) {
   switch (axis) {
     case Axis::batch:
@@ -234,8 +242,7 @@ const Operand* Draw::optional_input(Case& c) {
   const auto inputs = optional_inputs();
   if (inputs.empty() || attempt >= kPatience || one_in(2)) return nullptr;
   const Operand* input = pick(inputs);
-  c.keys[input->needs[0]] =
-      other_value(*this, c, find_named(signature.options, "", input->needs[0]));
+  c.keys[input->needs[0]] = other_value(c, find_named(signature.options, "", input->needs[0]));
   return input;
 }
 
@@ -331,7 +338,7 @@ void pad(Case& c, const Operand& operand, char axis, int64_t gap, const Kernel& 
 }
 
 std::optional<Case> generate(const Kernel& kernel, const Property& property, const Where& where,
-                             uint64_t seed, int64_t index) {
+                             uint64_t seed, int64_t index, std::span<const Layer> layers) {
   if (!property.suits(kernel.op->signature)) return std::nullopt;
   uint64_t stream = 0;
   for (const char c : property.name) stream = stream * 131 + c;
@@ -339,6 +346,8 @@ std::optional<Case> generate(const Kernel& kernel, const Property& property, con
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     Draw draw(kernel, where, rc::Random({seed, stream, uint64_t(index), uint64_t(attempt)}), index,
               attempt);
+    draw.shift = int64_t(seed * 0x9e3779b97f4a7c15 >> 40);
+    draw.layers = layers;
     const std::optional<Case> drawn = draw_once(property, where, draw);
     if (!drawn) continue;
     const Case& c = *drawn;

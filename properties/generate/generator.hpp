@@ -7,6 +7,7 @@
 
 #include "fixtures/patterns.hpp"
 #include "harness/kernel.hpp"
+#include "properties/models/layer.hpp"
 
 namespace attncheck::inline properties {
 
@@ -16,6 +17,10 @@ struct Property;
 // after this many attempts, because the conditions then probably rule the aim out.
 inline constexpr int kPatience = 10;
 inline constexpr int kLongPatience = 2 * kPatience;  // for an aim that a property is all about
+
+// Of the A100, the H100 PCIe, the RTX 4090, the H100 and H200, the B200 and the RTX 5090. A case
+// must not depend on the machine, so all are drawn on each.
+inline constexpr std::array<int64_t, 6> kMultiprocessors{108, 114, 128, 132, 148, 170};
 
 // The random choices for one case, and what that case must satisfy. Never draw twice in one
 // list of arguments or one sum: compilers differ in the order, and a seed would give other cases.
@@ -30,9 +35,13 @@ class Draw {
   const int attempt;    // how many draws for this index were discarded
   Where domain;         // the kernel's; a property may change it
   double budget;        // the most Operator::work
+  int64_t shift = 0;    // follows from the seed: where cycles start that advance with `index`
+  std::span<const Layer> layers;  // of the one model to draw; empty: any
 
   int64_t between(int64_t least, int64_t most);
   int64_t near(int64_t size) { return size + between(-1, 1); }
+  // Each octave is as likely as the next. Half of the larger results lie at the edge of a tile.
+  int64_t spread(int64_t least, int64_t most);
   bool one_in(int64_t n) { return between(1, n) == 1; }
   template <class Range>
   auto pick(const Range& items) {
@@ -57,6 +66,8 @@ class Draw {
   std::string alternative(const Option& option) {
     return pick(std::span(option.choices).subspan(1));
   }
+  // The same, but an option that counts tokens often reaches the edge of a tile of that case.
+  std::string other_value(const Case& c, const Option& option);
   // The optional inputs that the kernel takes.
   [[nodiscard]] std::vector<const Operand*> optional_inputs() const;
   // Now and then switches one of them on, and returns it; else null.
@@ -83,7 +94,7 @@ class Draw {
 // Case `index` of a property, which depends on nothing but these arguments. Nothing, where the
 // property has no case inside both the kernel's domain and `where`.
 std::optional<Case> generate(const Kernel& kernel, const Property& property, const Where& where,
-                             uint64_t seed, int64_t index);
+                             uint64_t seed, int64_t index, std::span<const Layer> layers = {});
 
 // Sets the stride of one axis to its dense value plus `gap` elements. The axes inside it must have
 // their final strides.

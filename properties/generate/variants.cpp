@@ -108,7 +108,7 @@ bool is_cheap(const Variants& variants, const Case& c) {
 }
 
 bool has_own_variants(std::string_view property) {
-  return contains({"layout", "memory", "mixed_dtype", "limits"}, property);
+  return contains({"layout", "memory", "mixed_dtype", "limits", "workloads"}, property);
 }
 
 bool is_cheap(const Kernel& kernel, const Case& c) {

@@ -20,8 +20,6 @@ namespace {
 constexpr int64_t kLeastParts = 2;
 constexpr int64_t kMostParts = 16;
 constexpr double kMemoryBudget = 0x1p30;
-// Odd, so that the sampled queries fall on every row of a tile.
-constexpr std::array<int64_t, 9> kSamples{3, 7, 13, 31, 61, 127, 251, 509, 1021};
 
 // Into how many pieces a case is cut along the batch, and along the heads.
 struct Grid {

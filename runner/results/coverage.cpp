@@ -20,15 +20,6 @@ constexpr int64_t kEnoughCases = 30;
 // One case in so many: the least to compare, and the most to lose to a lack of memory.
 constexpr int64_t kShare = 10;
 
-// The length of the keys, or of the one sequence of a recurrence.
-int64_t tokens_of(const Case& c) {
-  int64_t tokens = 0;
-  for (const auto& dimension : c.signature->dimensions) {
-    if (dimension.axis == Axis::token) tokens = c.integer(dimension.name);
-  }
-  return tokens;
-}
-
 }  // namespace
 
 void Coverage::Counts::add(int64_t tokens, bool was_compared) {
@@ -59,7 +50,11 @@ void Coverage::add(const Result& result) {
   const bool with_gradients = std::ranges::any_of(result.tensors, [&](const TensorError& x) {
     return !x.weak && c.operand(x.name).is_backward();
   });
-  if (compared) add_compared(c, with_gradients);
+  if (compared) {
+    add_compared(c, with_gradients);
+    pairs.add(c);
+    models.add(result);
+  }
   // `limits` goes beyond the kernel's domain on purpose.
   if (result.property == "limits" || !is_ordinary(c)) return;
   outputs_.add(tokens_of(c), compared);
@@ -108,6 +103,8 @@ std::vector<std::string> Coverage::describe() const {
         fmt::format("; {} together up to {}", join(lengths, " and "), longest_both_ways_);
   }
   if (!options_.empty()) lines.push_back(join({options_.begin(), options_.end()}, ", "));
+  lines.push_back(pairs.describe());
+  std::ranges::copy(models.describe(), std::back_inserter(lines));
   return lines;
 }
 

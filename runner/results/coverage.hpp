@@ -5,7 +5,7 @@
 #include <map>
 #include <set>
 
-#include "properties/result.hpp"
+#include "runner/results/scale_coverage.hpp"
 
 namespace attncheck::inline runner {
 
@@ -27,6 +27,9 @@ class Coverage {
   [[nodiscard]] std::vector<std::string> describe() const;
   // Why too little was compared, and what to do about it.
   [[nodiscard]] std::vector<std::string> gaps() const;
+
+  PairCoverage pairs;
+  ModelCoverage models;
 
  private:
   // Of ordinary cases, for the outputs or for the gradients. A case is lost if it was refused, ran

@@ -50,6 +50,10 @@ std::string three_digits(double x) {
   return fmt::format("{:.{}f}", x, decimals);
 }
 
+std::string counted(int64_t count, const std::string& noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 std::string rounded_up(double x) {
   if (x == 0 || !std::isfinite(x)) return fmt::format("{}", x);
   const std::string nearest = fmt::format("{:.1e}", x);

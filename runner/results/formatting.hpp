@@ -16,6 +16,8 @@ std::string command_for(std::vector<std::string> words, const Kernel& kernel,
 std::string reproducer(const Kernel& kernel, const Execution& execution, const Case& c,
                        const std::string& property, const std::vector<Case>& after = {});
 
+// As in "1 case" and "2 cases".
+std::string counted(int64_t count, const std::string& noun);
 // Two digits, never less than x, as in "7.1e-02".
 std::string rounded_up(double x);
 // As in "0.0702" and "702".

@@ -68,6 +68,8 @@ void keys(auto& io, Result& result) {
   io.unless_empty("varied", result.varied);
   io.unless_empty("after", result.after);
   io.unless_empty("shortened", result.shortened);
+  io.unless_empty("layer", result.layer);
+  io.unless_empty("exact_layer", result.exact_layer);
   io.unless_empty("findings", result.findings);
   io.unless_empty("tensors", result.tensors);
 }
@@ -133,6 +135,7 @@ void keys(auto& io, Asked& asked) {
   io.required("properties", asked.properties);
   io.required("dtypes", asked.dtypes);
   io.required("gradients", asked.gradients);
+  io.unless_empty("layers", asked.layers);
 }
 
 void keys(auto& io, KernelRecord& record) {

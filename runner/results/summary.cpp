@@ -114,6 +114,12 @@ void Summary::hold_to_asked(const Signature& signature) {
                         " passed. If the kernel does not take that dtype, leave it out; if it "
                         "does, run more --cases");
   }
+  for (const auto& name : asked.layers) {
+    if (coverage.models.has(name)) continue;
+    omissions.push_back("no case passed at the layer '" + name +
+                        "'. If the kernel is not meant for it, rule it out with --where; if it is, "
+                        "run more --cases");
+  }
   if (auto cause = gradient_gap(signature); !cause.empty()) omissions.push_back(std::move(cause));
   // After a failure a run may have stopped early, and its verdict is known.
   if (cases.failed == 0) std::ranges::copy(coverage.gaps(), std::back_inserter(omissions));

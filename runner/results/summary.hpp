@@ -45,6 +45,7 @@ struct Asked {
   std::vector<std::string> properties;
   std::vector<std::string> dtypes;
   bool gradients = false;
+  std::vector<std::string> layers;  // of --model
 };
 
 struct Summary {

@@ -11,8 +11,10 @@
 namespace attncheck::inline runner {
 namespace {
 
-constexpr int64_t kHostCases = 500;
-constexpr int64_t kGpuCases = 2000;
+constexpr int64_t kHostCases = 600;
+constexpr int64_t kGpuCases = 2400;
+constexpr int64_t kCasesOfModel =
+    10;  // one model gets one in so many of those, since each is large
 
 int turns_of(const Property& property) { return std::max(property.weight, 1); }
 
@@ -27,10 +29,10 @@ CaseOrder::CaseOrder(const Kernel& kernel, const Plan& plan)
     : where(parse_where(kernel.op->signature, plan.where)),
       kernel_(kernel),
       plan_(plan),
-      drawn_(plan.cases > 0            ? plan.cases
-             : plan.seconds > 0        ? INT64_MAX / 2
-             : kernel.device == "host" ? kHostCases
-                                       : kGpuCases) {
+      drawn_(plan.cases > 0     ? plan.cases
+             : plan.seconds > 0 ? INT64_MAX / 2
+                                : (kernel.device == "host" ? kHostCases : kGpuCases) /
+                                      (plan.layers.empty() ? 1 : kCasesOfModel)) {
   const auto meets_where = [&](const Property& property) {
     return generate({.op = kernel.op, .has_backward = true}, property, where, 0, 0).has_value();
   };
@@ -41,7 +43,7 @@ CaseOrder::CaseOrder(const Kernel& kernel, const Plan& plan)
   for (const auto& name : plan.properties) find_property(name);
   for (const Property& property : all_properties()) {
     if (!is_asked(property, plan)) continue;
-    if (const auto first = generate(kernel, property, where, plan.seed, 0)) {
+    if (const auto first = generate(kernel, property, where, plan.seed, 0, plan.layers)) {
       require_memory(*first);
       for (int repeat = 0; repeat < turns_of(property); ++repeat) {
         round_.push_back({Turn::Stage::drawn, 0, repeat, &property});
@@ -78,7 +80,8 @@ std::optional<GivenCase> CaseOrder::at(int64_t index, Where further) const {
   if (stage == Turn::Stage::given) return plan_.given[index];
   if (stage == Turn::Stage::suspected) return GivenCase{property, suspects_[round]};
   further.insert(further.begin(), where.begin(), where.end());
-  auto c = generate(kernel_, *property, further, plan_.seed, round * turns_of(*property) + repeat);
+  auto c = generate(kernel_, *property, further, plan_.seed, round * turns_of(*property) + repeat,
+                    plan_.layers);
   if (!c) return std::nullopt;
   return GivenCase{property, std::move(*c)};
 }
@@ -86,13 +89,16 @@ std::optional<GivenCase> CaseOrder::at(int64_t index, Where further) const {
 bool can_draw(const Kernel& kernel, const Plan& plan) {
   const Where where = parse_where(kernel.op->signature, plan.where);
   return std::ranges::any_of(all_properties(), [&](const Property& property) {
-    return is_asked(property, plan) && generate(kernel, property, where, plan.seed, 0);
+    return is_asked(property, plan) && generate(kernel, property, where, plan.seed, 0, plan.layers);
   });
 }
 
 std::vector<GivenCase> draw_cases(const Kernel& kernel, const Plan& plan, int64_t count) {
-  const Plan drawing{
-      .properties = plan.properties, .where = plan.where, .seed = plan.seed, .cases = count};
+  const Plan drawing{.properties = plan.properties,
+                     .where = plan.where,
+                     .layers = plan.layers,
+                     .seed = plan.seed,
+                     .cases = count};
   const CaseOrder order(kernel, drawing);
   std::vector<GivenCase> drawn;
   for (int64_t index = 0; index < std::min(count, order.end()); ++index) {
@@ -102,9 +108,11 @@ std::vector<GivenCase> draw_cases(const Kernel& kernel, const Plan& plan, int64_
 }
 
 std::string describe_selection(const Plan& plan) {
-  return fmt::format("properties={} cases={} seconds={} sanitized={} where={}",
+  std::string layers;
+  for (const Layer& layer : plan.layers) layers += " layer=" + layer.name();
+  return fmt::format("properties={} cases={} seconds={} sanitized={} where={}{}",
                      join(plan.properties, ","), plan.cases, plan.seconds, plan.sanitized_cases,
-                     join(split(plan.where), " "));
+                     join(split(plan.where), " "), layers);
 }
 
 void require_memory(const Case& c) {

@@ -8,6 +8,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/phase.hpp"
+#include "properties/models/models.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -42,6 +43,11 @@ bool Run::deliver(Result& result, double elapsed) {
   if (result.outcome == Outcome::pass && !result.backward_refusal.empty() &&
       result.index >= order.first_drawn()) {
     result.weak |= !find_property(result.property).applies(kernel, result.c.with("grad", "none"));
+  }
+  if (result.property == "workloads") {
+    const Layer* layer = layer_of(result.c, plan.layers.empty() ? usual_layers() : plan.layers);
+    result.layer = layer != nullptr ? layer->name() : "";
+    result.exact_layer = layer != nullptr && layer->is_shape_of(result.c);
   }
   observer.amend(result);
   summary_.add(result);
@@ -131,6 +137,14 @@ void Run::note_omissions() {
       order.where, [](const Clause& x) { return x.key == "dtype" && x.relation == "="; });
   for (const auto& name : dtype_names()) {
     if (names_dtypes && allowed("dtype", name)) asked.dtypes.push_back(name);
+  }
+  for (const Layer& layer : plan.layers) {
+    if (layer.shape.signature != &signature) {
+      summary_.remarks.push_back(
+          {"other layers", layer.name() + ", which is " + layer.shape.signature->name});
+    } else if (allows_shape(order.where, layer)) {
+      asked.layers.push_back(layer.name());
+    }
   }
   // Another shard may hold it: `report` judges them together.
   if (plan.shards == 1) summary_.hold_to_asked(signature);

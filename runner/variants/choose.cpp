@@ -26,7 +26,7 @@ namespace {
 // default run may compile this many, half a minute's work for 16 cores. Other runs get more or
 // less with the square root of their length.
 constexpr double kDefaultBudget = 224;
-constexpr double kDefaultCases = 2000;
+constexpr double kDefaultCases = 2400;
 constexpr double kDefaultSeconds = 60;
 constexpr double kSharedPart = 0.6;
 constexpr int64_t kDiagnosisBudget = 24;  // for shrinking a failure, and again for its trigger
@@ -171,7 +171,8 @@ class Chooser {
   [[nodiscard]] double budget() const { return kDefaultBudget * scale_; }
 
   void choose_shared(const Case& first) {
-    const auto most = int64_t(std::ceil(kMostShared * scale_)) + 1;
+    // One model's cases need code of their own, which then gets the whole budget.
+    const auto most = plan_.layers.empty() ? int64_t(std::ceil(kMostShared * scale_)) + 1 : 1;
     std::vector<Case> cases = candidates(kCandidatesForEach * most);
     cases.insert(cases.begin(), first);
     // Some of them will be refused.
@@ -207,6 +208,7 @@ class Chooser {
   [[nodiscard]] Queue neighbours() const {
     const Case& c = variants_->shared[0].c;
     Queue queue{kNeighbours};
+    if (!plan_.layers.empty()) return queue;
     const auto add = [&](const Case& other) {
       if (is_open(other) && !is_cheap(*variants_, other)) queue.cases.push_back(other);
     };
@@ -229,13 +231,14 @@ class Chooser {
   [[nodiscard]] std::vector<Queue> queues() const {
     std::vector<Queue> all{neighbours()};
     const auto add = [&](Queue& queue, const Property& property, int64_t index) {
-      const auto c = generate(kernel_, property, where_, plan_.seed, index);
-      if (c && has_modest_head_dims(*c)) queue.cases.push_back(*c);
+      const auto c = generate(kernel_, property, where_, plan_.seed, index, plan_.layers);
+      if (c && (!plan_.layers.empty() || has_modest_head_dims(*c))) queue.cases.push_back(*c);
     };
     for (const Property& property : all_properties()) {
       if (!is_asked(property, plan_)) continue;
-      // `limits` draws any head dim, which no sample can vouch for.
-      Queue own{.name = std::string(property.name), .may_be_free = property.name != "limits"};
+      // These two draw head dims that no sample can vouch for.
+      Queue own{.name = std::string(property.name),
+                .may_be_free = !contains({"limits", "workloads"}, property.name)};
       std::set<int64_t> aimed;
       for (const Scenario& scenario : scenarios()) {
         const Draw draw(kernel_, where_, rc::Random(), scenario.first, 0);
@@ -266,7 +269,7 @@ class Chooser {
       queue.may_be_free &= std::ranges::all_of(
           queue.cases, [&](const Case& c) { return std::ranges::includes(code_, code_of(c)); });
     }
-    const double limit = cost_ == kModuleCost ? 0 : budget();
+    const double limit = cost_ == kModuleCost && plan_.layers.empty() ? 0 : budget();
     for (size_t turn = 0; turn < longest; ++turn) {
       for (Queue& queue : all) {
         if (turn < queue.cases.size() && admit(queue.cases[turn], limit))

@@ -188,7 +188,8 @@ function coverage() {
           html("div", {class: "chips"},
             distinct(all.filter((row) => row[0] === feature).map((row) => row[2]))
               .map((value) => chip(feature, value))))),
-        facts([["domain", kernel.domain && code(kernel.domain)], ["refused", reasons(kernel.refusals)],
+        facts([["covered", kernel.covered.join("\n")], ["pairs left out", kernel.missingPairs.join("\n")],
+               ["domain", kernel.domain && code(kernel.domain)], ["refused", reasons(kernel.refusals)],
                ["no backward", reasons(kernel.backwardRefusals)],
                ["never varied", kernel.neverVaried.join(" ")], ["not covered", kernel.notes.join("\n")]]))];
   };

@@ -73,6 +73,8 @@ def campaign(
     seed: int = 0,
     where: str = "",
     properties: str | Sequence[str] = (),
+    model: str | os.PathLike[str] | None = None,
+    tp: int | None = None,
     timeout: float | str | None = None,
     shrink_time: float | str | None = None,
     address: str | None = None,
@@ -94,6 +96,8 @@ def campaign(
         "seed": seed,
         "where": where,
         "property": properties,
+        "model": model,
+        "tp": tp,
         "timeout": timeout,
         "shrink-time": shrink_time,
     }

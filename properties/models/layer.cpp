@@ -1,0 +1,106 @@
+// The conditions that a layer's shape sets, and its split among ranks.
+#include "properties/models/layer.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/text.hpp"
+
+namespace attncheck::inline properties {
+namespace {
+
+// The other options say how a caller stores its tensors, which the model does not decide.
+bool belongs_to_model(const Option& option) {
+  return contains({"causal", "scale", "window_left", "window_right", "softcap", "alibi", "sinks"},
+                  option.name);
+}
+
+Clause equals(const std::string& key, const Case& c) {
+  return {.key = key, .relation = "=", .values = {c.text(key)}};
+}
+
+}  // namespace
+
+std::string Layer::name() const {
+  Case shown = shape.without("causal");
+  for (const Dimension& x : shape.signature->dimensions) {
+    if (x.axis == Axis::token) shown = shown.without(x.name);
+  }
+  std::string text = model + ":";
+  for (const auto& key : case_keys(*shape.signature)) {
+    if (shown.keys.contains(key)) text += fmt::format(" {}={}", key, shown.text(key));
+  }
+  return text;
+}
+
+Where Layer::sizes(Axis axis) const {
+  Where where;
+  for (const Dimension& x : shape.signature->dimensions) {
+    if (x.axis == axis) where.push_back(equals(x.name, shape));
+  }
+  return where;
+}
+
+Where Layer::options() const {
+  Where where;
+  for (const Option& option : shape.signature->options) {
+    if (!belongs_to_model(option)) continue;
+    if (option.name != "causal" || shape.text("causal") == "none") {
+      where.push_back(equals(option.name, shape));
+      continue;
+    }
+    // The two alignments agree where tq=tk, and the last query alone needs no mask.
+    std::ranges::copy(parse_where(*shape.signature, "tq>1->causal!=none tq!=tk->causal!=top_left"),
+                      std::back_inserter(where));
+  }
+  return where;
+}
+
+bool Layer::is_shape_of(const Case& c) const {
+  return c.signature == shape.signature && holds(sizes(Axis::head), c) &&
+         holds(sizes(Axis::channel), c) && holds(options(), c);
+}
+
+bool allows_shape(const Where& where, const Layer& layer) {
+  Where fixed = layer.options();
+  for (const Axis axis : {Axis::head, Axis::channel})
+    std::ranges::copy(layer.sizes(axis), std::back_inserter(fixed));
+  return std::ranges::all_of(where, [&](const Clause& x) {
+    const auto fixes_it = [&](const Clause& y) { return y.key == x.key && y.premises.empty(); };
+    return !x.premises.empty() || std::ranges::none_of(fixed, fixes_it) || x.holds(layer.shape);
+  });
+}
+
+// Each rank has its share of the query heads. Where there are fewer KV heads than ranks, each is
+// copied. An operator without heads splits its channels.
+Layer on_one_rank(Layer layer, int64_t ranks) {
+  if (ranks == 1) return layer;
+  Where split = layer.sizes(Axis::head);
+  if (split.empty()) split = {layer.sizes(Axis::channel).at(0)};
+  const Case whole = layer.shape;
+  const auto size = [&](const Clause& x) { return whole.integer(x.key); };
+  const int64_t most = size(std::ranges::max(split, {}, size));
+  for (const Clause& x : split) {
+    if (size(x) % ranks != 0 && (size(x) == most || ranks % size(x) != 0)) {
+      throw UsageError(fmt::format("{} cannot be split among {} ranks: it has {}", layer.model,
+                                   ranks, x.text()));
+    }
+    layer.shape = layer.shape.with(x.key, std::max<int64_t>(size(x) / ranks, 1));
+  }
+  return {fmt::format("{} tp={}", layer.model, ranks), simplified(layer.shape)};
+}
+
+const Layer* layer_of(const Case& c, std::span<const Layer> layers) {
+  const Layer* found = nullptr;
+  for (const Layer& layer : layers) {
+    if (c.signature != layer.shape.signature || !holds(layer.sizes(Axis::head), c)) continue;
+    if (layer.is_shape_of(c)) return &layer;
+    if (found == nullptr || (holds(layer.options(), c) && !holds(found->options(), c)))
+      found = &layer;
+  }
+  return found;
+}
+
+}  // namespace attncheck::inline properties

@@ -1,0 +1,35 @@
+// One kind of attention layer of a real model, and the cases that have its shape.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "fixtures/where.hpp"
+
+namespace attncheck::inline properties {
+
+struct Layer {
+  std::string model;
+  Case shape;  // at the longest context
+
+  // As in "gemma-2-9b: hq=16 hkv=8 d=256 softcap=50".
+  [[nodiscard]] std::string name() const;
+  // The conditions under which a case has the layer's sizes along an axis.
+  [[nodiscard]] Where sizes(Axis axis) const;
+  // Those under which it has its mask, its scale and what else changes the scores.
+  [[nodiscard]] Where options() const;
+  // Whether the case has all of these, and differs only in its batch, lengths and storage.
+  [[nodiscard]] bool is_shape_of(const Case& c) const;
+};
+
+// Whether conditions such as those of --where leave room for a case of the layer's shape.
+bool allows_shape(const Where& where, const Layer& layer);
+
+// The part that one of so many tensor-parallel ranks computes. Throws UsageError.
+Layer on_one_rank(Layer layer, int64_t ranks);
+
+// The layer whose shape the case has, or else one whose heads it has, or else null.
+const Layer* layer_of(const Case& c, std::span<const Layer> layers);
+
+}  // namespace attncheck::inline properties

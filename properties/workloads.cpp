@@ -1,0 +1,191 @@
+// workloads: the batches that real models are trained and served with, at their own heads.
+#include <algorithm>
+#include <cmath>
+
+#include "fixtures/errors.hpp"
+#include "fixtures/sequences.hpp"
+#include "fixtures/text.hpp"
+#include "properties/generate/cost.hpp"
+#include "properties/models/models.hpp"
+#include "properties/property.hpp"
+
+namespace attncheck::inline properties {
+namespace {
+
+enum class Stage { decode, training, prefill, mixed };
+constexpr int64_t kStages = 4;
+
+constexpr int64_t kLongestDraft = 4;  // the queries of a step of speculative decoding
+constexpr int64_t kShortest = 65;     // tokens. A case that is made smaller keeps two tiles
+constexpr int64_t kSmallHeadDim = 16;
+
+// The names of a signature's batch and lengths. A recurrence has one length for both.
+struct Names {
+  std::string batch;
+  std::string queries;
+  std::string keys;
+
+  explicit Names(const Signature& signature) : batch(signature.dimensions[0].name) {
+    for (const Dimension& x : signature.dimensions) {
+      if (x.axis != Axis::token) continue;
+      if (queries.empty()) queries = x.name;
+      keys = x.name;
+    }
+  }
+};
+
+// The layers take turns, until the kernel turns one down.
+const Layer* next_layer(Draw& draw, bool named) {
+  std::vector<const Layer*> own;
+  for (const Layer& layer : named ? draw.layers : usual_layers()) {
+    if (layer.shape.signature == &draw.signature) own.push_back(&layer);
+  }
+  if (own.empty()) return nullptr;
+  constexpr int64_t kStep = 7919;  // a prime, so that a short run meets all parts of the table
+  const int64_t turn = named ? draw.index / kStages : (draw.index + draw.shift) % kStep * kStep;
+  return draw.attempt == 0 ? own[turn % std::ssize(own)] : draw.pick(own);
+}
+
+// A batch whose blocks just fill the multiprocessors is where kernels change their schedule.
+int64_t decode_batch(Draw& draw, const Case& c) {
+  if (!draw.one_in(3) || !draw.has(Axis::head)) return draw.spread(1, 512);
+  const int64_t heads = c.integer(draw.dimension(Axis::head).name);
+  const int64_t blocks = draw.pick(kMultiprocessors) * draw.between(1, 2);
+  return std::max<int64_t>(draw.near(blocks / heads), 1);
+}
+
+// At the sizes that it would have in production, which may be far too large to check.
+Case with_sizes(Draw& draw, Case c, const Layer& layer, Stage stage) {
+  const auto [batch, queries, keys] = Names(draw.signature);
+  const int64_t most_queries = layer.shape.integer(queries);
+  const int64_t most_keys = layer.shape.integer(keys);
+  const int64_t context = draw.spread(std::min<int64_t>(1024, most_keys), most_keys);
+  int64_t length = context;
+  if (stage == Stage::decode) {
+    c = c.with(batch, decode_batch(draw, c));
+    length = draw.one_in(4) ? draw.between(2, kLongestDraft) : 1;
+  } else if (stage == Stage::mixed) {
+    c = c.with(batch, draw.spread(4, 64));
+    length = draw.spread(16, 512);
+  } else {
+    c = c.with(batch, draw.spread(1, stage == Stage::training ? 32 : 4));
+    // A long prompt is fed in chunks, each of which attends to all that came before.
+    if (stage == Stage::prefill && !draw.one_in(3)) length = draw.spread(64, 2048);
+  }
+  return c.with(keys, context).with(queries, std::min({length, most_queries, context}));
+}
+
+// How a server stores its sequences. What the kernel does not take is dropped afterwards.
+Case with_storage(Draw& draw, Case c, Stage stage) {
+  const auto set = [&](const std::string& key, const std::string& value) {
+    if (contains(draw.kernel.options, key)) c = c.with(key, value);
+  };
+  if (stage == Stage::mixed || draw.one_in(2))
+    set("varlen", stage == Stage::decode && draw.one_in(2) ? "padded" : "packed");
+  if (stage == Stage::training) return c;
+  c = c.with("grad", "none");
+  set("initial_state", "given");
+  set("final_state", "yes");
+  if (!draw.one_in(3)) set("page", draw.pick({"1", "16", "16", "16", "64", "256", "480"}));
+  if (!contains(draw.kernel.options, "fp8") || !draw.one_in(4)) return c;
+  for (const Operand& x : draw.signature.operands) {
+    if (contains(x.narrow, "fp8")) c = c.with(x.name + ".dtype", "fp8");
+  }
+  return c;
+}
+
+// Halves sizes until the case is within its budget. It keeps either its batch or its lengths for
+// as long as it can, and each length keeps its tail.
+Case affordable(Draw& draw, Case c, double budget) {
+  const auto [batch, queries, keys] = Names(draw.signature);
+  const auto halve = [&](const std::string& name, int64_t least) {
+    const int64_t size = c.integer(name);
+    if (size <= least) return false;
+    c = c.with(name, std::max(least, size >= 256 ? size / 128 * 64 + size % 64 : size / 2));
+    return true;
+  };
+  const auto shorten = [&, &queries = queries, &keys = keys](int64_t least) {
+    const bool square = c.integer(queries) == c.integer(keys);
+    if (!square && halve(queries, kShortest)) return true;
+    if (!halve(keys, least)) return false;
+    c = c.with(queries, square ? c.integer(keys) : std::min(c.integer(queries), c.integer(keys)));
+    return true;
+  };
+  const bool keeps_batch = c.integer(batch) > 8 && draw.one_in(2);
+  while (cost_of(draw.kernel, sampled(draw.kernel, c, budget)) > budget) {
+    if (!(keeps_batch && shorten(kShortest)) && !halve(batch, 1) && !shorten(kShortest)) break;
+  }
+  return sampled(draw.kernel, c, budget);
+}
+
+// Seven sequences that repeat through the batch, of which the first is the longest. In a mixed
+// batch most of them decode.
+Case with_uneven_lengths(Draw& draw, Case c, Stage stage) {
+  if (draw.signature.ragged.empty() || c.text("varlen") == "none") return c;
+  const auto [batch, queries, keys] = Names(draw.signature);
+  // Sampling counts from the longest sequence's end, and must reach the first token of the others.
+  const int64_t spare = (c.integer(queries) - 1) % c.integer("sample");
+  const int64_t most_queries = c.integer(queries) - spare;
+  const int64_t most_keys = c.integer(keys) - spare;
+  c = c.with(queries, most_queries).with(keys, most_keys);
+  std::vector<int64_t> new_tokens{most_queries};
+  std::vector<int64_t> all_tokens{most_keys};
+  while (std::ssize(new_tokens) < std::min<int64_t>(7, c.integer(batch))) {
+    const int64_t some = stage == Stage::decode ? most_queries : draw.between(1, most_queries);
+    new_tokens.push_back(stage == Stage::mixed && !draw.one_in(4) ? 1 : some);
+    const bool cached = most_queries < most_keys;
+    all_tokens.push_back(cached ? draw.between(new_tokens.back(), most_keys) : new_tokens.back());
+  }
+  return with_lengths(with_lengths(c, keys, all_tokens), queries, new_tokens);
+}
+
+void require(Draw& draw, const Where& where) {
+  draw.domain.insert(draw.domain.end(), where.begin(), where.end());
+}
+
+Case draw_case(Draw& draw) {
+  const bool named = !draw.layers.empty();
+  const Layer* layer = next_layer(draw, named);
+  Case c = draw.plain_case(1, kSmallHeadDim);
+  if (layer == nullptr) {
+    draw.require("seed<0");
+    return c;
+  }
+  // On the host, a small head dim buys a larger batch and longer sequences.
+  const bool narrow = draw.kernel.device == "host" && !draw.one_in(named ? 2 : 4);
+  // A kernel that takes few of the table's layers as they are still gets their heads.
+  const bool exact = named || draw.attempt < kPatience;
+  require(draw, layer->sizes(Axis::head));
+  if (exact) require(draw, layer->options());
+  if (exact && !narrow) require(draw, layer->sizes(Axis::channel));
+  for (const auto& [key, value] : layer->shape.keys) {
+    if (!contains(names_of(draw.signature.dimensions), key)) c = c.with(key, value);
+  }
+  c = c.with("dtype", draw.one_in(4) ? "fp16" : "bf16");
+  // Among thousands of keys, only a few large weights show that one is missing.
+  c = c.with("inputs",
+             draw.one_in(2) ? draw.pick({"dominant", "peaked"}) : draw.any_case().text("inputs"));
+
+  const auto stage = Stage((draw.index + draw.attempt / 2) % kStages);
+  draw.budget = INFINITY;
+  c = with_storage(draw, with_sizes(draw, draw.settled(c), *layer, stage), stage);
+  c = affordable(draw, draw.settled(c), budget_at_scale(draw));
+  return with_uneven_lengths(draw, draw.settled(c), stage);
+}
+
+bool is_in_some_model(const Signature& signature) {
+  return std::ranges::any_of(listed_layers(),
+                             [&](const Layer& x) { return x.shape.signature == &signature; });
+}
+
+}  // namespace
+
+extern const Property kWorkloads{
+    .name = "workloads",
+    .summary = "training, prefill, decoding and mixed batches, at the heads of real models",
+    .weight = 2,
+    .draw = draw_case,
+    .check = check_accuracy,
+    .suits = is_in_some_model};
+
+}  // namespace attncheck::inline properties
