@@ -11,7 +11,10 @@
 namespace attncheck::inline properties {
 namespace {
 
-constexpr double kShareOfBudget = 1.0 / 4;  // there are more of these cases than of workloads
+// The size may take a whole budget. The other features may bring a case to this share of one, or
+// to so many times what its size costs.
+constexpr double kShareOfBudget = 1.0 / 8;
+constexpr double kGrowth = 1.5;
 
 // Each feature goes through its classes in a cycle. No two cycles' lengths have a common factor, so
 // cycles of p and q cases bring every pair of their classes together within p·q cases.
@@ -28,34 +31,50 @@ std::vector<int64_t> cycle_lengths(const std::vector<Feature>& features) {
   return lengths;
 }
 
+// The case in that class, if it can be had within the budget. Where it is too dear, another member
+// of the class may not be, or one without gradients.
+Case moved_into(const FeatureClass& wanted, const Case& c, Draw& draw, double budget) {
+  constexpr int kTries = 8;
+  constexpr int kTriesWithGradients = 3;
+  for (int i = 0; i < kTries; ++i) {
+    Case next =
+        draw.settled(wanted.give(draw, i < kTriesWithGradients ? c : c.with("grad", "none")));
+    if (cost_of(draw.kernel, next) <= budget) return next;
+  }
+  return c;
+}
+
 Case draw_case(Draw& draw) {
   const auto& features = features_of(draw.signature);
   const auto lengths = cycle_lengths(features);
-  const double budget = kShareOfBudget * budget_at_scale(draw);
+  // A spare turn gets any class, and so does one whose class the conditions seem to rule out.
+  const auto due = [&](size_t i) -> const FeatureClass& {
+    const int64_t turn = (draw.index + draw.shift) % lengths[i];
+    const bool any = turn >= std::ssize(features[i]) || draw.attempt >= kPatience;
+    return features[i][any ? draw.between(0, std::ssize(features[i]) - 1) : turn];
+  };
   Case c = draw.plain_case(1, 16);
   for (const Dimension& x : draw.signature.dimensions) {
-    if (x.axis == Axis::token) c = c.with(x.name, draw.between(2, 40));
+    if (x.axis == Axis::token) c = c.with(x.name, draw.spread(2, 40));
   }
-  std::vector<size_t> order(features.size());
-  std::iota(order.begin(), order.end(), 0);
+  draw.budget = INFINITY;
+  c = moved_into(due(0), c, draw, budget_at_scale(draw));
+  const double budget =
+      std::max(kShareOfBudget * budget_at_scale(draw), kGrowth * cost_of(draw.kernel, c));
+
+  std::vector<size_t> order(features.size() - 1);
+  std::iota(order.begin(), order.end(), 1);
   // The last two are the dear ones, and each gets the first chance in turn.
   if (draw.one_in(2)) std::reverse(order.end() - 2, order.end());
-  draw.budget = INFINITY;
-  for (const size_t i : order) {
-    const size_t turn = (draw.index + draw.shift) % lengths[i];
-    // A spare turn gets any class, and so does one whose class the conditions seem to rule out.
-    const bool any = turn >= features[i].size() || draw.attempt >= kPatience;
-    const FeatureClass& wanted =
-        any ? features[i][draw.between(0, std::ssize(features[i]) - 1)] : features[i][turn];
-    // Where the class is too dear, another member of it may not be, or one without gradients.
-    for (const char* grad : {"", "", "none", "none", "none"}) {
-      const Case next = draw.settled(wanted.give(draw, *grad ? c.with("grad", grad) : c));
-      if (cost_of(draw.kernel, next) > std::max(budget, cost_of(draw.kernel, c))) continue;
-      c = next;
-      break;
+  for (const size_t i : order) c = moved_into(due(i), c, draw, budget);
+  // Options go together, so a run that is shorter than the cycles can still have most of their
+  // pairs.
+  if (draw.one_in(2)) {
+    for (const FeatureClass& option : features[1]) {
+      if (!option.holds(c) && draw.one_in(4)) c = moved_into(option, c, draw, budget);
     }
   }
-  // A kernel that compiles may hold the case to more heads or a wider one.
+  // A kernel that compiles may hold the case to more heads, or to wider ones.
   draw.budget = std::max(budget, draw.kernel.op->work(c));
   return c;
 }

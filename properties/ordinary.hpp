@@ -28,6 +28,9 @@ Case with_moderate_values(Case c);
 // The same call, with every tensor dense and in the kernel's own layout.
 Case with_dense_tensors(Case c);
 
+// Tokens. From about here, kernels split the keys or choose another schedule.
+inline constexpr int64_t kLongContext = 2048;
+
 // The length of the keys, or of the one sequence of a recurrence.
 int64_t tokens_of(const Case& c);
 

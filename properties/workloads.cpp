@@ -7,6 +7,7 @@
 #include "fixtures/text.hpp"
 #include "properties/generate/cost.hpp"
 #include "properties/models/models.hpp"
+#include "properties/ordinary.hpp"
 #include "properties/property.hpp"
 
 namespace attncheck::inline properties {
@@ -17,6 +18,7 @@ constexpr int64_t kStages = 4;
 
 constexpr int64_t kLongestDraft = 4;  // the queries of a step of speculative decoding
 constexpr int64_t kShortest = 65;     // tokens. A case that is made smaller keeps two tiles
+constexpr int64_t kPeriod = 23;       // sequences, after which the lengths in a batch repeat
 constexpr int64_t kSmallHeadDim = 16;
 
 // The names of a signature's batch and lengths. A recurrence has one length for both.
@@ -65,7 +67,7 @@ Case with_sizes(Draw& draw, Case c, const Layer& layer, Stage stage) {
     c = c.with(batch, decode_batch(draw, c));
     length = draw.one_in(4) ? draw.between(2, kLongestDraft) : 1;
   } else if (stage == Stage::mixed) {
-    c = c.with(batch, draw.spread(4, 64));
+    c = c.with(batch, draw.spread(4, 256));
     length = draw.spread(16, 512);
   } else {
     c = c.with(batch, draw.spread(1, stage == Stage::training ? 32 : 4));
@@ -94,8 +96,8 @@ Case with_storage(Draw& draw, Case c, Stage stage) {
   return c;
 }
 
-// Halves sizes until the case is within its budget. It keeps either its batch or its lengths for
-// as long as it can, and each length keeps its tail.
+// Halves sizes until the case is within its budget, and each length keeps its tail. The lengths go
+// first, down to floors that are drawn, so that some cases stay wide, some long and some both.
 Case affordable(Draw& draw, Case c, double budget) {
   const auto [batch, queries, keys] = Names(draw.signature);
   const auto halve = [&](const std::string& name, int64_t least) {
@@ -104,22 +106,29 @@ Case affordable(Draw& draw, Case c, double budget) {
     c = c.with(name, std::max(least, size >= 256 ? size / 128 * 64 + size % 64 : size / 2));
     return true;
   };
-  const auto shorten = [&, &queries = queries, &keys = keys](int64_t least) {
+  const auto shorten = [&, &queries = queries, &keys = keys](int64_t least_queries,
+                                                             int64_t least_keys) {
     const bool square = c.integer(queries) == c.integer(keys);
-    if (!square && halve(queries, kShortest)) return true;
-    if (!halve(keys, least)) return false;
+    if (!square && halve(queries, least_queries)) return true;
+    if (!halve(keys, least_keys)) return false;
     c = c.with(queries, square ? c.integer(keys) : std::min(c.integer(queries), c.integer(keys)));
     return true;
   };
-  const bool keeps_batch = c.integer(batch) > 8 && draw.one_in(2);
+  const int64_t least_queries = draw.pick({kShortest, 4 * kShortest});
+  int64_t least_keys = draw.pick(
+      {kShortest, kLongContext + kShortest, kLongContext + kShortest, int64_t{INT32_MAX}});
+  // A window hides nothing in a sequence that is no longer than itself.
+  for (const Option& option : draw.signature.options) {
+    if (option.counts_tokens) least_keys = std::max(least_keys, c.integer(option.name) + kShortest);
+  }
   while (cost_of(draw.kernel, sampled(draw.kernel, c, budget)) > budget) {
-    if (!(keeps_batch && shorten(kShortest)) && !halve(batch, 1) && !shorten(kShortest)) break;
+    if (!shorten(least_queries, least_keys) && !halve(batch, 1) && !shorten(kShortest, kShortest))
+      break;
   }
   return sampled(draw.kernel, c, budget);
 }
 
-// Seven sequences that repeat through the batch, of which the first is the longest. In a mixed
-// batch most of them decode.
+// The first sequence is the longest. In a mixed batch, most of the others decode.
 Case with_uneven_lengths(Draw& draw, Case c, Stage stage) {
   if (draw.signature.ragged.empty() || c.text("varlen") == "none") return c;
   const auto [batch, queries, keys] = Names(draw.signature);
@@ -128,11 +137,12 @@ Case with_uneven_lengths(Draw& draw, Case c, Stage stage) {
   const int64_t most_queries = c.integer(queries) - spare;
   const int64_t most_keys = c.integer(keys) - spare;
   c = c.with(queries, most_queries).with(keys, most_keys);
+  const int64_t odds_of_prompt = draw.pick({4, 16});
   std::vector<int64_t> new_tokens{most_queries};
   std::vector<int64_t> all_tokens{most_keys};
-  while (std::ssize(new_tokens) < std::min<int64_t>(7, c.integer(batch))) {
+  while (std::ssize(new_tokens) < std::min(kPeriod, c.integer(batch))) {
     const int64_t some = stage == Stage::decode ? most_queries : draw.between(1, most_queries);
-    new_tokens.push_back(stage == Stage::mixed && !draw.one_in(4) ? 1 : some);
+    new_tokens.push_back(stage == Stage::mixed && !draw.one_in(odds_of_prompt) ? 1 : some);
     const bool cached = most_queries < most_keys;
     all_tokens.push_back(cached ? draw.between(new_tokens.back(), most_keys) : new_tokens.back());
   }

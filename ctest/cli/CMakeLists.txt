@@ -1,4 +1,4 @@
-attncheck_test(cli_test command_test.cpp)
+attncheck_test(cli_test command_test.cpp model_test.cpp)
 target_link_libraries(cli_test PRIVATE attncheck_runner nlohmann_json::nlohmann_json)
 
 attncheck_test(out_folder_test out_folder_test.cpp)

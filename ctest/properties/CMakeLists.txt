@@ -8,7 +8,8 @@ foreach(plugin IN ITEMS rounding_kernels broken_kernels slot_kernels)
 endforeach()
 
 attncheck_test(properties_test failure_test.cpp generator_test.cpp judge_test.cpp profile_test.cpp
-               added_operator_test.cpp dropout_mask_test.cpp runner_test.cpp steering_test.cpp)
+               added_operator_test.cpp dropout_mask_test.cpp runner_test.cpp scale_test.cpp
+               steering_test.cpp)
 target_link_libraries(properties_test PRIVATE attncheck_runner nlohmann_json::nlohmann_json)
 target_compile_definitions(properties_test PRIVATE
   ROUNDING_KERNELS="$<TARGET_FILE:rounding_kernels>" BROKEN_KERNELS="$<TARGET_FILE:broken_kernels>"

@@ -1,5 +1,6 @@
 """PyTorch, JAX and Triton on the host: autograd, autocast, the adapters and the examples."""
 
+import re
 import resource
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def test_the_pytorch_example_passes(command):
         f"attncheck verify {EXAMPLES}/pytorch_attention.py:attention --device host --cases 63"
     )
     assert status == 0, text
-    assert " dq " in text
+    assert re.search(r"covered.*\n.*\n.*gradients", text)
 
 
 def test_the_triton_example_passes_in_the_interpreter(command, monkeypatch):
@@ -151,7 +152,7 @@ def test_the_xla_adapter_passes(command):
         "--where 'mask=none bias_inf=no varlen=none window_left=-1 window_right=-1'"
     )
     assert status == 0, text
-    assert " dq " in text
+    assert re.search(r"covered.*\n.*\n.*gradients", text)
 
 
 def test_the_xla_adapter_passes_on_windows_lengths_and_a_bias():

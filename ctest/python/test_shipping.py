@@ -81,7 +81,7 @@ def test_the_fixture_fails_a_test_with_the_report(pytester, monkeypatch):
         def test_right(check_kernel):
             assert check_kernel(numpy_kernels.right, domain="", **{QUICK}).counts.total() == 3
         def test_wrong(check_kernel):
-            check_kernel(numpy_kernels.unscaled, domain="", **{QUICK})
+            check_kernel(numpy_kernels.changes_input, domain="", **{QUICK})
         """
     )
     result = pytester.runpytest_subprocess("-p", "attncheck.pytest_plugin", "--attncheck-cases=3")

@@ -17,7 +17,7 @@ constexpr double kSmallShare = 1.0 / 16;
 constexpr double kBackward = 3;
 constexpr double kKernelOnGpu = 1.0 / 256;  // a plain PyTorch function, which stores every score
 constexpr double kRecurrenceOnHost = 16;    // the host executor takes each small step by itself
-constexpr int64_t kQueriesInTile = 64;      // a kernel computes that many, even for one
+constexpr int64_t kQueriesInTile = 16;      // a kernel computes at least that many, even for one
 
 }  // namespace
 

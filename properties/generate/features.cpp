@@ -16,7 +16,8 @@ using Names = std::vector<std::string>;
 
 constexpr int64_t kOpenEnded = INT64_MAX;
 // Where a class has no upper end, sizes are drawn up to these.
-constexpr int64_t kMostTokens = 32768;
+constexpr int64_t kMostQueries = 8192;
+constexpr int64_t kMostKeys = 1 << 20;
 constexpr int64_t kMostRows = 4096;  // sequences or heads
 
 Names along(const Signature& signature, Axis axis) {
@@ -76,8 +77,10 @@ Feature sizes(const Signature& signature) {
   for (const auto& name : lengths) {
     const bool last = name == lengths.back();
     classes.push_back(sized(name, {name}, 129, 1024));
-    classes.push_back(sized(name, {name}, 1025, last ? 4096 : kOpenEnded, kMostTokens / 4));
-    if (last) classes.push_back(sized(name, {name}, 4097, kOpenEnded, kMostTokens));
+    classes.push_back(sized(name, {name}, 1025, last ? 4096 : kOpenEnded, kMostQueries));
+    if (!last) continue;
+    classes.push_back(sized(name, {name}, 4097, 65536));
+    classes.push_back(sized(name, {name}, 65537, kOpenEnded, kMostKeys));
   }
   classes.push_back(sized(batch, {batch}, 9, 64));
   classes.push_back(sized(batch, {batch}, 65, kOpenEnded, kMostRows));

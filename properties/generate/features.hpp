@@ -9,7 +9,7 @@
 namespace attncheck::inline properties {
 
 struct FeatureClass {
-  std::string name;  // as in "tk over 4096"
+  std::string name;  // as in "tk over 65536"
   std::function<bool(const Case&)> holds;
   // Moves a small, plain case into the class.
   std::function<Case(Draw&, Case)> give;

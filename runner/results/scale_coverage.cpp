@@ -11,11 +11,6 @@
 #include "runner/results/formatting.hpp"
 
 namespace attncheck::inline runner {
-namespace {
-
-constexpr int64_t kLongContext = 2048;
-
-}  // namespace
 
 void PairCoverage::add(const Case& compared) {
   signature_ = compared.signature;

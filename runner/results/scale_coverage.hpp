@@ -13,7 +13,7 @@ class PairCoverage {
 
   // As in "512 of 540 pairs of ...". It counts the classes that were each compared.
   [[nodiscard]] std::string describe() const;
-  // As in "tk over 4096, with dropout and fp32": a line for each class that lacks a pair.
+  // As in "tk over 65536 with: dropout; dtype=fp32": a line for each class that lacks a pair.
   [[nodiscard]] std::vector<std::string> missing() const;
 
  private:

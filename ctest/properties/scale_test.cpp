@@ -1,0 +1,93 @@
+// What `combinations` and `workloads` reach, and what the verdict says of it.
+#include <gmock/gmock.h>
+
+#include "fixtures/text.hpp"
+#include "properties/models/models.hpp"
+#include "properties/ordinary.hpp"
+#include "properties/property.hpp"
+#include "runner/results/scale_coverage.hpp"
+
+namespace attncheck {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+Kernel kernel_on(const char* device, const char* op = "softmax_attention") {
+  return {.op = &find_operator(op),
+          .device = device,
+          .options = split("window_left window_right softcap alibi sinks varlen page splits fp8 "
+                           "initial_state final_state"),
+          .has_backward = true};
+}
+
+std::vector<Case> drawn(const Kernel& kernel, const char* property, int count,
+                        const std::vector<Layer>& layers = {}) {
+  std::vector<Case> cases;
+  for (int i = 0; i < count; ++i) {
+    if (auto c = generate(kernel, find_property(property), {}, 5, i, layers)) cases.push_back(*c);
+  }
+  return cases;
+}
+
+int64_t count_where(const std::vector<Case>& cases, const std::string& text) {
+  const Where where = parse_where(*cases.at(0).signature, text);
+  return std::ranges::count_if(cases, [&](const Case& c) { return holds(where, c); });
+}
+
+TEST(Combinations, BringEachSizeTogetherWithEachOptionAndDtype) {
+  const auto cases = drawn(kernel_on("cuda"), "combinations", 300);
+  for (const std::string size : {"tk>4096", "tk>65536", "tq>1024", "b>8 b<=64", "b>64", "hq>128"}) {
+    for (const char* other : {"causal!=none", "window_left>=0", "softcap>0", "sinks=yes", "page>0",
+                              "varlen!=none", "k.dtype=fp8", "dtype=fp16", "hkv<hq", "d>=64"}) {
+      EXPECT_GT(count_where(cases, size + " " + other), 0) << size << " " << other;
+    }
+  }
+}
+
+TEST(PairCoverage, CountsOnlyPairsThatOneCaseHad) {
+  PairCoverage pairs;
+  pairs.add(parse_case("hgrn t=1 d=16 dtype=fp16"));
+  pairs.add(parse_case("hgrn t=200 d=16 dtype=bf16"));
+  EXPECT_THAT(pairs.describe(), HasSubstr("11 of the 13 pairs"));
+  EXPECT_THAT(pairs.missing(),
+              ElementsAre("t=1 with: dtype=bf16", "t from 129 to 1024 with: dtype=fp16"));
+}
+
+// A default run on a GPU has 160.
+TEST(Workloads, KeepTheLayersWholeOnAGpuAndOftenHaveALongContext) {
+  const auto cases = drawn(kernel_on("cuda"), "workloads", 160);
+  ASSERT_EQ(cases.size(), 160);
+  for (const Case& c : cases) {
+    const Layer* layer = layer_of(c, usual_layers());
+    EXPECT_TRUE(layer != nullptr && layer->is_shape_of(c)) << c.line();
+    EXPECT_TRUE(!is_edge(c)) << c.line();
+  }
+  EXPECT_GE(count_where(cases, "tk>=2048"), 80);
+  for (const char* batch : {"tq=1 b>16 page>0", "tq>256 tk=tq grad!=none", "tq>64 tk>tq",
+                            "b>8 tq>4 varlen=packed lengths_q!=full"}) {
+    EXPECT_GT(count_where(cases, batch), 0) << batch;
+  }
+}
+
+TEST(Workloads, KeepTheHeadsOfAModelWhereTheKernelTakesNoneOfItsHeadDims) {
+  Kernel narrow = kernel_on("cuda");
+  narrow.domain = parse_where(narrow.op->signature, "d=32 dv=32");
+  const auto cases = drawn(narrow, "workloads", 10);
+  ASSERT_EQ(cases.size(), 10);
+  for (const Case& c : cases) EXPECT_NE(layer_of(c, usual_layers()), nullptr) << c.line();
+  EXPECT_TRUE(drawn(narrow, "workloads", 1, find_model("llama-3.1-8b", 1)).empty());
+}
+
+TEST(Workloads, DrawEachLayerOfANamedModelAndNoOther) {
+  const auto cases = drawn(kernel_on("cuda"), "workloads", 24, find_model("gemma-2-9b", 2));
+  EXPECT_EQ(count_where(cases, "hq=8 hkv=4 d=256 softcap=50 tk<=8192"), 24);
+  EXPECT_GT(count_where(cases, "window_left=4095 tk>4096"), 0);
+  EXPECT_GT(count_where(cases, "window_left=-1"), 0);
+  const auto linear =
+      drawn(kernel_on("host", "gated_delta_rule"), "workloads", 8, find_model("qwen3-next-80b", 4));
+  EXPECT_EQ(count_where(linear, "h=4 hv=8"), 8);
+}
+
+}  // namespace
+}  // namespace attncheck
