@@ -1,5 +1,6 @@
 """PyTorch, JAX and Triton on the host: autograd, autocast, the adapters and the examples."""
 
+import math
 import re
 import resource
 from pathlib import Path
@@ -31,6 +32,38 @@ class WrongGradient(torch.autograd.Function):
         with torch.enable_grad():
             dq, dk, dv = torch.autograd.grad(sdpa(*ctx.saved_tensors), ctx.saved_tensors, do)
         return dq, 1.1 * dk, dv, None, None
+
+
+class FoldsScaleInBackward(torch.autograd.Function):
+    """Only its backward pass rounds scale * K, so that error does not cancel against the LSE."""
+
+    @staticmethod
+    def forward(ctx, q, k, v, causal):
+        scores = torch.einsum("bthd,bshd->bhts", q.float(), k.float()) * q.shape[-1] ** -0.5
+        hidden = ~torch.ones(scores.shape[-2:], dtype=torch.bool).tril() & causal
+        scores = scores.masked_fill(hidden, -math.inf)
+        ctx.save_for_backward(q, k, hidden, scores.logsumexp(-1, keepdim=True))
+        return torch.einsum("bhts,bshd->bthd", scores.softmax(-1), v.float()).to(q.dtype)
+
+    @staticmethod
+    def backward(ctx, do):
+        q, k, hidden, lse = ctx.saved_tensors
+        folded = k * (q.shape[-1] ** -0.5 * math.log2(math.e))
+        scores = torch.einsum("bthd,bshd->bhts", q.float(), folded.float()) * math.log(2)
+        dv = torch.einsum("bhts,bthd->bshd", (scores - lse).exp() * ~hidden, do.float())
+        return None, None, dv.to(do.dtype), None
+
+
+def test_a_folded_scale_may_round_every_channel_alike():
+    case = (
+        "softmax_attention hq=4 tq=61 tk=59 d=128 dtype=bf16 causal=top_left grad=v "
+        "inputs=dominant seed=6663"
+    )
+    for profile, verdict in [("tf32+scaled_query", "pass"), ("tf32", "fail")]:
+        result = attncheck.repro(
+            FoldsScaleInBackward.apply, case, causal="top_left", profile=profile
+        )
+        assert result.verdict == verdict, result
 
 
 def test_the_pytorch_example_passes(command):

@@ -42,6 +42,15 @@ ATTNCHECK_HOST_DEVICE Uncertain<T> cast_operands(Uncertain<T> dot, T energy, dou
   return dot;
 }
 
+// Elements with the same digits, such as 1, -1 and 2, all get the same relative error when the
+// scale is folded into them, and so does their part of the sum. `alike` is the share of such pairs.
+template <class T>
+ATTNCHECK_HOST_DEVICE Uncertain<T> folded_alike(Uncertain<T> dot, double alike,
+                                                const Format& work) {
+  dot.systematic += alike * work.u() * abs(dot.value);
+  return dot;
+}
+
 // The running sum is rounded after each of the d terms.
 template <class T>
 ATTNCHECK_HOST_DEVICE Uncertain<T> half_sums(Uncertain<T> dot, T energy, double d,

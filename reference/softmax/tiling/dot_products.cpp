@@ -20,6 +20,7 @@ void add_operand_errors(Dots& x, const InputMatrix& a, Range lines, const InputM
                                        square(scale), b.form(Form::squared_size));
   x.spell_out().update([&, casts, d](int64_t i, int64_t j, Packed dot) {
     if (numerics.half_sums) dot = half_sums(dot, energy[i][j], d, numerics.work);
+    if (a.rescaled) dot = folded_alike(dot, std::max(a.alike, b.alike), numerics.work);
     return cast_operands(dot, energy[i][j], casts, d);
   });
   // The whole error of a cast may be common to the line.

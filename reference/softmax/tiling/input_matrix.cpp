@@ -1,6 +1,7 @@
 // What the error model needs to know of an input.
 #include "reference/softmax/tiling/input_matrix.hpp"
 
+#include <bit>
 #include <string_view>
 #include <unordered_map>
 
@@ -16,6 +17,22 @@ std::vector<double> count_copies(const Grid& x) {
   std::vector<double> copies(x.rows());
   std::ranges::transform(count_of, copies.begin(), [](const double* count) { return *count; });
   return copies;
+}
+
+double share_of_alike_neighbours(const Grid& x) {
+  constexpr uint64_t kDigits = (uint64_t{1} << 52) - 1;
+  const auto digits = [](double value) { return std::bit_cast<uint64_t>(value) & kDigits; };
+  int64_t pairs = 0;
+  int64_t alike = 0;
+  for (int64_t i = 0; i < x.rows(); ++i) {
+    const auto row = x.row(i);
+    for (int64_t c = 1; c < x.columns(); ++c) {
+      if (row[c - 1] == 0 || row[c] == 0) continue;
+      ++pairs;
+      alike += digits(row[c - 1]) == digits(row[c]);
+    }
+  }
+  return double(alike) / double(std::max<int64_t>(pairs, 1));
 }
 
 void measure(InputMatrix& factor) {
@@ -55,6 +72,7 @@ void describe(InputMatrix& factor, const Format& own, const Numerics& numerics, 
   factor.floor = inexact ? work.min_normal : 0;
   factor.cast_variance = roundings * variance_of(work) + computed + (to_key ? variance_of(key) : 0);
   factor.rescaled = rescaled && numerics.scaled_query;
+  if (factor.rescaled) factor.alike = share_of_alike_neighbours(factor.value);
   measure(factor);
   if (inexact) factor.copies = count_copies(factor.value);
   factor.overflows = (cast && factor.largest > work.max) || (to_key && factor.largest > key.max);

@@ -16,7 +16,8 @@ struct InputMatrix {
   std::vector<double> copies;  // of each row, where a cast makes equal rows err alike; else empty
   double cast_variance = 0;    // relative
   bool rescaled = false;
-  double largest = 0;           // size
+  double alike = 0;    // where rescaled: the share of neighbouring channels with the same digits
+  double largest = 0;  // size
   double smallest = kInfinity;  // |value| that is not 0
   bool has_zeros = false;
   bool overflows = false;
