@@ -24,6 +24,9 @@ const std::vector<std::string> kScattered{"normal", "peaked", "outliers", "offse
 // Multiplying by it moves every number far from its earlier roundings, and leaves the problem
 // alike.
 constexpr double kNudge = 0.9;
+// A block that is quantised against its own largest element would round the same way again, so
+// the queries' factors differ by steps of this.
+constexpr double kUnevenNudge = 0.02;
 constexpr int64_t kLongSum = 2048;  // tokens, over which a 16-bit accumulator shows
 constexpr double kLongWork = 16;    // times the work of the other samples
 
@@ -113,7 +116,9 @@ std::map<std::string, double> repeating_errors(const Sampler& sampler, const Sam
   for (auto& [name, array] : nudged.inputs) {
     const DType dtype = sample.c.dtype(sample.c.operand(name));
     if (!is_real(dtype)) continue;
-    for (double& x : array.values) x *= kNudge;
+    const bool uneven = sample.c.operand(name).role == Role::query;
+    for (int64_t i = 0; i < array.size(); ++i)
+      array.values[i] *= kNudge + (uneven ? kUnevenNudge * double(i % 5 - 2) : 0);
     round_row(dtype, array.values);
   }
   nudged = sampler.take(std::move(nudged));
