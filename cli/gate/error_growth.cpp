@@ -11,6 +11,10 @@ constexpr double kMedianGrowth = 1.25;
 constexpr size_t kLeastCases = 5;
 constexpr double kSingleGrowth = 2;
 
+// Of the bound. Where a result cancels to 0, this much is the reference's own rounding, which
+// differs between processors.
+constexpr double kOwnNoise = 1e-6;
+
 struct Change {
   double ratio;
   double before;
@@ -26,7 +30,8 @@ void widen(Spreads& spreads, const Result& result) {
     const Format& format = info(error.dtype).format;
     const Spread first{.low = error.rms,
                        .high = error.rms,
-                       .floor = format.u() * std::max(error.rms_want, format.min_normal) / 8,
+                       .floor = format.u() * std::max(error.rms_want, format.min_normal) / 8 +
+                                kOwnNoise * error.rms_bound,
                        .elements = error.checked,
                        .weak = error.weak};
     Spread& spread = spreads.try_emplace(error.name, first).first->second;
