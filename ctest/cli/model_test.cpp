@@ -64,8 +64,8 @@ TEST(ModelConfig, NamesWhatIsWrongWithIt) {
            {R"({"n_head": "12", "n_embd": 768})", "n_head must be a whole number"},
            {R"({"n_head": 12})", "no hidden_size"},
            {R"({"n_head": 12, "n_embd": 768, "num_key_value_heads": 5})", "hkv"}}) {
-    EXPECT_THAT([&, &text = text] { layers_in(text); },
-                ThrowsMessage<UsageError>(HasSubstr(cause)));
+    const auto read = [config = text] { layers_in(config); };
+    EXPECT_THAT(read, ThrowsMessage<UsageError>(HasSubstr(cause)));
   }
 }
 

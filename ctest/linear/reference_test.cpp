@@ -5,7 +5,9 @@
 
 #include <cmath>
 
+#include "fixtures/errors.hpp"
 #include "fixtures/inputs.hpp"
+#include "fixtures/text.hpp"
 #include "reference/linear/operators.hpp"
 
 namespace attncheck {
@@ -140,11 +142,14 @@ TEST(LinearReference, BoundsAreFiniteAtEveryEdge) {
     std::vector<Case> cases{small.with("t", 0), small.with("t", 1), small.with("b", 0),
                             ragged(small)};
     for (const char* pattern : {"huge", "negative", "largest", "subnormal", "zeros"}) {
-      cases.push_back(small.with("inputs", pattern).with("gates", "mixed").with("t", 70));
+      const Case extreme = small.with("inputs", pattern).with("t", 70);
+      const bool gated = contains(names_of(small.signature->options), "gates");
+      cases.push_back(gated ? extreme.with("gates", "mixed") : extreme);
     }
     cases.push_back(small.with("gain", 0));
     // What strong gates leave of the first state passes through the subnormal numbers.
-    if (small.meets({"initial_state"}) && small.keys.contains("hv")) {
+    if (small.meets({"initial_state"}) && small.keys.contains("hv") &&
+        contains(names_of(small.signature->options), "gates")) {
       cases.push_back(
           small.with("gates", "strong").with("inputs", "offset").with("t", 40).with("d", 128));
     }

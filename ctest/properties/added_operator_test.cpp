@@ -74,7 +74,7 @@ TEST(AddedOperator, PassesARightKernelInEveryPropertyThatApplies) {
   EXPECT_EQ(summary.cases.failed, 0) << summary.failures.at(0).result.c.line() << ": "
                                      << summary.failures.at(0).result.findings[0].message;
   EXPECT_GT(summary.cases.passed, 100);
-  EXPECT_THAT(summary.inapplicable, testing::ElementsAre("mixed_dtype", "dropout"));
+  EXPECT_THAT(summary.inapplicable, testing::ElementsAre("mixed_dtype", "dropout", "workloads"));
 }
 
 TEST(AddedOperator, ShowsTheReferenceTheIndicesAndJudgesTheWholeUpdate) {
@@ -98,7 +98,8 @@ TEST(SignatureJson, HoldsEverySignatureWhole) {
     kernel.options.emplace_back("fp8");
     for (int index = 0; index < 8; ++index) {
       const auto drawn = generate(kernel, find_property("memory"), {}, 1, index);
-      const Case& c = drawn.value();
+      if (!drawn) FAIL() << "no case of " << op->signature.name;
+      const Case& c = *drawn;
       const Case copy = parse_case(read, split(c.line().substr(read.name.size())));
       EXPECT_EQ(copy.line(), c.line());
       const Arrays inputs = make_inputs(copy);

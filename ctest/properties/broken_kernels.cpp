@@ -97,12 +97,11 @@ const char* four_faults(const attncheck_call* call) {
   return nullptr;
 }
 
-// Both of its faults make o wrong: one in every third call, and one with groups of three heads.
+// Both of its faults make o wrong: one in every third call, and one with GQA.
 const char* flaky_and_steady(const attncheck_call* call) {
   static int calls = 0;
-  const bool threes =
-      attncheck_find_option(call, "hq")->number == 3 * attncheck_find_option(call, "hkv")->number;
-  emulate(*call, {.dropped_keys = ++calls % 3 == 0 || (threes && length(call, "q") > 20)});
+  emulate(*call,
+          {.dropped_keys = ++calls % 3 == 0 || (groups_heads(call) && length(call, "q") > 20)});
   return nullptr;
 }
 

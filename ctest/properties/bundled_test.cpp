@@ -50,12 +50,18 @@ bool takes_dropout(const std::string& name) {
   });
 }
 
+const Signature& signature_of(const std::string& name) {
+  const auto kernels = bundled_kernels();
+  return find_operator((*std::ranges::find(kernels, name, &attncheck_kernel::name))->op).signature;
+}
+
 void register_tests() {
   for (const auto& kernel : bundled_kernel_names()) {
     for (const Property& property : all_properties()) {
       for (const bool on_gpu : {false, true}) {
         if (!on_gpu && (property.name == "sanitizer" || is_gpu_only(kernel))) continue;
         if (property.name == "dropout" && !takes_dropout(kernel)) continue;
+        if (!property.suits(signature_of(kernel))) continue;
         const std::string name = kernel + "." + std::string(property.name);
         testing::RegisterTest(on_gpu ? "gpu" : "host", name.c_str(), nullptr, nullptr, __FILE__,
                               __LINE__,

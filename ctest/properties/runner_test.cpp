@@ -119,7 +119,7 @@ TEST(Sharing, KernelsOfOneProfileHaveOneReferenceAndTheirOwnResults) {
   std::vector<int> alone;
   for (const Kernel& kernel : kernels) {
     const Record own = run({kernel}, small_plan());
-    EXPECT_EQ(own.properties.size(), all_properties().size() - 1);
+    EXPECT_EQ(own.properties.size(), all_properties().size() - 2) << "no sanitizer, and no model";
     EXPECT_EQ(own.evaluations, own.references) << "once, whatever the property";
     EXPECT_EQ(together.lines.at(kernel.name), own.lines.at(kernel.name));
     alone.push_back(own.evaluations);

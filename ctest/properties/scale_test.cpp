@@ -14,11 +14,13 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 Kernel kernel_on(const char* device, const char* op = "softmax_attention") {
-  return {.op = &find_operator(op),
-          .device = device,
-          .options = split("window_left window_right softcap alibi sinks varlen page splits fp8 "
-                           "initial_state final_state"),
-          .has_backward = true};
+  return {
+      .op = &find_operator(op),
+      .device = device,
+      .options = split(op == std::string("softmax_attention")
+                           ? "window_left window_right softcap alibi sinks varlen page splits fp8"
+                           : "varlen initial_state final_state"),
+      .has_backward = true};
 }
 
 std::vector<Case> drawn(const Kernel& kernel, const char* property, int count,

@@ -145,7 +145,8 @@ Feature group_sizes(const Signature& signature) {
   });
   if (shared == constraints.end()) return {};
   const auto group = [many = shared->key, few = shared->modulus](
-                         const char* name, bool (*test)(uint64_t), std::vector<int64_t> usual) {
+                         const char* name, bool (*test)(uint64_t),
+                         const std::vector<int64_t>& usual) {
     return FeatureClass{
         name,
         [=](const Case& c) { return c.integer(few) > 0 && test(c.integer(many) / c.integer(few)); },

@@ -26,7 +26,7 @@ using Scalar = Uncertain<double>;
 
 // By value, unlike std::max, so that loops with it vectorise.
 template <class Number>
-ATTNCHECK_HOST_DEVICE Number larger(Number a, Number b) {
+ATTNCHECK_HOST_DEVICE Number larger(Number a, Number b) {  // NOLINT(*-unnecessary-value-param)
   if constexpr (std::is_floating_point_v<Number>) {
     return a > b ? a : b;
   } else {

@@ -17,7 +17,7 @@ class UnitVectors : public OperandStep {
   [[nodiscard]] Lines shared_errors(const InputMatrix& unit) const override;
   void add_score_errors(Tile& tile) const override;
   // Turns g into g − y (y·g), for each group y of the tile's lines.
-  void take_back(Sums& g, const Tile& tile, const ScoreGradients& ds,
+  void take_back(Sums& g, const Tile& tile, const ScoreGradients& errors,
                  const Grid& shift) const override;
 
  private:

@@ -87,9 +87,9 @@ class Learner {
   std::optional<Case> run(Kernel& kernel, std::string* refusal) {
     Attempt best = find_layouts(attempt(kernel, refusal));
     kernel = best.kernel;
-    if (!kernel.is_function || best.status != "ok") return best.plain;
+    if (!kernel.is_function || best.status != "ok" || !best.plain) return best.plain;
     const Sampler sampler = sampler_of(kernel);
-    const Case& plain = best.plain.value();
+    const Case& plain = *best.plain;
     Words learned = kernel.learned;
     Words fixed;
     if (const auto scale = default_scale(sampler, plain, best.reading.c)) {

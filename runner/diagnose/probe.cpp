@@ -91,9 +91,9 @@ class Probe {
     Probe rehearsal(copy, pool_, timeout_);
     rehearsal.plain_ = plain_;
     rehearsal.compiler_ = compiler_;
-    rehearsal.wanted_.emplace();
+    const auto& wanted = rehearsal.wanted_.emplace();
     rehearsal.find_all(reply);
-    compiler_->build(*rehearsal.wanted_);
+    compiler_->build(wanted);
   }
 
   // Whether the function's own checks, which a dry call runs, are enough to go by. Triton's limits

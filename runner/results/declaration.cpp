@@ -72,7 +72,7 @@ std::string as_fields(const std::vector<Keyword>& keywords) {
 // Python's `verify`, which has no command line.
 std::string where_to_paste(const Kernel& kernel, const std::vector<Keyword>& keywords) {
   if (!kernel.is_function) return "put this into its attncheck_kernel:\n  " + as_fields(keywords);
-  const std::string decorator =
+  std::string decorator =
       "import attncheck, and put this above the function:\n  " + as_decorator(keywords);
   if (kernel.name.ends_with(".pickle")) return decorator;
   const size_t suffix = kernel.name.find(".py:");

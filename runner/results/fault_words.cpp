@@ -152,7 +152,7 @@ std::string describe_symptom(const Finding& finding) {
 
 std::string describe_fault(const Failure& failure) {
   const Finding& finding = failure.result.findings[0];
-  const std::string text = describe_symptom(finding) + describe_occasion(failure);
+  std::string text = describe_symptom(finding) + describe_occasion(failure);
   const std::string& said = finding.message;
   if (finding.symptom == Symptom::crash)
     return text + ": " + in_one_line(said.substr(0, said.find_first_of(";\n")), kMessageLength);

@@ -133,12 +133,13 @@ std::optional<GivenCase> KnownFaults::case_at(const CaseOrder& order, int64_t in
   for (const Fault& fault : faults_) {
     const int64_t period = period_of_visits(fault.failure);
     for (const Sighting& sighting : fault.sightings) {
-      const Where ways = ways_out(sighting.trigger.value_or(Where{}), fault.failure);
+      const Where trigger = sighting.trigger.value_or(Where{});
+      const Where ways = ways_out(trigger, fault.failure);
       if (ways.empty()) continue;
       // Each condition is broken in turn, so that every feature is still checked without the rest.
       const Clause& way = ways[chance / 8 % ways.size()];
       Clause& detour = detours.emplace_back(negated(way));
-      std::ranges::copy_if(*sighting.trigger, std::back_inserter(detour.premises),
+      std::ranges::copy_if(trigger, std::back_inserter(detour.premises),
                            [&](const Clause& x) { return x.text() != way.text(); });
       if (detour.holds(drawn->c)) continue;
       avoids |= period == 0 || chance % period != 0;
@@ -151,7 +152,7 @@ std::optional<GivenCase> KnownFaults::case_at(const CaseOrder& order, int64_t in
 }
 
 std::string KnownFaults::dead_end() const {
-  if (sightings_ >= kMostSightings) return fmt::format("{} failures had been shrunk", sightings_);
+  if (sightings_ >= kMostSightings) return fmt::format("{} failures had been examined", sightings_);
   int64_t hangs = 0;
   for (const Fault& fault : faults_) {
     const Failure& failure = fault.failure;

@@ -8,6 +8,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/parallel.hpp"
 #include "fixtures/phase.hpp"
+#include "fixtures/text.hpp"
 #include "properties/models/models.hpp"
 
 namespace attncheck::inline runner {
@@ -146,6 +147,7 @@ void Run::note_omissions() {
       asked.layers.push_back(layer.name());
     }
   }
+  if (!asked.layers.empty()) summary_.remarks.push_back({"layers", join(asked.layers, "\n")});
   // Another shard may hold it: `report` judges them together.
   if (plan.shards == 1) summary_.hold_to_asked(signature);
 }

@@ -139,9 +139,9 @@ class SideBySide {
   }
 
   // A case that spans far and finds no room is tried again, while no other such case runs.
-  std::unique_ptr<Trial> check_job(Job& job, const Execution& execution) {
+  std::unique_ptr<Trial> check_job(Job& job, const GivenCase& given, const Execution& execution) {
     const Kernel& kernel = job.run->kernel;
-    const Case& drawn = job.given->c;
+    const Case& drawn = given.c;
     const Shortened shortened = kernel.is_function && job.index >= job.run->order.first_drawn()
                                     ? largest_in_time(kernel, *job.pool, drawn, execution,
                                                       kShareOfTimeout * execution.timeout)
@@ -151,7 +151,7 @@ class SideBySide {
       auto trial = std::make_unique<Trial>(kernel, *job.pool, c, execution);
       trial->result.shortened = shortened.too_slow;
       trial->result.index = job.index;
-      job.result = check(*job.given->property, *trial);
+      job.result = check(*given.property, *trial);
       job.history = trial->history;
       return trial;
     };
@@ -176,7 +176,7 @@ class SideBySide {
     std::unique_ptr<Trial> holder;  // of what the next kernel can share
     for (Job* job : jobs) {
       Run& run = *job->run;
-      if (run.stopped) continue;
+      if (run.stopped || !job->given) continue;
       const auto start = Clock::now();
       Execution execution = run.plan.execution;
       execution.threads = int(std::min<double>(1 + wanted, threads_));
@@ -185,7 +185,7 @@ class SideBySide {
       // A drawn case does not come back, so there is no use in keeping it.
       if (!execution.cache || job->index >= std::ssize(run.plan.given)) execution.cache = cache_;
       try {
-        auto trial = check_job(*job, execution);
+        auto trial = check_job(*job, *job->given, execution);
         if (!holder || !trial->result.tensors.empty()) holder = std::move(trial);
       } catch (const WorkerPool::Closed&) {
         continue;
@@ -217,7 +217,7 @@ class SideBySide {
 
   // A job that already has the result of the case that it draws keeps it.
   void draw_and_check(std::vector<Job>& jobs) {
-    std::map<decltype(Case::keys), std::vector<Job*>> by_case;
+    std::map<decltype(Case::keys), std::pair<Case, std::vector<Job*>>> by_case;
     for (Job& job : jobs) {
       if (!job.pool) continue;
       auto given = job.steering->case_at(job.run->order, job.index);
@@ -225,9 +225,12 @@ class SideBySide {
       job.given = std::move(given);
       job.result.reset();
       job.error = nullptr;
-      if (job.given) by_case[job.given->c.keys].push_back(&job);
+      if (!job.given) continue;
+      auto& [c, same] = by_case[job.given->c.keys];
+      c = job.given->c;
+      same.push_back(&job);
     }
-    for (const auto& [keys, same] : by_case) check_jobs(same[0]->given->c, same);
+    for (const auto& [keys, same] : by_case) check_jobs(same.first, same.second);
     for (Job& job : jobs) job.pool.reset();
   }
 
