@@ -73,8 +73,13 @@ void plan_flags(CLI::App& app, PlanArguments& a) {
   add_repeated(app, "--property", a.properties, "Only these properties");
   add_repeated(app, "--where", a.where,
                "Only cases that meet conditions, as in 'tq<=2 d=128 tk%256=0'");
-  app.add_option("--model", a.model,
-                 "Only one model's shapes: a name, as in llama-3.1-8b, or its config.json");
+  const auto set_model = [&a](const std::string& name) {
+    if (name.empty()) throw UsageError("--model is empty: give a model's name or its config.json");
+    a.model = name;
+  };
+  app.add_option_function<std::string>(
+      "--model", set_model,
+      "Only one model's shapes: a name, as in llama-3.1-8b, or its config.json");
   add_number(app, "--tp", a.ranks, 1, "Among how many GPUs that model's heads are split (1)");
   add_number(app, "--seed", a.seed, 0, "Which cases to draw (0)");
   add_number(app, "--cases", a.cases, 1,

@@ -28,6 +28,7 @@ Case with_moderate_values(Case c);
 // The same call, with every tensor dense and in the kernel's own layout.
 Case with_dense_tensors(Case c);
 
+inline constexpr int64_t kLongestDraft = 4;  // the queries of a step of speculative decoding
 // Tokens. From about here, kernels split the keys or choose another schedule.
 inline constexpr int64_t kLongContext = 2048;
 

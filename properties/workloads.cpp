@@ -16,9 +16,8 @@ namespace {
 enum class Stage { decode, training, prefill, mixed };
 constexpr int64_t kStages = 4;
 
-constexpr int64_t kLongestDraft = 4;  // the queries of a step of speculative decoding
-constexpr int64_t kShortest = 65;     // tokens. A case that is made smaller keeps two tiles
-constexpr int64_t kPeriod = 23;       // sequences, after which the lengths in a batch repeat
+constexpr int64_t kShortest = 65;  // tokens. A case that is made smaller keeps two tiles
+constexpr int64_t kPeriod = 23;    // sequences, after which the lengths in a batch repeat
 constexpr int64_t kSmallHeadDim = 16;
 
 // The names of a signature's batch and lengths. A recurrence has one length for both.
@@ -61,7 +60,8 @@ Case with_sizes(Draw& draw, Case c, const Layer& layer, Stage stage) {
   const auto [batch, queries, keys] = Names(draw.signature);
   const int64_t most_queries = layer.shape.integer(queries);
   const int64_t most_keys = layer.shape.integer(keys);
-  const int64_t context = draw.spread(std::min<int64_t>(1024, most_keys), most_keys);
+  const int64_t context = draw.spread(
+      std::min(std::max<int64_t>(1024, layer.least_keys() + kShortest), most_keys), most_keys);
   int64_t length = context;
   if (stage == Stage::decode) {
     c = c.with(batch, decode_batch(draw, c));
@@ -98,7 +98,7 @@ Case with_storage(Draw& draw, Case c, Stage stage) {
 
 // Halves sizes until the case is within its budget, and each length keeps its tail. The lengths go
 // first, down to floors that are drawn, so that some cases stay wide, some long and some both.
-Case affordable(Draw& draw, Case c, double budget) {
+Case affordable(Draw& draw, Case c, const Layer& layer, double budget) {
   const auto [batch, queries, keys] = Names(draw.signature);
   const auto halve = [&](const std::string& name, int64_t least) {
     const int64_t size = c.integer(name);
@@ -117,15 +117,24 @@ Case affordable(Draw& draw, Case c, double budget) {
   const int64_t least_queries = draw.pick({kShortest, 4 * kShortest});
   int64_t least_keys = draw.pick(
       {kShortest, kLongContext + kShortest, kLongContext + kShortest, int64_t{INT32_MAX}});
-  // A window hides nothing in a sequence that is no longer than itself.
-  for (const Option& option : draw.signature.options) {
-    if (option.counts_tokens) least_keys = std::max(least_keys, c.integer(option.name) + kShortest);
-  }
+  least_keys = std::max(least_keys, layer.least_keys() + kShortest);
   while (cost_of(draw.kernel, sampled(draw.kernel, c, budget)) > budget) {
     if (!shorten(least_queries, least_keys) && !halve(batch, 1) && !shorten(kShortest, kShortest))
       break;
   }
   return sampled(draw.kernel, c, budget);
+}
+
+// A window hides nothing in a sequence that is no longer than itself, so it shrinks with that.
+Case with_window_in_reach(Draw& draw, Case c) {
+  const int64_t keys = tokens_of(c);
+  for (const Option& x : draw.signature.options) {
+    if (!x.counts_tokens || c.integer(x.name) + 2 <= keys) continue;
+    std::erase_if(draw.domain,
+                  [&](const Clause& y) { return y.text() == x.name + "=" + c.text(x.name); });
+    c = c.with(x.name, draw.between(keys / 4, keys / 2));
+  }
+  return c;
 }
 
 // The first sequence is the longest. In a mixed batch, most of the others decode.
@@ -162,7 +171,10 @@ Case draw_case(Draw& draw) {
     return c;
   }
   // On the host, a small head dim buys a larger batch and longer sequences.
-  const bool narrow = draw.kernel.device == "host" && !draw.one_in(named ? 2 : 4);
+  const bool may_narrow =
+      !named || allows(draw.conditions(), draw.signature, layer->sizes(Axis::channel)[0].key,
+                       std::to_string(kSmallHeadDim));
+  const bool narrow = draw.kernel.device == "host" && !draw.one_in(named ? 2 : 4) && may_narrow;
   // A kernel that takes few of the table's layers as they are still gets their heads.
   const bool exact = named || draw.attempt < kPatience;
   require(draw, layer->sizes(Axis::head));
@@ -179,8 +191,8 @@ Case draw_case(Draw& draw) {
   const auto stage = Stage((draw.index + draw.attempt / 2) % kStages);
   draw.budget = INFINITY;
   c = with_storage(draw, with_sizes(draw, draw.settled(c), *layer, stage), stage);
-  c = affordable(draw, draw.settled(c), budget_at_scale(draw));
-  return with_uneven_lengths(draw, draw.settled(c), stage);
+  c = affordable(draw, draw.settled(c), *layer, budget_at_scale(draw));
+  return with_window_in_reach(draw, with_uneven_lengths(draw, draw.settled(c), stage));
 }
 
 bool is_in_some_model(const Signature& signature) {

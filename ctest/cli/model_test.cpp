@@ -10,7 +10,6 @@ namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
-using testing::Not;
 using testing::ThrowsMessage;
 
 std::vector<std::string> layers_in(const std::string& config, int64_t ranks = 1) {
@@ -59,6 +58,7 @@ TEST(ModelConfig, LeavesOutAWindowThatIsSwitchedOff) {
 TEST(ModelConfig, NamesWhatIsWrongWithIt) {
   for (const auto& [text, cause] : std::vector<std::pair<std::string, std::string>>{
            {"{}", "no num_attention_heads"},
+           {R"({"layer_types": ["chunked_attention"]})", "chunked_attention cannot be checked"},
            {"[1]", "not a JSON object"},
            {R"({"n_head": 12,})", "line 1"},
            {R"({"n_head": "12", "n_embd": 768})", "n_head must be a whole number"},
@@ -81,15 +81,41 @@ TEST(Model, PassesOnlyOnceEachOfItsLayersWasCompared) {
 
   const Ran part = verify_model("kimi-k2 --tp 16 flash");
   EXPECT_EQ(part.status, 3) << part;
-  EXPECT_THAT(part.out, HasSubstr("'kimi-k2 tp=16: hq=4 hkv=1 d=576 dv=512'"));
+  EXPECT_THAT(part.out, HasSubstr("'kimi-k2 tp=16: hq=4 hkv=1 d=576 dv=512, causal'"));
   const Ran narrowed = verify_model("kimi-k2 --tp 16 flash --where d=192");
   EXPECT_EQ(narrowed.status, 0) << narrowed;
-  EXPECT_THAT(narrowed.out, Not(HasSubstr("d=576")));
+  EXPECT_THAT(narrowed.out, HasSubstr("d=576 dv=512, causal, which d=192 rules out"));
+}
+
+TEST(Model, IsNoPassWithoutACaseThatShowsTheLayer) {
+  for (const auto& [words, cause] : std::vector<std::pair<std::string, std::string>>{
+           {"llama-3.1-70b --tp 8 flash --where d=16", "no layer of softmax_attention that meets"},
+           {"mamba-2 flash", "no layer of softmax_attention"},
+           {"mistral-7b-v0.1 --tp 8 flash --where 'tk<=2048'", "more keys than that"}}) {
+    const Ran ran = verify_model(words);
+    EXPECT_EQ(ran.status, 3) << ran;
+    EXPECT_THAT(ran.out, HasSubstr(cause));
+  }
+}
+
+TEST(ModelConfig, TellsCausalLayersFromTheOthers) {
+  const Scratch scratch;
+  const auto layers = find_model(scratch.write("config.json", R"({"d_model": 1024,
+      "decoder_attention_heads": 16, "is_encoder_decoder": true})"),
+                                 1);
+  ASSERT_EQ(layers.size(), 2);
+  EXPECT_NE(layers[0].name(), layers[1].name());
+  EXPECT_THAT(
+      layers_in(R"({"num_attention_heads": 3, "head_dim": 256, "sliding_window": 512,
+                            "use_bidirectional_attention": true, "alibi": 0})"),
+      ElementsAre("softmax_attention hq=3 tq=131072 d=256",
+                  "softmax_attention hq=3 tq=131072 d=256 window_left=256 window_right=256"));
 }
 
 TEST(Model, RefusesASlipBeforeAnyKernelRuns) {
   for (const auto& [words, cause] : std::vector<std::pair<std::string, std::string>>{
            {"llama-3.1-8", "llama-3.1-8b"},
+           {"''", "--model is empty"},
            {"phi-4 --tp 4", "cannot be split among 4 ranks: it has hkv=10"},
            {"missing/config.json", "cannot read missing/config.json"},
            {"phi-4 --property range", "only the property workloads"}}) {

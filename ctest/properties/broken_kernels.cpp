@@ -101,7 +101,7 @@ const char* four_faults(const attncheck_call* call) {
 const char* flaky_and_steady(const attncheck_call* call) {
   static int calls = 0;
   emulate(*call,
-          {.dropped_keys = ++calls % 3 == 0 || (groups_heads(call) && length(call, "q") > 20)});
+          {.dropped_keys = calls++ % 3 == 0 || (groups_heads(call) && length(call, "q") < 20)});
   return nullptr;
 }
 

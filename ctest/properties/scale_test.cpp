@@ -60,12 +60,16 @@ TEST(PairCoverage, CountsOnlyPairsThatOneCaseHad) {
 TEST(Workloads, KeepTheLayersWholeOnAGpuAndOftenHaveALongContext) {
   const auto cases = drawn(kernel_on("cuda"), "workloads", 160);
   ASSERT_EQ(cases.size(), 160);
+  std::vector<Case> whole;
   for (const Case& c : cases) {
     const Layer* layer = layer_of(c, usual_layers());
-    EXPECT_TRUE(layer != nullptr && layer->is_shape_of(c)) << c.line();
-    EXPECT_TRUE(!is_edge(c)) << c.line();
+    ASSERT_NE(layer, nullptr) << c.line();
+    if (layer->is_shape_of(c)) whole.push_back(c);
+    EXPECT_EQ(is_edge(c), c.integer("tk") > kLargestGrid) << c.line();
+    EXPECT_LT(c.integer("window_left") + 1, c.integer("tk")) << c.line();
   }
-  EXPECT_GE(count_where(cases, "tk>=2048"), 80);
+  EXPECT_GE(whole.size(), 100);
+  EXPECT_GE(count_where(whole, "tk>=2048"), 50);
   for (const char* batch : {"tq=1 b>16 page>0", "tq>256 tk=tq grad!=none", "tq>64 tk>tq",
                             "b>8 tq>4 varlen=packed lengths_q!=full"}) {
     EXPECT_GT(count_where(cases, batch), 0) << batch;

@@ -120,7 +120,7 @@ TEST(Steering, ChecksTheValuesOfAKernelThatAlwaysOverwritesAnInput) {
 
 TEST(Steering, FindsASteadyFaultBehindOneThatComesAndGoes) {
   const Watched run = watch("flaky_and_steady", 1);
-  EXPECT_THAT(run.triggers, ElementsAre("", HasSubstr("tq>=21")));
+  EXPECT_THAT(run.triggers, ElementsAre("", HasSubstr("hkv!=hq")));
 }
 
 TEST(Steering, EndsARunInWhichNothingElseCanShow) {

@@ -17,30 +17,48 @@ using nlohmann::json;
 using Names = std::vector<std::string>;
 
 constexpr uintmax_t kLargestFile = 16 << 20;  // a config with its labels has under 2 MiB
+constexpr int64_t kMostHeads = 4096;
 constexpr int64_t kUnstatedContext = 131072;
 
 // What a model's type implies, and no key of its config says.
 const Names kEncoders{"albert",     "bert",    "camembert", "deberta",  "deberta-v2",
                       "distilbert", "dinov2",  "electra",   "esm",      "modernbert",
                       "mpnet",      "roberta", "vit",       "wav2vec2", "xlm-roberta"};
-const Names kWithSinks{"gpt_oss", "granite_swa", "granitemoe_swa"};
-const Names kWindowInEveryLayer{"mistral", "mixtral", "phi3", "phimoe", "starcoder2"};
+const Names kWithSinks{"flint", "gpt_oss", "granite_swa", "granitemoe_swa", "hy_v4"};
+const Names kUnscaled{"gemma3n_text", "gpt_neo", "mt5", "t5", "umt5"};
+const Names kWindowInEveryLayer{"mistral", "mixtral",         "phi3",
+                                "phimoe",  "recurrent_gemma", "starcoder2"};
 // Their layers differ from the keys' usual meaning, so reading them would check other shapes.
-const Names kOnlyInTable{"gemma4", "gemma4_text", "mimo_v2_flash"};
+const Names kUnreadable{"deepseek_v4",           "gemma4", "gemma4_text", "mimo_v2_flash",
+                        "openai_privacy_filter", "zamba",  "zamba2"};
+const Names kKnownAttention{"attention", "full_attention", "linear_attention", "sliding_attention"};
+constexpr const char* kTryTable = "; `attncheck list` may have the model by name";
 
 class Config {
  public:
-  explicit Config(const json& keys) : keys_(keys), type_(keys.value("model_type", "")) {}
+  explicit Config(const json& keys)
+      : keys_(keys), type_(find({"model_type"}) ? keys.at("model_type") : "") {}
 
   // As case lines.
   [[nodiscard]] Names layers() const {
-    if (contains(kOnlyInTable, type_)) {
-      throw UsageError(fmt::format(
-          "a config of type {} cannot be read; `attncheck list` has such a model by name", type_));
+    if (contains(kUnreadable, type_))
+      throw UsageError(fmt::format("a config of type {} cannot be read{}", type_, kTryTable));
+    for (const std::string kind : keys_.value("layer_types", json())) {
+      if (kind.find("attention") != std::string::npos && !contains(kKnownAttention, kind))
+        throw UsageError(
+            fmt::format("its layers of type {} cannot be checked{}", printable(kind), kTryTable));
     }
-    Names lines = find({"kv_lora_rank"}) != nullptr ? latent_layers() : softmax_layers();
+    Names lines;
+    for (const auto& line : find({"kv_lora_rank"}) ? latent_layers() : softmax_layers())
+      std::ranges::copy(with_windows(line), std::back_inserter(lines));
     std::ranges::copy(linear_layers(), std::back_inserter(lines));
-    if (lines.empty()) throw UsageError("it has no num_attention_heads, and no linear layer");
+    if (lines.empty()) {
+      throw UsageError(
+          "it has no num_attention_heads, and no linear layer. If it leaves out the defaults of "
+          "its "
+          "class, write it whole with transformers: AutoConfig.from_pretrained(MODEL)"
+          ".to_json_file(FILE, use_diff=False)");
+    }
     return lines;
   }
 
@@ -56,7 +74,8 @@ class Config {
   // Without a fallback, one of the keys must be there.
   [[nodiscard]] int64_t size(const Names& names, std::optional<int64_t> fallback = {}) const {
     const json* value = find(names);
-    if (value == nullptr && fallback) return *fallback;
+    // Some configs switch a feature off with 0 or -1.
+    if (fallback && (value == nullptr || *value == 0 || *value == -1)) return *fallback;
     if (value == nullptr) throw UsageError("it has no " + names[0]);
     if (!value->is_number_integer() || *value < 1 || *value > INT32_MAX) {
       const auto name = std::ranges::find_if(names, [&](const auto& x) { return find({x}); });
@@ -67,15 +86,25 @@ class Config {
 
   [[nodiscard]] bool is_set(const std::string& name, bool fallback = false) const {
     const json* value = find({name});
-    return value == nullptr ? fallback : *value != false;
+    return value == nullptr ? fallback : *value != false && *value != 0;
+  }
+
+  [[nodiscard]] double number(const std::string& name) const {
+    if (!keys_.at(name).is_number()) throw UsageError(name + " must be a number");
+    return keys_.at(name);
+  }
+
+  [[nodiscard]] bool is_causal() const {
+    return (!contains(kEncoders, type_) || is_set("is_decoder")) && is_set("is_causal", true) &&
+           !is_set("use_bidirectional_attention");
   }
 
   [[nodiscard]] int64_t width() const { return size({"hidden_size", "n_embd", "d_model", "dim"}); }
 
   [[nodiscard]] int64_t context() const {
-    return size(
-        {"max_position_embeddings", "n_positions", "max_seq_len", "model_max_length", "seq_length"},
-        kUnstatedContext);
+    return size({"max_position_embeddings", "n_positions", "max_seq_len", "model_max_length",
+                 "seq_length", "max_source_positions"},
+                kUnstatedContext);
   }
 
   [[nodiscard]] int64_t heads() const {
@@ -92,12 +121,15 @@ class Config {
 
   [[nodiscard]] std::string score_options() const {
     std::string words;
-    if (const json* scalar = find({"query_pre_attn_scalar"}); scalar && *scalar != head_dim())
-      words += fmt::format(" scale={:.6g}", 1 / std::sqrt(scalar->get<double>()));
-    if (const json* scale = find({"attention_multiplier"}))
-      words += fmt::format(" scale={:.6g}", scale->get<double>());
-    if (const json* cap = find({"attn_logit_softcapping"}))
-      words += fmt::format(" softcap={}", cap->get<double>());
+    if (find({"attention_multiplier"})) {
+      words = fmt::format(" scale={:.6g}", number("attention_multiplier"));
+    } else if (contains(kUnscaled, type_)) {
+      words = " scale=1";
+    } else if (find({"query_pre_attn_scalar"}) && keys_.at("query_pre_attn_scalar") != head_dim()) {
+      words = fmt::format(" scale={:.6g}", 1 / std::sqrt(number("query_pre_attn_scalar")));
+    }
+    if (find({"attn_logit_softcapping"}))
+      words += fmt::format(" softcap={}", number("attn_logit_softcapping"));
     if (is_set("alibi") || type_ == "bloom" || type_ == "mpt") words += " alibi=standard";
     return contains(kWithSinks, type_) ? words + " sinks=yes" : words;
   }
@@ -111,27 +143,29 @@ class Config {
 
   [[nodiscard]] Names softmax_layers() const {
     if (heads() == 0) return {};
-    const bool causal = !contains(kEncoders, type_) || is_set("is_decoder");
-    std::string full =
+    const std::string both_ways =
         fmt::format("softmax_attention hq={} hkv={} tq={} d={} dv={}{}", heads(), kv_heads(),
                     context(), head_dim(), size({"v_head_dim"}, head_dim()), score_options());
-    const std::string both_ways = full;
-    if (causal) full += " causal=bottom_right";
-    Names lines{full};
-    if (causal && is_set("is_encoder_decoder")) lines.push_back(both_ways);
-    if (const int64_t span = size({"local_attention"}, 0); span > 0)
-      lines.push_back(fmt::format("{0} window_left={1} window_right={1}", full, span / 2));
+    if (!is_causal()) return {both_ways};
+    const std::string causal = both_ways + " causal=bottom_right";
+    return is_set("is_encoder_decoder") ? Names{causal, both_ways} : Names{causal};
+  }
 
+  // The layer without its window and with it, as far as the model has them.
+  [[nodiscard]] Names with_windows(const std::string& full) const {
     const json kinds = keys_.value("layer_types", json());
     const auto has = [&](const char* kind) { return std::count(kinds.begin(), kinds.end(), kind); };
     const bool slides = kinds.is_array() ? has("sliding_attention") > 0
                                          : is_set("use_sliding_window", !type_.starts_with("qwen"));
-    const int64_t window = slides && causal ? size({"sliding_window"}, 0) : 0;
-    if (window == 0 || window >= context()) return lines;
-    lines.push_back(fmt::format("{} window_left={}", full, window - 1));
-    if (kinds.is_array() ? has("full_attention") == 0 : contains(kWindowInEveryLayer, type_))
-      lines.erase(lines.begin());
-    return lines;
+    const int64_t window =
+        size({"local_attention", "sliding_window", "attention_window_size", "window_size"}, 0);
+    if (!slides || window == 0 || window >= context()) return {full};
+    const std::string windowed =
+        is_causal() ? fmt::format("{} window_left={}", full, window - 1)
+                    : fmt::format("{0} window_left={1} window_right={1}", full, window / 2);
+    const bool in_all =
+        kinds.is_array() ? has("full_attention") == 0 : contains(kWindowInEveryLayer, type_);
+    return in_all ? Names{windowed} : Names{full, windowed};
   }
 
   // The expanded form, and the absorbed form that decoding uses.
@@ -191,6 +225,13 @@ std::vector<Layer> read_model_config(const std::string& path) {
     std::vector<Layer> layers;
     for (const auto& line : Config(nested ? all.at("text_config") : all).layers())
       layers.push_back({printable(path), simplified(parse_case(line))});
+    for (const Layer& layer : layers) {
+      for (const Clause& heads : layer.sizes(Axis::head)) {
+        if (layer.shape.integer(heads.key) > kMostHeads)
+          throw UsageError(
+              fmt::format("it has {}, and the limit is {} heads", heads.text(), kMostHeads));
+      }
+    }
     return layers;
   } catch (const json::exception& error) {
     throw UsageError(path + ": " + describe_json_error(error));

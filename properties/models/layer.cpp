@@ -7,6 +7,7 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "properties/ordinary.hpp"
 
 namespace attncheck::inline properties {
 namespace {
@@ -24,15 +25,21 @@ Clause equals(const std::string& key, const Case& c) {
 }  // namespace
 
 std::string Layer::name() const {
-  Case shown = shape.without("causal");
-  for (const Dimension& x : shape.signature->dimensions) {
-    if (x.axis == Axis::token) shown = shown.without(x.name);
-  }
   std::string text = model + ":";
-  for (const auto& key : case_keys(*shape.signature)) {
-    if (shown.keys.contains(key)) text += fmt::format(" {}={}", key, shown.text(key));
+  for (const Dimension& x : shape.signature->dimensions) {
+    const bool shown =
+        x.axis == Axis::head || (x.axis == Axis::channel && shape.keys.contains(x.name));
+    if (shown) text += fmt::format(" {}={}", x.name, shape.text(x.name));
   }
-  return text;
+  std::string mask;
+  for (const Option& x : shape.signature->options) {
+    if (x.name == "causal") {
+      mask = shape.text(x.name) == "none" ? ", not causal" : ", causal";
+    } else if (shape.keys.contains(x.name)) {
+      text += fmt::format(" {}={}", x.name, shape.text(x.name));
+    }
+  }
+  return text + mask;
 }
 
 Where Layer::sizes(Axis axis) const {
@@ -58,19 +65,28 @@ Where Layer::options() const {
   return where;
 }
 
-bool Layer::is_shape_of(const Case& c) const {
-  return c.signature == shape.signature && holds(sizes(Axis::head), c) &&
-         holds(sizes(Axis::channel), c) && holds(options(), c);
+int64_t Layer::least_keys() const {
+  int64_t least = 1;
+  for (const Option& x : shape.signature->options) {
+    if (x.counts_tokens) least = std::max(least, shape.integer(x.name) + 2);
+  }
+  return least;
 }
 
-bool allows_shape(const Where& where, const Layer& layer) {
+bool Layer::is_shape_of(const Case& c) const {
+  return c.signature == shape.signature && holds(sizes(Axis::head), c) &&
+         holds(sizes(Axis::channel), c) && holds(options(), c) && tokens_of(c) >= least_keys();
+}
+
+const Clause* obstacle(const Where& where, const Layer& layer) {
   Where fixed = layer.options();
   for (const Axis axis : {Axis::head, Axis::channel})
     std::ranges::copy(layer.sizes(axis), std::back_inserter(fixed));
-  return std::ranges::all_of(where, [&](const Clause& x) {
+  const auto found = std::ranges::find_if(where, [&](const Clause& x) {
     const auto fixes_it = [&](const Clause& y) { return y.key == x.key && y.premises.empty(); };
-    return !x.premises.empty() || std::ranges::none_of(fixed, fixes_it) || x.holds(layer.shape);
+    return x.premises.empty() && std::ranges::any_of(fixed, fixes_it) && !x.holds(layer.shape);
   });
+  return found == where.end() ? nullptr : &*found;
 }
 
 // Each rank has its share of the query heads. Where there are fewer KV heads than ranks, each is

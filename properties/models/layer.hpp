@@ -13,18 +13,20 @@ struct Layer {
   std::string model;
   Case shape;  // at the longest context
 
-  // As in "gemma-2-9b: hq=16 hkv=8 d=256 softcap=50".
+  // As in "gemma-2-9b: hq=16 hkv=8 d=256 softcap=50, causal".
   [[nodiscard]] std::string name() const;
   // The conditions under which a case has the layer's sizes along an axis.
   [[nodiscard]] Where sizes(Axis axis) const;
   // Those under which it has its mask, its scale and what else changes the scores.
   [[nodiscard]] Where options() const;
+  // The fewest keys with which its window, if it has one, hides a key.
+  [[nodiscard]] int64_t least_keys() const;
   // Whether the case has all of these, and differs only in its batch, lengths and storage.
   [[nodiscard]] bool is_shape_of(const Case& c) const;
 };
 
-// Whether conditions such as those of --where leave room for a case of the layer's shape.
-bool allows_shape(const Where& where, const Layer& layer);
+// The first of the conditions that no case of the layer's shape meets, or null.
+const Clause* obstacle(const Where& where, const Layer& layer);
 
 // The part that one of so many tensor-parallel ranks computes. Throws UsageError.
 Layer on_one_rank(Layer layer, int64_t ranks);

@@ -53,7 +53,7 @@ std::vector<Layer> listed_model(const std::string& name) {
   }
   if (!layers.empty()) return layers;
   throw UsageError(std::string(unknown_name("model", lower, known).what()) +
-                   "\nFor any other model, give the path of its config.json");
+                   "\nFor any other model, give its config.json, or a folder that holds one");
 }
 
 }  // namespace
@@ -66,9 +66,10 @@ std::vector<Layer> find_model(const std::string& name, int64_t ranks) {
   std::error_code ignored;
   const std::filesystem::path inside = std::filesystem::path(name) / "config.json";
   const bool is_file = name.ends_with(".json") || std::filesystem::is_regular_file(name, ignored);
-  std::vector<Layer> layers = std::filesystem::exists(inside, ignored) ? read_model_config(inside)
-                              : is_file                                ? read_model_config(name)
-                                                                       : listed_model(name);
+  std::vector<Layer> layers = std::filesystem::exists(inside, ignored) || name.ends_with('/')
+                                  ? read_model_config(inside)
+                              : is_file ? read_model_config(name)
+                                        : listed_model(name);
   for (Layer& layer : layers) layer = on_one_rank(layer, ranks);
   return layers;
 }

@@ -72,6 +72,9 @@ void ModelCoverage::add(const Result& compared) {
   ++cases_;
   exact_ += compared.exact_layer;
   long_ += compared.exact_layer && tokens_of(compared.c) >= kLongContext;
+  const auto& dimensions = compared.c.signature->dimensions;
+  const std::string& queries = std::ranges::find(dimensions, Axis::token, &Dimension::axis)->name;
+  with_prompt_ |= compared.c.integer(queries) > kLongestDraft;
   if (compared.exact_layer) layers_.insert(compared.layer);
   const auto& operands = compared.c.signature->operands;
   const std::string& main = std::ranges::find(operands, Role::output, &Operand::role)->name;
@@ -84,8 +87,9 @@ void ModelCoverage::add(const Result& compared) {
 
 std::vector<std::string> ModelCoverage::describe() const {
   if (cases_ == 0) return {};
-  return {fmt::format("{} at the heads of real models, with {:.0f}% of the output checked",
-                      counted(cases_, "case"), std::floor(100 * checked_ / elements_)),
+  return {fmt::format("{} at the heads of real models{}, with {:.0f}% of the output checked",
+                      counted(cases_, "case"), with_prompt_ ? "" : ", all of decoding",
+                      std::floor(100 * checked_ / elements_)),
           fmt::format("{} of them at the head dim and options of {}, {} with {} tokens or more",
                       exact_, counted(std::ssize(layers_), "layer"), long_, kLongContext)};
 }

@@ -37,7 +37,8 @@ class ModelCoverage {
   std::set<std::string> layers_;
   int64_t cases_ = 0;
   int64_t exact_ = 0;
-  int64_t long_ = 0;     // of the exact ones
+  int64_t long_ = 0;  // of the exact ones
+  bool with_prompt_ = false;
   double elements_ = 0;  // of the main output
   double checked_ = 0;
 };

@@ -117,8 +117,8 @@ void Summary::hold_to_asked(const Signature& signature) {
   for (const auto& name : asked.layers) {
     if (coverage.models.has(name)) continue;
     omissions.push_back("no case passed at the layer '" + name +
-                        "'. If the kernel is not meant for it, rule it out with --where; if it is, "
-                        "run more --cases");
+                        "' with its own head dim and, if it has a window, more keys than that. "
+                        "Run more --cases, or rule it out with --where");
   }
   if (auto cause = gradient_gap(signature); !cause.empty()) omissions.push_back(std::move(cause));
   // After a failure a run may have stopped early, and its verdict is known.

@@ -139,17 +139,38 @@ void Run::note_omissions() {
   for (const auto& name : dtype_names()) {
     if (names_dtypes && allowed("dtype", name)) asked.dtypes.push_back(name);
   }
-  for (const Layer& layer : plan.layers) {
-    if (layer.shape.signature != &signature) {
-      summary_.remarks.push_back(
-          {"other layers", layer.name() + ", which is " + layer.shape.signature->name});
-    } else if (allows_shape(order.where, layer)) {
-      asked.layers.push_back(layer.name());
-    }
-  }
-  if (!asked.layers.empty()) summary_.remarks.push_back({"layers", join(asked.layers, "\n")});
+  if (!plan.layers.empty()) note_layers();
   // Another shard may hold it: `report` judges them together.
   if (plan.shards == 1) summary_.hold_to_asked(signature);
+}
+
+// Each layer of --model must be compared, unless it has another operator or --where rules it out.
+void Run::note_layers() {
+  const Signature& signature = kernel.op->signature;
+  Where limits = kernel.domain;
+  limits.insert(limits.end(), kernel.lacks.begin(), kernel.lacks.end());
+  std::vector<std::string> others;
+  for (const Layer& layer : plan.layers) {
+    if (layer.shape.signature != &signature) {
+      others.push_back(layer.name() + ", which is " + layer.shape.signature->name);
+    } else if (const Clause* condition = obstacle(order.where, layer)) {
+      others.push_back(fmt::format("{}, which {} rules out", layer.name(), condition->text()));
+    } else if (const Clause* limit = obstacle(limits, layer)) {
+      summary_.omissions.push_back(fmt::format(
+          "the kernel takes only {}, and so not the layer '{}'. If it is meant only for the "
+          "model's other layers, rule this one out with --where",
+          limit->text(), layer.name()));
+    } else {
+      summary_.asked.layers.push_back(layer.name());
+    }
+  }
+  if (others.size() == plan.layers.size()) {
+    summary_.omissions.push_back(fmt::format("the model has no layer of {}{}", signature.name,
+                                             order.where.empty() ? "" : " that meets --where"));
+  }
+  if (!summary_.asked.layers.empty())
+    summary_.remarks.push_back({"layers", join(summary_.asked.layers, "\n")});
+  if (!others.empty()) summary_.remarks.push_back({"other layers", join(others, "\n")});
 }
 
 void Run::report_failures() {

@@ -64,6 +64,7 @@ class Run {
   [[nodiscard]] Setting setting() const;
   void count_failure(const Result& result);
   void note_omissions();
+  void note_layers();
 
   std::vector<std::weak_ptr<WorkerPool>> pools_;
   KnownFaults faults_;
