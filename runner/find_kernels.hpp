@@ -5,8 +5,8 @@
 
 namespace attncheck::inline runner {
 
-// A plugin may hold several kernels. No rounding is learned from a dtype, or from gradients, that the
-// conditions of `where` rule out. Throws UsageError and EnvironmentError.
+// A plugin may hold several kernels. No rounding is learned from a dtype, or from gradients, that
+// the conditions of `where` rule out. Throws UsageError and EnvironmentError.
 std::vector<Kernel> find_kernels(const KernelRequest& request, const std::string& where = "");
 
 }  // namespace attncheck::inline runner
