@@ -180,7 +180,7 @@ int64_t Draw::spread(int64_t least, int64_t most) {
 // Half the time, it reaches from the end of a sequence to the edge of a tile.
 std::string Draw::other_value(const Case& c, const Option& option) {
   if (option.counts_tokens && one_in(2)) {
-    const int64_t tokens = c.integer(dimensions_along(signature, {Axis::token}).back()->name);
+    const int64_t tokens = tokens_of(c);
     const int64_t edge = 64 * between(1, std::max<int64_t>(tokens / 64, 1));
     if (tokens > edge + 2) return std::to_string(tokens - edge - pick({0, 1, 1, 2}));
   }

@@ -55,8 +55,7 @@ class Config {
     if (lines.empty()) {
       throw UsageError(
           "it has no num_attention_heads, and no linear layer. If it leaves out the defaults of "
-          "its "
-          "class, write it whole with transformers: AutoConfig.from_pretrained(MODEL)"
+          "its class, write it whole with transformers: AutoConfig.from_pretrained(MODEL)"
           ".to_json_file(FILE, use_diff=False)");
     }
     return lines;

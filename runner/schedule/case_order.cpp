@@ -13,8 +13,8 @@ namespace {
 
 constexpr int64_t kHostCases = 600;
 constexpr int64_t kGpuCases = 2400;
-constexpr int64_t kCasesOfModel =
-    10;  // one model gets one in so many of those, since each is large
+// A run with --model gets one in so many of those, since each of its cases is large.
+constexpr int64_t kCasesOfModel = 10;
 
 int turns_of(const Property& property) { return std::max(property.weight, 1); }
 
