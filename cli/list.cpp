@@ -7,7 +7,7 @@
 #include "cli/common/console.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "harness/python.hpp"
+#include "harness/adapters.hpp"
 #include "kernels/bundled.hpp"
 #include "properties/models/models.hpp"
 

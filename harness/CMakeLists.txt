@@ -1,5 +1,5 @@
 add_library(attncheck_harness STATIC
-  arena.cpp channel.cpp fork_server.cpp kernel.cpp outputs.cpp process.cpp python.cpp
+  adapters.cpp arena.cpp channel.cpp fork_server.cpp kernel.cpp outputs.cpp process.cpp python.cpp
   reserve.cpp shared_file.cpp worker.cpp worker/compiler_watch.cpp worker/host_device.cpp
   worker/host_meter.cpp worker/load.cpp worker/serve.cpp worker/stopwatch.cpp)
 target_compile_options(attncheck_harness PRIVATE ${ATTNCHECK_ARCH_FLAGS})

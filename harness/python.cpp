@@ -1,7 +1,6 @@
-// Lists the adapters, and starts the Python package as a worker.
+// Starts the Python package as a worker.
 #include "harness/python.hpp"
 
-#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <nlohmann/json.hpp>
@@ -9,6 +8,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/signature_json.hpp"
 #include "fixtures/text.hpp"
+#include "harness/adapters.hpp"
 #include "harness/timing_method.hpp"
 
 namespace attncheck::inline harness {
@@ -17,32 +17,6 @@ namespace {
 using nlohmann::json;
 
 constexpr const char* kWorkerCall = "main(sys.argv[2], sys.argv[3:])";
-
-std::vector<Adapter> list_adapters() {
-  std::vector<Adapter> all{
-      {"torch:flash", "PyTorch's scaled_dot_product_attention, held to its flash back end"},
-      {"torch:efficient", "the same, held to its memory-efficient back end (GPU)"},
-      {"torch:cudnn", "the same, held to its cuDNN back end (GPU)"},
-      {"torch:math", "the same, held to its math back end"},
-      {"torch:flex", "PyTorch's flex_attention, compiled"},
-      {"torch:varlen", "PyTorch's varlen_attn: packed sequences and windows (GPU)"},
-      {"jax:xla", "jax.nn.dot_product_attention, by XLA"},
-      {"jax:cudnn", "the same, by cuDNN (GPU)"},
-      {"ggml:cpu", "ggml_flash_attn_ext of your own ggml build, on its CPU back end"},
-      {"ggml:cuda", "the same, on its CUDA back end"},
-      {"flash_attn:fa4", "flash-attn-4's flash_attn_func (GPU)"},
-      {"flash_attn:fa4_deterministic", "the same, with deterministic=True"},
-      {"flash_attn:fa4_varlen", "its flash_attn_varlen_func: packed, padded and paged (GPU)"},
-  };
-  for (const std::string family :
-       {"linear_attn", "retention", "simple_gla", "gla", "hgrn", "delta_rule", "gated_delta_rule",
-        "kda", "rwkv6", "rwkv7", "gsa"}) {
-    const std::string op = family == "linear_attn" ? "linear_attention" : family;
-    all.push_back({"fla:chunk_" + family, "FLA's chunked " + op + " (GPU)", op});
-    all.push_back({"fla:fused_recurrent_" + family, "the same, token by token", op});
-  }
-  return all;
-}
 
 // A wheel has the executable in attncheck/bin/, and a checkout has it in a folder beside python/.
 std::string package_parent(const std::filesystem::path& executable) {
@@ -53,23 +27,12 @@ std::string package_parent(const std::filesystem::path& executable) {
   return "";
 }
 
-// Any other name, such as flash_attn:flash_attn_func, is a module and a function of it.
-bool is_meant_as_adapter(const std::string& name) {
-  return std::ranges::any_of(std::array{"torch:", "jax:", "fla:", "flash_attn:fa4"},
-                             [&](const char* start) { return name.starts_with(start); });
-}
-
 }  // namespace
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TimingMethod, least_repeats, most_repeats, probes, long_probe,
                                    idle_wait, clock_error, slow_launch, flush_seconds, most_flushes,
                                    flushed_caches, least_flushed_bytes, warm_up, warm_up_batches,
                                    host_copy_bytes, gpu_copy_bytes)
-
-std::span<const Adapter> adapters() {
-  static const std::vector<Adapter> all = list_adapters();
-  return all;
-}
 
 bool is_python(const std::string& name) {
   if (name.starts_with("ggml:")) return false;

@@ -2,21 +2,11 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <string>
 
 #include "harness/kernel.hpp"
 
 namespace attncheck::inline harness {
-
-struct Adapter {
-  std::string name;
-  std::string summary;
-  std::string op;  // empty: the adapter declares it
-};
-
-// The libraries' kernels that have a name. A worker is started for no other.
-std::span<const Adapter> adapters();
 
 // True for file.py:function, module:function, an adapter, and a function that was pickled.
 bool is_python(const std::string& name);

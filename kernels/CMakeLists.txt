@@ -42,7 +42,7 @@ macro(bundle family)
   string(APPEND families "ATTNCHECK_FAMILY(${family})\n")
 endmacro()
 
-foreach(folder softmax decode cosine recurrent chunked hopper)
+foreach(folder softmax decode cosine recurrent chunked hopper serving states)
   include(${folder}/bundle.cmake)
 endforeach()
 file(CONFIGURE OUTPUT families.inc CONTENT "${families}")

@@ -1,14 +1,9 @@
 add_library(attncheck_reference STATIC
-  equivalents.cpp operator.cpp profile.cpp cosine/operator.cpp cosine/unit_vectors.cpp
-  softmax/operator.cpp softmax/pairs.cpp softmax/signature.cpp
-  softmax/tiling/backward.cpp softmax/tiling/dot_products.cpp softmax/tiling/evaluation.cpp
-  softmax/tiling/forward.cpp softmax/tiling/input_matrix.cpp softmax/tiling/products.cpp
-  softmax/tiling/quantised_query.cpp softmax/tiling/results.cpp softmax/tiling/rough_product.cpp
-  softmax/tiling/rounding.cpp softmax/tiling/sums.cpp softmax/tiling/tile.cpp
-  softmax/tiling/weights.cpp)
+  equivalents.cpp operator.cpp profile.cpp cosine/operator.cpp cosine/unit_vectors.cpp)
 target_compile_options(attncheck_reference PRIVATE
   -O3 -fno-math-errno -fopenmp-simd ${ATTNCHECK_ARCH_FLAGS})
 # GCC 12 takes the AVX-512 intrinsics in Eigen for uninitialised (its bug 105593).
 target_compile_options(attncheck_reference PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 target_link_libraries(attncheck_reference PUBLIC attncheck_fixtures PRIVATE Eigen3::Eigen)
+include(softmax/sources.cmake)
 include(linear/sources.cmake)

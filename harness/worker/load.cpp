@@ -10,7 +10,7 @@
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "harness/python.hpp"
+#include "harness/adapters.hpp"
 #include "kernels/bundled.hpp"
 #include "kernels/ggml/adapter.hpp"
 

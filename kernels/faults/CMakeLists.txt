@@ -72,7 +72,7 @@ function(add_plugin name)
 endfunction()
 
 # A family's file defines its variants, and includes its faults with `category` set.
-foreach(family flash options decode cosine recurrent chunked scale)
+foreach(family flash options decode cosine recurrent chunked scale serving states)
   include(seeded/${family}.cmake)
 endforeach()
 

@@ -1,0 +1,7 @@
+target_sources(attncheck_reference PRIVATE
+  softmax/operator.cpp softmax/pairs.cpp softmax/signature.cpp
+  softmax/tiling/backward.cpp softmax/tiling/dot_products.cpp softmax/tiling/evaluation.cpp
+  softmax/tiling/forward.cpp softmax/tiling/input_matrix.cpp softmax/tiling/products.cpp
+  softmax/tiling/quantised_query.cpp softmax/tiling/results.cpp softmax/tiling/rough_product.cpp
+  softmax/tiling/rounding.cpp softmax/tiling/sums.cpp softmax/tiling/tile.cpp
+  softmax/tiling/weights.cpp)
