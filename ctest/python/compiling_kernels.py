@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import threading
 import types
 
 import numpy as np
@@ -21,7 +22,8 @@ class JitSpec:
         self.name = name
 
     def build_and_load(self):
-        log(self.name)
+        ahead = threading.current_thread() is not threading.main_thread()
+        log(self.name + " ahead" * ahead)
         return right
 
 
@@ -44,6 +46,12 @@ def by_lengths_too(q, k, v, causal, scale):
 
 def wrong_in_one_module(q, k, v, causal, scale):
     return by_dtype_and_head_dim(q, k, v, causal, scale) * (1 + (q.shape[3] == 128))
+
+
+def wrong_and_quick_to_compile(q, k, v):
+    """Passes for Triton, whose failures may compile more."""
+    sys.modules["attncheck._worker.compilation"]._compiler = lambda: "triton"
+    return module(q.dtype, q.shape[1], k.shape[1])(q, k, v) * (1 + (k.shape[1] > 20))
 
 
 def lacks_a_tile_size(q, k, v, causal, scale):

@@ -26,7 +26,10 @@ def verify(command, monkeypatch, tmp_path):
         )
         lines = map(json.loads, (out / "results.jsonl").read_text().splitlines())
         cases = [x["case"] for x in lines if x.get("outcome") == "pass"]
-        return status, text, cases, set(log.read_text().splitlines())
+        built = {}  # by module: whether that was first done ahead of its call
+        for line in log.read_text().splitlines():
+            built.setdefault(line.removesuffix(" ahead"), line.endswith(" ahead"))
+        return status, text, cases, built
 
     return run
 
@@ -56,6 +59,20 @@ def test_lengths_that_cost_are_held_whatever_the_threads(verify):
 def test_a_fault_in_one_variant_is_found(verify):
     status, text, _, _ = verify("wrong_in_one_module", "--cases 25 --shrink-time 0")
     assert status == 1 and "d=128" in text, text
+
+
+def test_shrinking_builds_ahead_on_idle_cores_and_ends_at_the_same_case(verify):
+    flags = "--cases 4 --property accuracy --no-probe --max-failures 1 --shrink-time 10m"
+    in_calls, smallest = [], []
+    for threads in (1, 8):
+        status, text, _, built = verify(
+            "wrong_and_quick_to_compile", f"{flags} --threads {threads}"
+        )
+        assert status == 1, text
+        smallest.append(re.search(r"smallest case +(.*)", text)[1])
+        in_calls.append([*built.values()].count(False))
+    assert smallest[0] == smallest[1]
+    assert 2 * in_calls[1] < in_calls[0], in_calls
 
 
 def test_an_accident_that_a_dry_call_meets_gets_a_real_call(verify):

@@ -85,10 +85,7 @@ class Triage {
     }
     shrink_case(edges);
     share_ = 1;
-    if (steady && edges.empty()) {
-      failure_.trigger = to_string(find_trigger(
-          failure_.result.c, [&](const Case& c) { return shows(c); }, is_subtle(failure_.result)));
-    }
+    if (steady && edges.empty()) failure_.trigger = to_string(trigger());
     if (steady) find_passing_neighbours();
     return std::move(failure_);
   }
@@ -132,6 +129,10 @@ class Triage {
       const auto& [condition, without] = edges.front();
       tried.insert(condition.text());
       if (!holds(setting_.where, without) || !holds(needed, without)) continue;
+      std::vector<Case> others(edges.size());
+      std::ranges::transform(edges, others.begin(), &Edge::without);
+      compilations_.expect(std::move(others));
+      compilations_.prepare(without);
       Result result = attempt(without, {}, false);
       result.index = failure_.result.index;
       if (fails_alike(result) && result.after.empty()) {
@@ -267,6 +268,19 @@ class Triage {
     if (result.outcome == Outcome::unsupported) known->second = Shows::refused;
     if (result.outcome == Outcome::pass && !result.weak) known->second = Shows::no;
     return known->second;
+  }
+
+  Where trigger() {
+    const bool subtle = is_subtle(failure_.result);
+    // A search that gets no answers shows which cases the real one will probably ask for.
+    std::vector<Case> asked;
+    const auto note = [&](const Case& c) {
+      asked.push_back(c);
+      return Shows::unknown;
+    };
+    find_trigger(failure_.result.c, note, subtle);
+    compilations_.expect(std::move(asked));
+    return find_trigger(failure_.result.c, [&](const Case& c) { return shows(c); }, subtle);
   }
 
   void find_passing_neighbours() {

@@ -8,14 +8,20 @@
 namespace attncheck::inline runner {
 
 CompileAllowance::CompileAllowance(const Kernel& kernel, const Execution& execution)
-    : compiled_(kernel.variants ? *kernel.variants : Variants{}),
+    : kernel_(kernel),
+      cores_(execution.threads),
+      compiled_(kernel.variants ? *kernel.variants : Variants{}),
       compiler_(kernel, execution.timeout, execution.threads) {}
 
+Code CompileAllowance::code_lacking(const Case& c) {
+  if (compiled_.code.empty() || is_cheap(compiled_, c)) return {};
+  Code code = compiler_.ask(c).code;
+  std::erase_if(code, [&](const std::string& x) { return compiled_.code.contains(x); });
+  return code;
+}
+
 int64_t CompileAllowance::pieces_lacking(const Case& c) {
-  if (is_cheap(compiled_, c)) return 0;
-  if (compiled_.code.empty()) return 1;
-  return std::ranges::count_if(compiler_.ask(c).code,
-                               [&](const std::string& x) { return !compiled_.code.contains(x); });
+  return compiled_.code.empty() ? !is_cheap(compiled_, c) : std::ssize(code_lacking(c));
 }
 
 void CompileAllowance::add(const Case& c) {
@@ -28,9 +34,28 @@ bool CompileAllowance::admits(const Case& c) {
   if (lacking == 0) return true;
   if (used_ + lacking > compiled_.spare) return false;
   used_ += lacking;
+  prepare(c);
   add(c);
-  if (lacking > 1) compiler_.build({c});
   return true;
+}
+
+void CompileAllowance::prepare(const Case& c) {
+  if (std::ranges::includes(ahead_, code_lacking(c))) return;
+  std::vector<Case> cases{c};
+  const size_t before = ahead_.size();
+  ahead_.merge(code_lacking(c));
+  const auto own = std::ranges::find(expected_, c);
+  for (auto next = own == expected_.end() ? expected_.begin() : own; next != expected_.end();
+       ++next) {
+    if (!kernel_.takes(*next)) continue;
+    Code more = ahead_;
+    more.merge(code_lacking(*next));
+    if (int64_t(more.size() - before) > std::min<int64_t>(cores_, compiled_.spare)) break;
+    if (more.size() > ahead_.size()) cases.push_back(*next);
+    ahead_ = std::move(more);
+  }
+  // The call itself compiles a single piece just as quickly.
+  if (ahead_.size() > before + 1) compiler_.build(cases);
 }
 
 Case CompileAllowance::shrink(const Case& c, const std::function<bool(const Case&)>& fails) {
@@ -42,8 +67,14 @@ Case CompileAllowance::shrink(const Case& c, const std::function<bool(const Case
     passed_over |= !is_compiled;
     return is_compiled && fails(x);
   });
-  if (passed_over)
-    small = attncheck::shrink(small, [&](const Case& x) { return admits(x) && fails(x); });
+  if (passed_over) {
+    expect(smaller_cases(small));
+    small = attncheck::shrink(small, [&](const Case& x) {
+      const bool is_smaller = admits(x) && fails(x);
+      if (is_smaller) expect(smaller_cases(x));
+      return is_smaller;
+    });
+  }
   used_ = 0;
   return small;
 }
