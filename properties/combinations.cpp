@@ -6,6 +6,7 @@
 
 #include "properties/generate/cost.hpp"
 #include "properties/generate/features.hpp"
+#include "properties/ordinary.hpp"
 #include "properties/property.hpp"
 
 namespace attncheck::inline properties {
@@ -44,6 +45,36 @@ Case moved_into(const FeatureClass& wanted, const Case& c, Draw& draw, double bu
   return c;
 }
 
+// Kernels also choose by products of sizes, such as the blocks of a launch or the bytes of K and V.
+// So the sizes that the case's class leaves free grow, each at a pace of its own, until the budget
+// is spent. The heads grow together, which keeps their groups.
+Case grown(Case c, const FeatureClass& size, Draw& draw, double budget) {
+  constexpr int kMostSteps = 48;
+  const auto& dimensions = draw.signature.dimensions;
+  std::vector<const Dimension*> turns;
+  for (const Dimension& x : dimensions) {
+    if (x.axis == Axis::channel) continue;
+    turns.insert(turns.end(), draw.pick({0, 1, 2, 4}), &x);
+    c = c.with(x.name, c.integer(x.name));  // so that it follows no other
+  }
+  const bool in_class = size.holds(c);
+  for (int step = 0; step < kMostSteps && !turns.empty(); ++step) {
+    const Dimension* due = draw.pick(turns);
+    Case next = c.with(due->name, draw.near(2 * c.integer(due->name)));
+    for (const Dimension& x : dimensions) {
+      if (x.axis == Axis::head && due->axis == Axis::head)
+        next = next.with(x.name, 2 * c.integer(x.name));
+    }
+    if (holds(draw.conditions(), next) && size.holds(next) == in_class &&
+        next.integer(due->name) <= kLargestGrid && cost_of(draw.kernel, next) <= budget) {
+      c = next;
+    } else {
+      std::erase(turns, due);
+    }
+  }
+  return c;
+}
+
 Case draw_case(Draw& draw) {
   const auto& features = features_of(draw.signature);
   const auto lengths = cycle_lengths(features);
@@ -57,8 +88,14 @@ Case draw_case(Draw& draw) {
   for (const Dimension& x : draw.signature.dimensions) {
     if (x.axis == Axis::token) c = c.with(x.name, draw.spread(2, 40));
   }
+  // What every kernel takes, such as a causal mask, is on in most of the calls that are served.
+  for (const Option& x : draw.signature.options) {
+    if (!x.opt_in && !x.numeric && x.needs.empty()) c = c.with(x.name, draw.pick(x.choices));
+  }
+  const std::string gradients = c.text("grad");
   draw.budget = INFINITY;
-  c = moved_into(due(0), c, draw, budget_at_scale(draw));
+  const FeatureClass& size = due(0);
+  c = moved_into(size, c, draw, budget_at_scale(draw));
   const double budget =
       std::max(kShareOfBudget * budget_at_scale(draw), kGrowth * cost_of(draw.kernel, c));
 
@@ -74,6 +111,12 @@ Case draw_case(Draw& draw) {
       if (!option.holds(c) && draw.one_in(4)) c = moved_into(option, c, draw, budget);
     }
   }
+  // The gradients that a class went without come back, if the whole budget holds them.
+  if (const Case whole = c.with("grad", gradients);
+      holds(draw.conditions(), whole) && cost_of(draw.kernel, whole) <= budget_at_scale(draw)) {
+    c = whole;
+  }
+  if (draw.one_in(2)) c = grown(c, size, draw, budget_at_scale(draw));
   // A kernel that compiles may hold the case to more heads, or to wider ones.
   draw.budget = std::max(budget, draw.kernel.op->work(c));
   return c;

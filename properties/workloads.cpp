@@ -6,6 +6,7 @@
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 #include "properties/generate/cost.hpp"
+#include "properties/generate/features.hpp"
 #include "properties/models/models.hpp"
 #include "properties/ordinary.hpp"
 #include "properties/property.hpp"
@@ -16,8 +17,7 @@ namespace {
 enum class Stage { decode, training, prefill, mixed };
 constexpr int64_t kStages = 4;
 
-constexpr int64_t kShortest = 65;  // tokens. A case that is made smaller keeps two tiles
-constexpr int64_t kPeriod = 23;    // sequences, after which the lengths in a batch repeat
+constexpr int64_t kShortest = kShortestOfTwoTiles;  // of a case that is made smaller
 constexpr int64_t kSmallHeadDim = 16;
 
 // The names of a signature's batch and lengths. A recurrence has one length for both.
@@ -149,7 +149,7 @@ Case with_uneven_lengths(Draw& draw, Case c, Stage stage) {
   const int64_t odds_of_prompt = draw.pick({4, 16});
   std::vector<int64_t> new_tokens{most_queries};
   std::vector<int64_t> all_tokens{most_keys};
-  while (std::ssize(new_tokens) < std::min(kPeriod, c.integer(batch))) {
+  while (std::ssize(new_tokens) < std::min(kPeriodOfLengths, c.integer(batch))) {
     const int64_t some = stage == Stage::decode ? most_queries : draw.between(1, most_queries);
     new_tokens.push_back(stage == Stage::mixed && !draw.one_in(odds_of_prompt) ? 1 : some);
     const bool cached = most_queries < most_keys;

@@ -47,6 +47,14 @@ TEST(Combinations, BringEachSizeTogetherWithEachOptionAndDtype) {
   }
 }
 
+TEST(Combinations, ReachProductsOfSizesAndKeepTheGradientsOfLargeCases) {
+  const auto cases = drawn(kernel_on("cuda"), "combinations", 240);
+  for (const char* large : {"b>16 tk>1024", "b>16 hq>16", "hq>16 tq>256", "tq>1024 hkv<hq grad=all",
+                            "page=1,3 tk>16384", "b>22 tq>64 lengths_q!=full,drawn,nonempty"}) {
+    EXPECT_GT(count_where(cases, large), 1) << large;
+  }
+}
+
 TEST(PairCoverage, CountsOnlyPairsThatOneCaseHad) {
   PairCoverage pairs;
   pairs.add(parse_case("hgrn t=1 d=16 dtype=fp16"));

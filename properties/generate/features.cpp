@@ -6,7 +6,10 @@
 #include <algorithm>
 #include <bit>
 #include <mutex>
+#include <numeric>
 
+#include "fixtures/errors.hpp"
+#include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 
 namespace attncheck::inline properties {
@@ -69,6 +72,39 @@ FeatureClass near_multiprocessors(const std::string& batch, const Names& heads) 
       }};
 }
 
+// A size that counts blocks of another, as a sequence's pages do. A kernel may keep a table of
+// them.
+FeatureClass many_blocks(const Signature& signature, const Derived& blocks) {
+  constexpr int64_t kMany = 1024;
+  constexpr int64_t kMost = 1 << 16;
+  const Option& size = find_named(signature.options, "option", blocks.per);
+  return {fmt::format("{} over {}", blocks.name, kMany),
+          [&](const Case& c) { return c.meets({size.name}) && c.integer(blocks.name) > kMany; },
+          [&](Draw& draw, Case c) {
+            c = c.with(size.name, draw.alternative(size));
+            const int64_t count = draw.spread(kMany + 1, kMost);
+            return c.with(blocks.of, std::min(c.integer(size.name) * count, kMostKeys));
+          }};
+}
+
+// A kernel that plans by the mean length, or by the first, then misjudges the longest.
+FeatureClass skewed_lengths(const std::string& batch, const Names& lengths) {
+  constexpr int64_t kSkew = 4;
+  return {"a few long sequences among many short ones",
+          [=](const Case& c) {
+            const auto each = sequence_lengths(c, lengths[0]);
+            return !each.empty() && std::ranges::max(each) * std::ssize(each) >
+                                        kSkew * std::reduce(each.begin(), each.end());
+          },
+          [=](Draw& draw, Case c) {
+            c = with_all(c, lengths, draw.spread(kShortestOfTwoTiles, 512));
+            c = c.with(batch, draw.spread(kPeriodOfLengths, 256)).with("varlen", "packed");
+            std::vector<int64_t> each(kPeriodOfLengths, draw.pick({1, 1, 2, 4}));
+            each[draw.between(0, kPeriodOfLengths - 1)] = c.integer(lengths[0]);
+            return with_lengths(c, lengths[0], each);
+          }};
+}
+
 Feature sizes(const Signature& signature) {
   const std::string& batch = signature.dimensions[0].name;
   const Names lengths = along(signature, Axis::token);
@@ -85,6 +121,10 @@ Feature sizes(const Signature& signature) {
   classes.push_back(sized(batch, {batch}, 9, 64));
   classes.push_back(sized(batch, {batch}, 65, kOpenEnded, kMostRows));
   classes.push_back(near_multiprocessors(batch, heads));
+  for (const Derived& x : signature.derived) {
+    if (!x.per.empty()) classes.push_back(many_blocks(signature, x));
+  }
+  if (!signature.ragged.empty()) classes.push_back(skewed_lengths(batch, lengths));
   if (heads.empty()) return classes;
   classes.push_back(sized("heads", heads, 17, 128));
   classes.push_back(sized("heads", heads, 129, kOpenEnded, kMostRows));

@@ -8,6 +8,10 @@
 
 namespace attncheck::inline properties {
 
+inline constexpr int64_t kShortestOfTwoTiles = 65;  // tokens
+// Sequences, after which the lengths in a large batch repeat, so that its case line stays short.
+inline constexpr int64_t kPeriodOfLengths = 23;
+
 struct FeatureClass {
   std::string name;  // as in "tk over 65536"
   std::function<bool(const Case&)> holds;
