@@ -42,6 +42,18 @@ TEST(Trigger, IsTheConditionThatWasPlanted) {
   EXPECT_EQ(found_for("tq=1", "tq=1 tk=70 d=32"), "tq=1");
 }
 
+TEST(Trigger, BlamesOnlyTheSizeWhoseTailIsWrong) {
+  for (const char* tails : {"tk%64!=0", "tq%64!=0", "dv%16!=0", "tk%64!=0 tq%64!=0"}) {
+    EXPECT_EQ(found_for(tails, "tq=77 d=40"), tails);
+  }
+  // Shrinking may have ended early, with a size that is whole.
+  const Where tail = parse_where(find_operator("softmax_attention").signature, "tk%64!=0");
+  EXPECT_EQ(to_string(find_trigger(
+                parse_case("softmax_attention tq=64 tk=1 d=32"),
+                [&](const Case& x) { return holds(tail, x) ? Shows::yes : Shows::no; })),
+            "tk%64!=0");
+}
+
 TEST(Trigger, ClaimsNoMoreThanAnOptionWhereThereIsNoTimeToAsk) {
   const auto found = [](const char* keys) {
     return to_string(find_trigger(parse_case(std::string("softmax_attention ") + keys),

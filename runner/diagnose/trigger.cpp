@@ -37,13 +37,9 @@ class Search {
     if (subtle && !trigger_.empty()) return std::move(trigger_);
     for (const Dimension& dimension : c_.signature->dimensions) vary_apart(dimension);
     for (const auto& key : others) vary_key(key);
-    for (const Dimension& dimension : c_.signature->dimensions) {
-      if (dimension.axis != Axis::channel) vary_size(dimension);
-    }
+    for (const Axis axis : {Axis::batch, Axis::head, Axis::token}) vary_sizes(axis);
     if (c_.has_backward() && ask(c_.with("grad", "none")) == Shows::no) add("grad", "!=", {"none"});
-    for (const Dimension& dimension : c_.signature->dimensions) {
-      if (dimension.axis == Axis::channel) vary_size(dimension);
-    }
+    vary_sizes(Axis::channel);
     if (const Split dtypes = vary("dtype", dtype_names()); !dtypes.passing.empty()) {
       add("dtype", "=", dtypes.failing);
     }
@@ -128,6 +124,28 @@ class Search {
     add(key, "=", failing);
   }
 
+  // A dimension that follows another comes first, since it changes when that one does.
+  void vary_sizes(Axis axis) {
+    for (const bool followers : {true, false}) {
+      for (const Dimension& x : c_.signature->dimensions) {
+        if (x.axis == axis && follows(x) == followers) vary_size(x);
+      }
+    }
+  }
+
+  [[nodiscard]] bool follows(const Dimension& dimension) const {
+    return copies(dimension) && !c_.keys.contains(dimension.name);
+  }
+
+  // Those that follow the dimension stay behind, where they would leave the trigger.
+  [[nodiscard]] Case resized(const std::string& name, int64_t size) const {
+    Case c = c_.with(name, size);
+    for (const Dimension& x : c_.signature->dimensions) {
+      if (follows(x) && x.fallback == name && !is_within(c)) c = c.with(x.name, c_.text(name));
+    }
+    return c;
+  }
+
   void vary_size(const Dimension& dimension) {
     const std::string& name = dimension.name;
     const int64_t size = c_.integer(name);
@@ -166,7 +184,11 @@ class Search {
     if (!copies(dimension) || c_.integer(name) == c_.integer(other)) return;
     const int64_t own = c_.integer(name);
     const int64_t others = c_.integer(other);
-    if (ask(c_.with(other, std::max(own, others)).without(name)) != Shows::no) return;
+    const auto both_at = [&](int64_t size) {
+      return ask(c_.with(dimension.fallback, size).without(dimension.name));
+    };
+    if (both_at(std::max(own, others)) != Shows::no || both_at(std::min(own, others)) == Shows::yes)
+      return;
     const bool one_way =
         axis == Axis::token && ask(c_.with(name, others).with(other, own)) == Shows::no;
     add(name, !one_way ? "!=" : own < others ? "<" : ">", {other});
@@ -176,11 +198,11 @@ class Search {
   bool vary_tail(const std::string& name) {
     const int64_t size = c_.integer(name);
     const auto whole = [&](int64_t tile) { return (size + tile - 1) / tile * tile; };
-    if (size % kTiles.back() == 0 || ask(c_.with(name, whole(kTiles.back()))) != Shows::no)
+    if (size % kTiles.back() == 0 || ask(resized(name, whole(kTiles.back()))) != Shows::no)
       return false;
     for (const int64_t tile : kTiles) {
-      if (size % tile == 0 || ask(c_.with(name, whole(tile))) != Shows::no) continue;
-      if (ask(c_.with(name, size + tile)) != Shows::yes) return false;
+      if (size % tile == 0 || ask(resized(name, whole(tile))) != Shows::no) continue;
+      if (ask(resized(name, size + tile)) != Shows::yes) return false;
       add(name, "!=", {"0"}, std::to_string(tile));
       return true;
     }

@@ -93,6 +93,13 @@ bool KnownFaults::has_cause_of(const Failure& failure) const {
                              [&](const Fault& x) { return have_one_cause(x.failure, failure); });
 }
 
+bool KnownFaults::has_look_of(const Result& result) const {
+  const std::string mark = mark_of(result.findings[0]);
+  return std::ranges::any_of(faults_, [&](const Fault& x) {
+    return std::ranges::count(x.failure.result.findings, mark, mark_of) > 0;
+  });
+}
+
 bool KnownFaults::has_flaky_one() const {
   return std::ranges::any_of(faults_, comes_and_goes, &Fault::failure);
 }

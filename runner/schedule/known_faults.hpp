@@ -17,6 +17,8 @@ class KnownFaults {
   void count(const Result& result);
 
   [[nodiscard]] bool has_cause_of(const Failure& failure) const;
+  // Whether a known fault shows as the result's first finding does, under whatever conditions.
+  [[nodiscard]] bool has_look_of(const Result& result) const;
   [[nodiscard]] bool has_flaky_one() const;
   // The result without the findings that known faults explain. If none is left, its outcome is
   // `known`, or `pass` where those faults hide nothing else. A fault that needs earlier calls, or

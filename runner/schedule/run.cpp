@@ -61,7 +61,6 @@ bool Run::deliver(Result& result, double elapsed) {
     count_failure(result);
     return false;
   }
-  observer.on_discovery(fresh);
   if (summary_.cases.failed == plan.max_failures) stop();
   return true;
 }
@@ -90,11 +89,15 @@ void Run::diagnose(const Result& result, const History* history) {
       if (!fresh.after.empty()) return;
     }
     if (fresh.findings.empty()) return;
+    // A failure that looks like a known fault often turns out to be that fault.
+    const bool looks_new = !faults_.has_look_of(fresh);
+    if (looks_new) observer.on_discovery(fresh);
     const auto start = Clock::now();
     hurried.shrink_seconds = std::max((kShrinkTimes * plan.shrink_seconds - shrinking_) / 2,
                                       kLeastShrinkShare * plan.shrink_seconds);
     Failure failure = isolate(hurried, fresh, history);
     shrinking_ += seconds_since(start);
+    if (!looks_new && !faults_.has_cause_of(failure)) observer.on_discovery(fresh);
     faults_.add(std::move(failure), fresh);
   }
 }
