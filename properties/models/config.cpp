@@ -17,7 +17,6 @@ using nlohmann::json;
 using Names = std::vector<std::string>;
 
 constexpr uintmax_t kLargestFile = 16 << 20;  // a config with its labels has under 2 MiB
-constexpr int64_t kMostHeads = 4096;
 constexpr int64_t kUnstatedContext = 131072;
 
 // What a model's type implies, and no key of its config says.
@@ -224,13 +223,6 @@ std::vector<Layer> read_model_config(const std::string& path) {
     std::vector<Layer> layers;
     for (const auto& line : Config(nested ? all.at("text_config") : all).layers())
       layers.push_back({printable(path), simplified(parse_case(line))});
-    for (const Layer& layer : layers) {
-      for (const Clause& heads : layer.sizes(Axis::head)) {
-        if (layer.shape.integer(heads.key) > kMostHeads)
-          throw UsageError(
-              fmt::format("it has {}, and the limit is {} heads", heads.text(), kMostHeads));
-      }
-    }
     return layers;
   } catch (const json::exception& error) {
     throw UsageError(path + ": " + describe_json_error(error));

@@ -4,10 +4,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "properties/ordinary.hpp"
+#include "reference/operator.hpp"
 
 namespace attncheck::inline properties {
 namespace {
@@ -76,6 +78,20 @@ int64_t Layer::least_keys() const {
 bool Layer::is_shape_of(const Case& c) const {
   return c.signature == shape.signature && holds(sizes(Axis::head), c) &&
          holds(sizes(Axis::channel), c) && holds(options(), c) && tokens_of(c) >= least_keys();
+}
+
+Case layer_shape(const Case& call) {
+  Case shape{.signature = call.signature};
+  for (const Dimension& x : call.signature->dimensions) shape.keys[x.name] = call.text(x.name);
+  const Operator& op = operator_of(call);
+  const Case plain = shape;
+  for (const Option& x : call.signature->options) {
+    // A model passes the default scale as a number, which it may have rounded to fp32.
+    const bool usual = x.numeric && std::abs(op.number(call, x) - op.number(plain, x)) <=
+                                        1e-6 * std::abs(op.number(plain, x));
+    if (belongs_to_model(x) && !usual) shape.keys[x.name] = call.text(x.name);
+  }
+  return simplified(shape);
 }
 
 const Clause* obstacle(const Where& where, const Layer& layer) {

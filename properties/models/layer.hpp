@@ -25,6 +25,9 @@ struct Layer {
   [[nodiscard]] bool is_shape_of(const Case& c) const;
 };
 
+// Of a call, what its layer decides: the sizes, and the options that change the scores.
+Case layer_shape(const Case& call);
+
 // The first of the conditions that no case of the layer's shape meets, or null.
 const Clause* obstacle(const Where& where, const Layer& layer);
 
