@@ -1,20 +1,21 @@
 // attncheck compare and attncheck reference: the commands that take saved tensors.
+#include "cli/compare/compare.hpp"
+
 #include <fmt/core.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 
-#include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
 #include "cli/compare/diagnose.hpp"
+#include "cli/compare/judge_outputs.hpp"
 #include "cli/compare/other_entries.hpp"
 #include "cli/compare/replay.hpp"
 #include "cli/compare/write_dump.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
-#include "properties/judge/dropout_mask.hpp"
 #include "runner/results/results_file.hpp"
 
 namespace attncheck {
@@ -81,29 +82,10 @@ Verdict leave_unchecked(const CompareRun& run, const Kernel& saved, const std::s
   return Verdict::unchecked;
 }
 
-// A saved dropout mask faces the same tests as a recovered one. Probes of a kernel that drops
-// nothing show which weights count.
-std::optional<Finding> judge_saved_mask(const Dump& dump) {
-  const Case& c = dump.c;
-  const Operand* observed = observed_operand(c);
-  if (observed == nullptr) return std::nullopt;
-  const Operand& output = *std::ranges::find(c.signature->operands, Role::output, &Operand::role);
-  Array mask = operator_of(c).observe(c, dump.inputs, [&](const Case&, const Arrays&) {
-    return Arrays{{output.name, Array(c.shape(output), 1)}};
-  });
-  std::ranges::transform(mask.values, dump.inputs.at(observed->name).values, mask.values.begin(),
-                         std::multiplies());
-  return judge_mask(observed->name, c.axes(*observed), mask, c.real(observed->needs[0]));
-}
-
 Verdict judge_saved(const CompareRun& run, const Kernel& saved) {
-  const Dump& dump = run.dump;
   const int threads = run.execution.threads;
-  const Numerics numerics = numerics_for(dump.c, saved.profile);
-  const Expectations expected = dump.evaluate(saved.profile, threads);
-  auto [tensors, findings, weak] = judge(dump.c, dump.outputs, expected, numerics, threads);
-  const std::string diagnosis = diagnose_range(dump, expected, findings, saved.profile, threads);
-  if (dump.outputs.values.empty()) {
+  const auto [result, diagnosis] = judge_outputs(run.dump, saved, threads);
+  if (run.dump.outputs.values.empty()) {
     return leave_unchecked(
         run, saved,
         field("diagnosis", diagnosis) +
@@ -112,23 +94,8 @@ Verdict judge_saved(const CompareRun& run, const Kernel& saved) {
                                  : "no tensor has the name of an output, such as o\n" +
                                        describe_unread(run.call.unread)));
   }
-  const bool wrong_values = !findings.empty();
-  if (auto finding = judge_saved_mask(dump)) findings.push_back(std::move(*finding));
-  const Result result{.kernel = saved.name,
-                      .device = saved.device,
-                      .property = kSavedTensors,
-                      .c = dump.c,
-                      .outcome = findings.empty() ? Outcome::pass : Outcome::fail,
-                      .weak = weak,
-                      .findings = findings,
-                      .tensors = tensors};
-  Failure failure{.result = result, .original = dump.c};
-  if (wrong_values) {
-    failure.hints = find_hints(dump, findings, saved.profile, threads, &run.call);
-    if (const auto& unread = run.call.unread; !unread.empty())
-      failure.hints.push_back("the reference knows nothing of " + some_names(unread));
-  }
-  return conclude(run, saved, result, failure, diagnosis);
+  return conclude(run, saved, result, explain_outputs(run.call, run.dump, result, threads),
+                  diagnosis);
 }
 
 std::string diagnose_replay(const Kernel& kernel, const Replayed& replayed, int threads) {
@@ -179,9 +146,10 @@ Verdict judge_all(const CompareRun& run, const std::vector<Kernel>& kernels) {
   return verdict;
 }
 
-}  // namespace
+enum class SavedOutputs { judged, left_out };
 
-int run_compare(CompareArguments& arguments, const std::string& command_line) {
+int compare_files(CompareArguments& arguments, const std::string& command_line,
+                  SavedOutputs outputs) {
   const Execution execution = arguments.kernel.execution();
   const SavedCall call(arguments.file, arguments.kernel.op, arguments.kernel.profile);
   const Kernel saved{
@@ -199,7 +167,8 @@ int run_compare(CompareArguments& arguments, const std::string& command_line) {
   }
   const Dump dump = call.load(call.layout);
   const auto bad_inputs = non_finite_inputs(dump);
-  const bool judges_saved = kernels.empty() || !dump.outputs.values.empty();
+  const bool judges_saved =
+      kernels.empty() || (outputs == SavedOutputs::judged && !dump.outputs.values.empty());
   auto listed = bad_inputs.empty() ? kernels : std::vector<Kernel>();
   if (judges_saved || listed.empty()) listed.insert(listed.begin(), saved);
   ResultsFolder folder(arguments.out, {command_line, ATTNCHECK_VERSION}, listed);
@@ -214,6 +183,24 @@ int run_compare(CompareArguments& arguments, const std::string& command_line) {
                                       join(bad_inputs, "\n")));
   write_reports(folder);
   return static_cast<int>(verdict);
+}
+
+}  // namespace
+
+int run_compare(CompareArguments& arguments, const std::string& command_line) {
+  return compare_files(arguments, command_line, SavedOutputs::judged);
+}
+
+int repro_dump(const ReproArguments& arguments, const std::string& command_line) {
+  if (arguments.kernel.names.empty())
+    throw UsageError("give the --kernel to run on the dump's inputs; compare judges its outputs");
+  if (!arguments.after.empty() || !arguments.save.empty() || arguments.property != "accuracy")
+    throw UsageError("--after, --save and --property need a case line, and not a dump");
+  CompareArguments same{.file = {.files = arguments.words},
+                        .kernel = arguments.kernel,
+                        .dump = arguments.dump,
+                        .out = arguments.out};
+  return compare_files(same, command_line, SavedOutputs::left_out);
 }
 
 int run_reference(CompareArguments& arguments, const std::string& /*command_line*/) {

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "fixtures/inputs.hpp"
+#include "fixtures/parallel.hpp"
 #include "runner/diagnose/hints.hpp"
 
 namespace attncheck {
@@ -48,7 +50,27 @@ Product largest_product(const Array& queries, const Array& keys, double least, W
   return largest;
 }
 
+// A kernel may store the scores before or after it scales them.
+double worst_scale(const Case& c) {
+  const Option& option = *std::ranges::find(c.signature->options, "scale", &Option::name);
+  return std::max(std::abs(operator_of(c).number(c, option)), 1.0);
+}
+
 }  // namespace
+
+double largest_score(const Dump& dump, int threads) {
+  const Array& q = dump.inputs.at("q");
+  const int64_t sample = dump.c.integer("sample");
+  std::vector<double> sizes(threads);
+  parallel_for(threads, threads, [&](int64_t thread) {
+    const auto wanted = [&](int64_t row) {
+      return row % threads == thread &&
+             is_sampled(row / q.shape[2] % q.shape[1], q.shape[1], sample);
+    };
+    sizes[thread] = largest_product(q, dump.inputs.at("k"), 0, wanted).size;
+  });
+  return std::ranges::max(sizes) * worst_scale(dump.c) * dump.c.real("k_scale");
+}
 
 std::string overflowing_product(const Dump& dump, const std::string& result) {
   const Case& c = dump.c;
@@ -67,9 +89,7 @@ std::string overflowing_product(const Dump& dump, const std::string& result) {
     return fmt::format("{} reaches {:.3g} at [b={} t={} h={}] and key {}, and fp16 ends at {}",
                        what, x.size * factor, x.query[0], x.query[1], x.query[2], x.key, kFp16.max);
   };
-  // A kernel may store the scores before or after it scales them.
-  const Option& option = *std::ranges::find(c.signature->options, "scale", &Option::name);
-  const double scale = std::max(std::abs(operator_of(c).number(c, option)), 1.0);
+  const double scale = worst_scale(c);
   const double factor = scale * c.real("k_scale");
   const Arrays& in = dump.inputs;
   const Product score = largest_product(in.at("q"), in.at("k"), kFp16.max / factor, is_lost);

@@ -9,4 +9,8 @@ namespace attncheck {
 // that enters the non-finite elements of that result is found.
 std::string overflowing_product(const Dump& dump, const std::string& result);
 
+// The largest size of q·k in softmax attention, with the scale if that is over 1. Hidden keys
+// count, since a kernel masks a score after it has formed it.
+double largest_score(const Dump& dump, int threads);
+
 }  // namespace attncheck

@@ -345,6 +345,15 @@ Arrays forward_inputs(const Case& c, Arrays inputs) {
   return inputs;
 }
 
+bool zero_unsampled_rows(Array& array, int64_t sample) {
+  bool changed = false;
+  for (int64_t i = 0; i < array.size(); ++i) {
+    if (is_sampled(unflatten(array.shape, i)[1], array.shape[1], sample)) continue;
+    changed |= std::exchange(array.values[i], 0) != 0;
+  }
+  return changed;
+}
+
 bool zero_unsampled(const Case& c, Arrays& inputs) {
   const int64_t sample = c.integer("sample");
   bool changed = false;
@@ -352,10 +361,7 @@ bool zero_unsampled(const Case& c, Arrays& inputs) {
     const Operand& operand = c.operand(name);
     if (sample == 1 || operand.role != Role::upstream || !c.axes(operand).starts_with("bt"))
       continue;
-    for (int64_t i = 0; i < array.size(); ++i) {
-      if (is_sampled(unflatten(array.shape, i)[1], array.shape[1], sample)) continue;
-      changed |= std::exchange(array.values[i], 0) != 0;
-    }
+    changed |= zero_unsampled_rows(array, sample);
   }
   return changed;
 }

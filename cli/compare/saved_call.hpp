@@ -53,5 +53,7 @@ Arrays forward_inputs(const Case& c, Arrays inputs);
 // With sample=N, zeroes the upstream gradient of the queries that are not checked. Returns whether
 // that changed anything.
 bool zero_unsampled(const Case& c, Arrays& inputs);
+// The same for one tensor whose second axis runs along the queries.
+bool zero_unsampled_rows(Array& array, int64_t sample);
 
 }  // namespace attncheck
