@@ -34,7 +34,7 @@ def _text(value: Any) -> str:
     return str(value.item() if hasattr(value, "item") else value)
 
 
-def _word(name: str, value: Any) -> str:
+def option_word(name: str, value: Any) -> str:
     """An option as a word of --case. The executable knows the libraries' spellings."""
     is_dtype = name == "dtype" or name.endswith(".dtype")
     word = f"{name}={getattr(value, '__name__', value) if is_dtype else _text(value)}"
@@ -70,7 +70,9 @@ def _run(
     if packed and options["layout"] == "bthd" and len(next(iter(given.values())).shape) == 3:
         options["layout"] = None  # packed tensors of three axes have one order
     flags = [f"--{name}={value}" for name in ("layout", "profile") if (value := options.pop(name))]
-    case = " ".join(_word(name, value) for name, value in options.items() if value is not None)
+    case = " ".join(
+        option_word(name, value) for name, value in options.items() if value is not None
+    )
     flags += ["--strict", "--quiet", "--case", case]
     # A file in memory has no name, so it cannot be left behind.
     with open(os.memfd_create("attncheck-tensors"), "wb") as file:
