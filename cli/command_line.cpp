@@ -11,6 +11,7 @@
 #include "cli/commands.hpp"
 #include "cli/common/out_folder.hpp"
 #include "cli/common/progress.hpp"
+#include "cli/compare/compare.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
 #include "harness/worker/serve.hpp"
@@ -79,7 +80,7 @@ void plan_flags(CLI::App& app, PlanArguments& a) {
   };
   app.add_option_function<std::string>(
       "--model", set_model,
-      "Only one model's shapes: a name, as in llama-3.1-8b, or its config.json");
+      "Only one model's shapes: a name, as in llama-3.1-8b, its config.json, or a .txt of cases");
   add_number(app, "--tp", a.ranks, 1, "Among how many GPUs that model's heads are split (1)");
   add_number(app, "--seed", a.seed, 0, "Which cases to draw (0)");
   add_number(app, "--cases", a.cases, 1,
@@ -121,7 +122,7 @@ void verify_flags(CLI::App& app, VerifyArguments& a) {
 
 void repro_flags(CLI::App& app, ReproArguments& a) {
   app.description("Run one case, or a file of cases");
-  app.add_option("case", a.words, "A case line, or a file with one on each line");
+  app.add_option("case", a.words, "A case line, a file with one on each line, or a dump");
   add_repeated(app, "--kernel", a.kernel.names, kKernelHelp);
   app.add_option("--property", a.property, "The property (accuracy)");
   add_repeated(app, "--after", a.after, "A case to call first in the same process");
@@ -238,11 +239,16 @@ void campaign_flags(CLI::App& app, CampaignArguments& a) {
   add_number(app, "--threads", a.kernel.threads, 1, "The same as --cpus");
 }
 
-// Only attncheck itself starts the next two, so the help does not list them.
+// Only attncheck itself starts the next three, so the help does not list them.
 void campaign_folder_flags(CLI::App& app, CampaignArguments& a) {
   app.group("");
   app.add_option("words", a.verify_flags)->required();
   app.add_option("--out", a.out)->required();
+}
+
+void watch_flags(CLI::App& app, KernelArguments& a) {
+  app.group("");
+  add_only(app, kernel_flags, a, {"--profile"});
 }
 
 void worker_flags(CLI::App& app, KernelArguments& a) {
@@ -311,6 +317,7 @@ int run_command_line(int argc, char** argv) {
   add("bench", bench_flags, run_bench);
   add("campaign", campaign_flags, run_campaign);
   add("campaign-folder", campaign_folder_flags, run_campaign_folder);
+  add("watch", watch_flags, run_watch);
   add("worker", worker_flags, run_worker);
 
   try {

@@ -10,6 +10,7 @@
 #include "cli/commands.hpp"
 #include "cli/common/console.hpp"
 #include "cli/common/out_folder.hpp"
+#include "cli/compare/compare.hpp"
 #include "cli/compare/replay.hpp"
 #include "cli/compare/write_dump.hpp"
 #include "cli/regress/save.hpp"
@@ -18,27 +19,11 @@
 #include "fixtures/inputs.hpp"
 #include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
+#include "properties/models/models.hpp"
 #include "runner/results/results_file.hpp"
 
 namespace attncheck {
 namespace {
-
-// One case on each line; # starts a comment.
-std::vector<Case> read_case_file(const std::string& path) {
-  std::vector<Case> cases;
-  int64_t number = 0;
-  for (const auto& line : read_lines(path)) {
-    ++number;
-    const std::string text = line.substr(0, line.find('#'));
-    try {
-      if (!split(text).empty()) cases.push_back(parse_case(text));
-    } catch (const UsageError& error) {
-      throw UsageError(fmt::format("{}:{}: {}", path, number, error.what()));
-    }
-  }
-  if (cases.empty()) throw UsageError(path + " holds no case");
-  return cases;
-}
 
 // The words may be a case that was typed without quotes.
 std::vector<Case> read_cases(const std::vector<std::string>& words) {
@@ -122,6 +107,8 @@ void dump(const std::string& path, const Setting& setting, const Case& c,
 }  // namespace
 
 int run_repro(ReproArguments& arguments, const std::string& command_line) {
+  if (arguments.words.size() == 1 && arguments.words[0].ends_with(".safetensors"))
+    return repro_dump(arguments, command_line);
   const auto cases = read_cases(arguments.words);
   std::vector<Case> after(arguments.after.size());
   std::ranges::transform(arguments.after, after.begin(),

@@ -339,7 +339,8 @@ void pad(Case& c, const Operand& operand, char axis, int64_t gap, const Kernel& 
 
 std::optional<Case> generate(const Kernel& kernel, const Property& property, const Where& where,
                              uint64_t seed, int64_t index, std::span<const Layer> layers) {
-  if (!property.suits(kernel.op->signature)) return std::nullopt;
+  // The layers of --model may be of an operator that no listed model has.
+  if (layers.empty() && !property.suits(kernel.op->signature)) return std::nullopt;
   uint64_t stream = 0;
   for (const char c : property.name) stream = stream * 131 + c;
   std::optional<Case> smallest;

@@ -3,12 +3,15 @@
 from attncheck._campaign import campaign
 from attncheck._declare import Unavailable, Unsupported, UsageError, declare
 from attncheck._verify import Failure, Result, repro, verify
+from attncheck._watch import watch
+from attncheck._watch.seen import Seen
 from attncheck.tensors import Expected, assert_close, reference
 
 __all__ = [
     "Expected",
     "Failure",
     "Result",
+    "Seen",
     "Unavailable",
     "Unsupported",
     "UsageError",
@@ -18,4 +21,5 @@ __all__ = [
     "reference",
     "repro",
     "verify",
+    "watch",
 ]
