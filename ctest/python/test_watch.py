@@ -1,5 +1,6 @@
 """attncheck.watch on small models: what it checks, what it owns up to, and what it leaves alone."""
 
+import functools
 import gc
 import math
 import shlex
@@ -454,3 +455,87 @@ def test_one_watch_at_a_time_with_its_verdict_at_the_end(watch):
             pass
         with pytest.raises(attncheck.UsageError, match="after its block"):
             assert seen.ok
+
+
+def wrong_dv_in_the_second_head(q, k, v):
+    more = v * torch.tensor([[0.0], [1.0]])
+    return plain(q, k, v + (more - more.detach()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_every_part_has_its_turn_under_checkpointing(watch, reentrant):
+    def layer(x):
+        return wrong_dv_in_the_second_head(x * 1, x * 2, x * 3).square()
+
+    with watch(wrong_dv_in_the_second_head, pairs=32 * 32) as seen:
+        for x in tensors(1, 32, 2, 8, count=2):
+            backward(checkpoint(layer, x, use_reentrant=reentrant))
+    assert seen.verdict == "fail"
+
+
+def cuts_long_calls(q, k, v):
+    o = plain(q, k.detach() if q.shape[1] == 9 else k, v)
+    return o.detach() if q.shape[1] == 10 else o
+
+
+@pytest.mark.parametrize(("length", "gap"), [(9, "no gradient for k"), (10, "its output has none")])
+def test_a_gradient_that_one_call_lacks_is_no_pass(watch, length, gap):
+    with watch(cuts_long_calls) as seen:
+        for q, k, v in (tensors(1, t, 2, 8) for t in (8, length)):
+            backward(cuts_long_calls(q, k, v) + q)
+    assert seen.verdict == "unchecked" and gap in seen.gaps()[0]
+
+
+def test_a_backward_pass_may_ask_for_some_gradients_only(watch):
+    q, k, v = tensors(1, 2, 8, 8)
+    with watch() as seen:
+        backward(sdpa(q, k, v))
+        for leaves in (True, False):
+            inputs = (q, k, v) if leaves else (q * 1, k * 1, v * 1)
+            torch.autograd.grad(sdpa(*inputs).square().sum(), inputs[0])
+    assert seen.ok
+
+
+def test_a_hook_may_change_the_gradient_and_a_backward_pass_may_be_retried(watch):
+    with watch() as seen:
+        o = sdpa(*tensors(1, 2, 8, 8))
+        o.register_hook(lambda gradient: gradient.clamp(-0.5, 0.5))
+        backward(o)
+    assert seen.ok
+
+    q, k, v = tensors(1, 8, 2, 8)
+    with watch(wrong_dv_in_the_second_head) as seen:
+        loss = wrong_dv_in_the_second_head(q, k, v).square().sum()
+        with q.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+            loss.backward(retain_graph=True)
+        loss.backward()
+    assert seen.verdict == "fail"
+
+
+def counts_its_calls(q, k, v, softcap=0.0, mask=None):
+    counts_its_calls.calls += 1
+    return plain(q, k, v)
+
+
+def test_a_function_keeps_its_attributes_and_is_found_in_a_partial(watch):
+    counts_its_calls.calls = 5
+    capped = functools.partial(counts_its_calls, softcap=1.0)
+    with watch(counts_its_calls, budget=0) as seen:
+        for function in (counts_its_calls, capped):
+            function(*tensors(1, 8, 2, 8))
+    assert seen.verdict == "fail"
+    assert counts_its_calls.calls == 7 and capped.func is counts_its_calls
+
+
+def test_a_namesake_does_not_stand_for_a_function_that_was_never_seen(watch):
+    namesake = types.FunctionType(attention.__code__, globals(), argdefs=attention.__defaults__)
+    with watch(attention, namesake) as seen:
+        attention(*tensors(1, 8, 2, 8))
+    assert "never called" in seen.gaps()[0]
+
+
+def test_a_mask_of_float_ones_is_not_taken_for_a_bias(watch):
+    counts_its_calls.calls = 0
+    with watch(counts_its_calls) as seen:
+        counts_its_calls(*tensors(1, 8, 2, 8), mask=torch.ones(8, 8).tril())
+    assert seen.verdict == "unchecked" and "pass bools" in seen.gaps()[0]

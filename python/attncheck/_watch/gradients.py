@@ -36,8 +36,15 @@ def told_apart(arguments: Arguments) -> Arguments:
     return tuple(map(own, args)), {name: own(x) for name, x in kwargs.items()}
 
 
-def _pass_on(receive: Receive, name: str, at: int, sent: Any, _: Any) -> None:
-    receive(name, sent[at])
+def _pass_on(receive: Receive, name: str, at: int, gradients: Any, *_: Any) -> None:
+    receive(name, gradients[at])
+
+
+def _is_wanted(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # which it raises for a leaf that autograd.grad was asked for
+        return True
 
 
 def _has_graph(x: Any) -> bool:
@@ -53,7 +60,12 @@ class Taps:
             for name, x in inputs.items()
             if torch.is_grad_enabled() and getattr(x, "requires_grad", False)
         }
+        self._reached: set[str] = set()  # the inputs that the call's graph leads to
         self._first_node = torch.autograd._get_sequence_nr()
+
+    def unwanted(self) -> set[str]:
+        """The inputs whose gradients the backward pass that is under way does not ask for."""
+        return {name for name in self._reached if not _is_wanted(self.edges[name][0])}
 
     def attach(self, result: Any, outputs: Mapping[str, Any], receive: Receive) -> Any:
         """Returns the result to pass on. What is in it beside `outputs` has the name "".
@@ -68,7 +80,9 @@ class Taps:
             # A result that another is made of, as o of the weights, gets that one's gradient too.
             if (x.grad_fn, x.output_nr) in inside:
                 x = views[key] = x.view_as(x)
-            x.register_hook(functools.partial(receive, names.get(key, "")))
+            # The node's hooks run after the tensor's, which may change the gradient.
+            hook = functools.partial(_pass_on, receive, names.get(key, ""), x.output_nr)
+            x.grad_fn.register_prehook(hook)
         return tree_map(lambda x: views.get(id(x), x), result) if views else result
 
     def _tap_inputs(self, nodes: list[Any], receive: Receive) -> set[Any]:
@@ -84,5 +98,6 @@ class Taps:
                 inside.add(edge)
                 nodes.append(edge[0])
                 for name in (x for x, y in self.edges.items() if y == edge):
+                    self._reached.add(name)
                     node.register_hook(functools.partial(_pass_on, receive, name, at))
         return inside

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import importlib
@@ -41,17 +42,24 @@ def _imported(module: str, name: str) -> Any:
 
 
 def _replace_everywhere(replacement: Callable[[Any], Any]) -> None:
-    """In modules, classes and torch.nn.Modules. It gives None for what is to stay."""
+    """In modules, classes, torch.nn.Modules and partials. It gives None for what is to stay."""
     # The collector does not list what gc.freeze has set aside.
     for holder in [*gc.get_objects(), *sys.modules.values()]:
         kind = type(holder)
-        if issubclass(kind, (ModuleType, type, torch.nn.Module)):
+        if kind is functools.partial and type(holder.func) is FunctionType:
+            if new := replacement(holder.func):
+                holder.__setstate__((new, holder.args, holder.keywords, vars(holder)))
+        elif issubclass(kind, (ModuleType, type, torch.nn.Module)):
             base: Any = type if issubclass(kind, type) else object
             for name, value in list(base.__getattribute__(holder, "__dict__").items()):
                 is_static = type(value) is staticmethod
                 function = value.__func__ if is_static else value
                 if type(function) is FunctionType and (new := replacement(function)):
                     base.__setattr__(holder, name, staticmethod(new) if is_static else new)
+
+
+def _copy_changes(before: Mapping[str, Any], now: Mapping[str, Any], to: dict[str, Any]) -> None:
+    to.update({x: y for x, y in now.items() if x not in before or y is not before[x]})
 
 
 class Interception(contextlib.ExitStack):
@@ -93,6 +101,14 @@ class Interception(contextlib.ExitStack):
                 return target.function(*args, **kwargs)
             return call(target, (args, kwargs))
 
+        # A function may keep state in its attributes, and reaches them by its name.
+        if type(target.function) is FunctionType:
+            own = vars(target.function)
+            first = {
+                x: y for x, y in own.items() if not x.startswith(("_torchdynamo", "__wrapped"))
+            }
+            vars(watched).update(first)
+            self.callback(_copy_changes, dict(vars(watched)), vars(watched), own)
         return watched
 
     def _named(self, function: Function) -> Target:
@@ -108,7 +124,7 @@ class Interception(contextlib.ExitStack):
         read: Callable[[Arguments], Call] = FunctionReader(binding, name)
         if "module" in binding.bound:
             read = functools.partial(read_transformers.interface, self._softmax, name, function)
-        self._observer.seen.expect(name)
+        self._observer.seen.expect(function, name)
         return Target(name, function, read, inherits_profile="profile" not in declared)
 
     def _library(self, name: str, op: str, function: Function) -> Target:
@@ -160,7 +176,7 @@ class Interception(contextlib.ExitStack):
                 if target and target.name == "torch:flex":
                     target = self._flex(function)
                 elif target:
-                    target = Target(target.name, function, target.read, target.inherits_profile)
+                    target = dataclasses.replace(target, function=function, compiled_from=plain)
             if target and function not in wrappers:
                 wrappers[function] = self._wrapper(target)
             return wrappers.get(function)
@@ -192,7 +208,9 @@ class Interception(contextlib.ExitStack):
 
         @functools.cache
         def watched(name: str, function: Function) -> Function:
-            is_own = getattr(function, "__module__", "").startswith("transformers.integrations.")
+            # Unlike __module__, a wrapper does not copy its globals.
+            home = getattr(function, "__globals__", {}).get("__name__", "")
+            is_own = home.startswith("transformers.")
             # These only prepare the call of a kernel, which is checked as it gets it.
             only_prepares = is_own and ("sdpa" in name or "flash" in name)
             read = functools.partial(read_transformers.interface, self._softmax, name, function)

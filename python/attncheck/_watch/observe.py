@@ -38,6 +38,7 @@ class Target:
     read: Callable[[Arguments], Call] | None
     # Whether it rounds as the watched functions that it calls do, since it declares nothing else.
     inherits_profile: bool = True
+    compiled_from: Callable[..., Any] | None = None
 
 
 @dataclass
@@ -137,7 +138,7 @@ class Observer:
             return self._inner_call(target, arguments, stack[-1])
         name, watched = self._layer_name(), None
         with self.guarded(target.name, name):
-            self.seen.called(target.name)
+            self.seen.called(target.compiled_from or target.function)
             if target.read is not None:
                 watched = self._prepare(target, arguments, name)
         stack.append(frame := _Frame(is_read=watched is not None))
@@ -157,7 +158,7 @@ class Observer:
 
     def _inner_call(self, target: Target, arguments: Arguments, outer: _Frame) -> Any:
         """It is checked as a part of the call around it."""
-        self.seen.called(target.name)
+        self.seen.called(target.compiled_from or target.function)
         with contextlib.suppress(Exception), _unobserved():
             outer.inner += [target.read(arguments).form.profile] if target.read else []
         return target.function(*arguments[0], **arguments[1])
@@ -240,15 +241,16 @@ class _Forward:
         sender.device = "cuda" if first.is_cuda else "host"
         # Before the call, which may overwrite a state.
         self._lost = sender.note_sizes(call.inputs)
-        options = re.sub(r"[\d.]+", "", " ".join(form.options))
-        if observer.is_due(
-            layer, (id(shape), options, *call.inputs, is_decoding, bool(self._taps.edges))
-        ):
+        # Of an option's number, only its sign and whether it is 0 make another kind of call.
+        options = re.sub(r"\d[\d.]*", lambda x: str(float(x[0]) > 0), " ".join(form.options))
+        self._kind = (id(shape), options, *call.inputs, is_decoding, bool(self._taps.edges))
+        if observer.is_due(layer, self._kind):
             self._take(_ANYWHERE)
 
     def _take(self, place: tuple[int | None, int | None]) -> None:
         sender = self._sender
-        turn = sender.layer.next_turn()
+        # Checkpointing repeats a call in the backward pass.
+        turn = sender.layer.next_turn((self._kind, torch._C._current_graph_task_id() < 0))
         part = sender.whole.within(self._observer.pairs, turn, place)
         sender.tensors, sender.part = part.cut_inputs(self._call.inputs), part
 
@@ -271,20 +273,27 @@ class _Forward:
             sender.send({}, [])
         if not self._taps.edges:
             return result
-        backward = _Backward(sender, {name: call.inputs[name] for name in self._taps.edges})
+        wanting = {name: call.inputs[name] for name in self._taps.edges}
+        backward = _Backward(sender, wanting, self._taps.unwanted)
         main = {name: x for name, x in outputs.items() if name in form.operator.outputs}
+        sender.layer.is_cut_off |= outputs[form.operator.outputs[0]].grad_fn is None
         return self._taps.attach(result, main, backward.receive)
 
 
 class _Backward:
     """Lives in the hooks of a call's tensors, and so holds none of those."""
 
-    def __init__(self, sender: _Sender, inputs: Mapping[str, Any]) -> None:
-        self._sender, self._inputs = sender, list(inputs)
+    def __init__(
+        self, sender: _Sender, inputs: Mapping[str, Any], unwanted: Callable[[], set[str]]
+    ) -> None:
+        self._sender, self._inputs, self._unwanted = sender, list(inputs), unwanted
         part = sender.part
         self._whole = [name for name, x in inputs.items() if part and part.has_gradient(name, x)]
         self._gradients: dict[str, Any] = {}
-        self._is_running = self._has_others = self._is_differentiable = False
+        self._wanted: set[str] = set()  # the inputs whose gradients the pass asks for
+        self._arrived: set[str] = set()
+        self._task: int | None = None  # the backward pass that is under way
+        self._has_others = self._is_differentiable = False
 
     def _guarded(self) -> contextlib.AbstractContextManager[None]:
         layer = self._sender.layer
@@ -296,9 +305,11 @@ class _Backward:
         if gradient is None or not sender.observer.is_open:
             return
         with self._guarded():
-            if not self._is_running:
-                self._is_running = True
+            if (task := torch._C._current_graph_task_id()) != self._task:
+                self._task, self._gradients, self._has_others = task, {}, False
+                self._wanted, self._arrived = {*self._inputs} - self._unwanted(), set()
                 torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+            self._arrived.add(name)
             _require_values([gradient])
             if not name:
                 self._has_others |= bool(gradient.any())
@@ -312,18 +323,20 @@ class _Backward:
 
     def _finish(self) -> None:
         """At the end of a backward pass, in the order in which that reached the calls."""
-        sender, gradients, has_others = self._sender, self._gradients, self._has_others
-        self._gradients, self._is_running, self._has_others = {}, False, False
+        sender, gradients, self._gradients = self._sender, self._gradients, {}
         if not sender.observer.is_open:
             return
         with self._guarded():
             if self._is_differentiable:
                 raise Unreadable("after create_graph, its gradients may be of the second order")
             self._is_differentiable = torch.is_grad_enabled()
-            sender.observer.seen.add_backward(sender.layer, self._inputs, sender.part is not None)
+            sender.observer.seen.add_backward(sender.layer, self._wanted, sender.part is not None)
             inputs = [name for name in self._whole if f"d{name}" in gradients]
-            if has_others:
+            if self._has_others:
                 raise Unreadable("a gradient arrived at a further result, such as the LSE")
+            if owed := self._wanted - self._arrived:
+                reason = f"it gave no gradient for {', '.join(sorted(owed))}"
+                sender.observer.seen.add_unchecked(sender.layer.kernel, sender.layer.name, reason)
             if not inputs:
                 return
             first, *states = sender.form.operator.outputs

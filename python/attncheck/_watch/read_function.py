@@ -33,6 +33,11 @@ def _is_default(value: object, parameter: inspect.Parameter) -> bool:
     return value is None or value is parameter.default
 
 
+def _require_additive(mask: Any) -> None:
+    if mask.any() and ((mask == 0) | (mask == 1)).all():
+        raise Unreadable("its mask is of float zeros and ones, which a bias may be too: pass bools")
+
+
 class FunctionReader:
     """Raises UsageError for a function whose parameters fit no operator."""
 
@@ -61,6 +66,8 @@ class FunctionReader:
             raise Unreadable("its inputs are not PyTorch tensors")
         if "mask" in inputs and inputs["mask"] is inputs.get("bias"):
             del inputs["bias" if values["mask"].dtype == torch.bool else "mask"]
+        if "mask" in inputs and inputs["mask"].is_floating_point():
+            _require_additive(inputs["mask"])
         profile = self._declared.get("profile", "default")
         form = Form(operator, self._kernel, profile, [*self._options(values)], self._layout)
         form.orders, form.unread = self._orders, [*self._unread(given)]

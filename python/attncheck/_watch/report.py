@@ -67,8 +67,9 @@ def gaps(seen: Seen, uncalled: Iterable[str]) -> list[str]:
     ]
     if not lines and not seen.layers:
         lines.append(
-            "no attention call was seen. A compiled graph hides its calls, and a function of your "
-            "own must be named, as in watch(attention)"
+            "no attention call was seen. A compiled graph hides its calls, MultiheadAttention "
+            "needs need_weights=False, and a function of your own must be named, as in "
+            "watch(attention)"
         )
     lines += [
         f"{name} was never called under a name that a watch can replace: call seen.wrap({name})"
@@ -76,6 +77,9 @@ def gaps(seen: Seen, uncalled: Iterable[str]) -> list[str]:
     ]
     if seen.hidden:
         lines.append(f"{some_layers(seen.hidden)}: compiled, and so hidden from the watch")
+    cut_off = [x.name for x in seen.layers if x.is_cut_off]
+    if cut_off and any(x.gradients for x in seen.layers):
+        lines.append(f"{some_layers(cut_off)}: its inputs want gradients, and its output has none")
     refused = {name for layers in seen.unchecked.values() for name in layers}
     by_reason = defaultdict(list)
     for layer in seen.layers:

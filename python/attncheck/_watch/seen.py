@@ -37,7 +37,9 @@ class Layer:
     # The rest is the watch's own.
     op: str = field(default="", repr=False)
     operands: tuple[str, ...] = field(default=(), repr=False)  # what a kernel may keep in fp8
-    turn: int = field(default=0, repr=False)  # which part of a large call is next
+    first_turn: int = field(default=0, repr=False)  # which part of a large call comes first
+    turns: Counter[object] = field(default_factory=Counter, repr=False)  # taken, by kind of call
+    is_cut_off: bool = field(default=False, repr=False)  # from autograd, in some call
     kinds: set[object] = field(default_factory=set, repr=False)  # of the calls that were checked
     rows: float = field(default=0, repr=False)  # the shares of those calls, added up
     proven: set[str] = field(default_factory=set, repr=False)  # judged within a bound that is tight
@@ -53,9 +55,10 @@ class Layer:
         name = max(sizes, key=sizes.__getitem__, default="")
         return (_LARGEST[dtype] / sizes[name] if sizes.get(name) else math.inf), name
 
-    def next_turn(self) -> int:
-        self.turn += 1
-        return self.turn - 1
+    def next_turn(self, kind: object) -> int:
+        """Kinds of call that alternate would each get only some parts, if they shared a count."""
+        self.turns[kind] += 1
+        return self.first_turn + self.turns[kind] - 1
 
     def lacks_backward(self) -> bool:
         return bool(self.gradients) and not self.took_backward
@@ -106,7 +109,7 @@ class Seen:
         self.delay = 0.0  # of those, how many the model waited for the watch
         self.judging = 0.0  # the seconds of the judge, most of them beside the model
         self._by_key: dict[tuple[str, str, str], Layer] = {}
-        self._uncalled: list[str] = []
+        self._uncalled: dict[int, str] = {}  # the names of functions, by their id
         self._started = time.perf_counter()
         self._has_ended = False
         self._wrap: Callable[[Any], Any] | None = None
@@ -144,7 +147,7 @@ class Seen:
     def gaps(self) -> list[str]:
         """Why it is no pass, although no kernel need have failed."""
         with self.lock:
-            return report.gaps(self, self._uncalled)
+            return report.gaps(self, self._uncalled.values())
 
     # The rest is for the watch itself, which calls it from any thread.
 
@@ -165,13 +168,13 @@ class Seen:
         causes = [x.cause for x in self.bad_calls]
         return bool(cause) and (not causes or (cause == "kernel" and cause not in causes))
 
-    def expect(self, function: str) -> None:
+    def expect(self, function: object, name: str) -> None:
         with self.lock:
-            self._uncalled.append(function)
+            self._uncalled[id(function)] = name
 
-    def called(self, function: str) -> None:
+    def called(self, function: object) -> None:
         with self.lock:
-            self._uncalled = [x for x in self._uncalled if x != function]
+            self._uncalled.pop(id(function), None)
 
     def add_delay(self, seconds: float) -> None:
         with self.lock:
@@ -187,7 +190,7 @@ class Seen:
         with self.lock:
             if (layer := self._by_key.get((name, form.kernel, dtype))) is None:
                 layer = self._by_key[name, form.kernel, dtype] = Layer(name, form.kernel, dtype)
-                layer.op, layer.turn = form.operator.name, len(self.layers)
+                layer.op, layer.first_turn = form.operator.name, len(self.layers)
                 layer.operands = tuple(form.operator.with_role("query", "key", "value"))
                 self.layers.append(layer)
             layer.calls += 1
