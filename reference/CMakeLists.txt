@@ -1,5 +1,6 @@
 add_library(attncheck_reference STATIC
-  equivalents.cpp operator.cpp profile.cpp cosine/operator.cpp cosine/unit_vectors.cpp)
+  equivalents.cpp operator.cpp profile.cpp cosine/operator.cpp cosine/unit_vectors.cpp
+  states/convolution.cpp states/merge.cpp states/pool.cpp states/pooled_scan.cpp)
 target_compile_options(attncheck_reference PRIVATE
   -O3 -fno-math-errno -fopenmp-simd ${ATTNCHECK_ARCH_FLAGS})
 # GCC 12 takes the AVX-512 intrinsics in Eigen for uninitialised (its bug 105593).

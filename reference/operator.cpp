@@ -9,6 +9,7 @@
 #include "reference/equivalents.hpp"
 #include "reference/linear/operators.hpp"
 #include "reference/softmax/operator.hpp"
+#include "reference/states/operators.hpp"
 
 namespace attncheck {
 namespace {
@@ -17,6 +18,7 @@ std::vector<const Operator*>& known_operators() {
   static std::vector<const Operator*> all = [] {
     std::vector<const Operator*> list{&softmax_attention(), &cosine_attention()};
     for (const Operator* op : linear_operators()) list.push_back(op);
+    list.insert(list.end(), {&causal_conv1d(), &lse_merge()});
     for (const Operator* op : list) validate(op->signature);
     return list;
   }();

@@ -102,7 +102,7 @@ TEST(LinearBound, TheFp32ProfileSeesAPercentInBf16AndATenthOfOneInFp32) {
   for (const Operator* op : linear_operators()) {
     Case c = Case{.signature = &op->signature}.with("t", 70).with("d", 32);
     for (const Option& option : op->signature.options) {
-      if (option.choices[0] == "no") c = c.with(option.name, "yes");
+      if (option.choices[0] == "no" && option.needs.empty()) c = c.with(option.name, "yes");
     }
     if (op->signature.dimensions[1].name == "h") c = c.with("h", 4);
     c = c.with("initial_state", "given");
@@ -116,8 +116,11 @@ TEST(LinearBound, TheFp32ProfileSeesAPercentInBf16AndATenthOfOneInFp32) {
 // option. Cases with an option that changes the formula count apart.
 std::map<std::string, std::string> never_noticed(const Operator& op,
                                                  const std::vector<int64_t>& indices) {
-  const Kernel kernel{
+  Kernel kernel{
       .op = &op, .device = "host", .options = names_of(op.signature.options), .has_backward = true};
+  // A pool has no gradients.
+  std::erase_if(kernel.options,
+                [](auto& x) { return contains({"pool", "pad_slot", "drafts"}, x); });
   std::map<std::string, std::map<std::string, bool>> noticed;
   for (const int64_t index : indices) {
     const auto drawn = generate(kernel, find_property("accuracy"), {}, 0, index);

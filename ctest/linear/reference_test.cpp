@@ -44,7 +44,7 @@ std::vector<Case> small_cases() {
     }
     cases.push_back(c);
     for (const Option& option : op->signature.options) {
-      if (option.choices[0] == "no") c = c.with(option.name, "yes");
+      if (option.choices[0] == "no" && option.needs.empty()) c = c.with(option.name, "yes");
       if (option.name == "gates") c = c.with("gates", "usual");
     }
     if (op->signature.dimensions[2].name == "hv") c = c.with("hv", 4);

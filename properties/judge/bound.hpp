@@ -53,6 +53,7 @@ struct Comparison {
   std::optional<Format> through;  // a format that it may have had before its own
   std::optional<double> empty;    // what stands for an LSE of −∞; unset: either infinity
   bool is_lse = false;
+  bool in_place = false;  // the kernel writes it over an input, such as a pool of states
   Rule rule{threshold(got.size()), info(dtype).format, through.value_or(kFp32),
             through ? INFINITY : 0};
 
@@ -76,9 +77,17 @@ struct Comparison {
            (std::isfinite(want) && is_checked(i) && want + tolerance(i) > rule.range());
   }
 
+  // What an update in place leaves alone, or only copies, gets no rounding at all.
+  [[nodiscard]] bool is_exact(int64_t i) const {
+    const double want = expected.value.values[i];
+    return in_place && tolerance(i) == 0 && rule.own.round(want) == want;
+  }
+
   // How much of the bound a value would use: above 1 fails.
   [[nodiscard]] double share(int64_t i, double value) const {
     const double want = expected.value.values[i];
+    if (is_unwritten(want)) return 0;  // undefined, as the output of a padding sequence is
+    if (is_exact(i)) return value == want ? 0 : INFINITY;
     if (is_unwritten(value)) return INFINITY;
     if (!std::isfinite(value) && may_overflow(i)) return 0;
     // An unchecked LSE may be that of an empty row.

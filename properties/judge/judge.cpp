@@ -123,6 +123,7 @@ void inspect(const Comparison& x, int64_t begin, int64_t end, TensorError& error
                                                    : Symptom::not_finite;
       offenders[symptom].add(i, share);
     }
+    error.elements -= is_unwritten(x.expected.value.values[i]) ? 1 : 0;  // nothing to check there
     if (!x.is_checked(i)) continue;
     ++error.checked;
     error.not_finite += !std::isfinite(got) && std::isfinite(x.expected.value.values[i]);
@@ -142,6 +143,8 @@ Finding report(const Comparison& x, Symptom symptom, const Offenders& offenders)
       symptom == Symptom::unwritten ? "" : fmt::format("got {:.7g}, ", x.got.values[i]);
   if (!x.is_checked(i)) {
     values += "want a number";
+  } else if (x.is_exact(i)) {
+    values += fmt::format("want exactly {:.9g}", want);
   } else if (std::isinf(want)) {
     values += fmt::format("want {} for a row that sees no key", x.empty.value_or(want));
   } else {
@@ -167,6 +170,13 @@ int64_t count_unbounded(const Comparison& x) {
   return count;
 }
 
+bool keeps_exact(const Comparison& x, int64_t begin, int64_t end) {
+  for (int64_t i = begin; x.in_place && i < end; ++i) {
+    if (x.got.values[i] != x.expected.value.values[i] && x.is_exact(i)) return false;
+  }
+  return true;
+}
+
 std::optional<Finding> judge_tensor(const Comparison& x, TensorError& error) {
   error = {.name = x.name, .dtype = x.dtype, .elements = x.got.size()};
   std::map<Symptom, Offenders> offenders;
@@ -175,7 +185,7 @@ std::optional<Finding> judge_tensor(const Comparison& x, TensorError& error) {
     const int64_t end = std::min(begin + kStretch, x.got.size());
     const int64_t count = measure(x, begin, end, error);
     measured += count;
-    if (count == end - begin && error.share <= 1) {
+    if (count == end - begin && error.share <= 1 && keeps_exact(x, begin, end)) {
       error.checked += count;
     } else {
       inspect(x, begin, end, error, offenders);
@@ -230,7 +240,8 @@ Judgement judge(const Case& c, const Outputs& outputs, const Expectations& expec
                        .dtype = dtype,
                        .through = passes_through(operand, dtype, numerics),
                        .empty = outputs.lse_empty,
-                       .is_lse = operand.role == Role::statistic};
+                       .is_lse = operand.role == Role::statistic,
+                       .in_place = !operand.updates.empty()};
     TensorError& error = judgement.tensors[i];
     findings[i] = judge_tensor(x, error);
     if (const int64_t unbounded = error.weak ? count_unbounded(x) : 0; unbounded > 0) {

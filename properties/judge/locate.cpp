@@ -58,8 +58,9 @@ std::string constant_factor(const Comparison& x) {
 }  // namespace
 
 std::string axis_noun(char axis) {
-  static const std::map<char, std::string> nouns{
-      {'b', "sequence"}, {'t', "row"}, {'h', "head"}, {'s', "key"}, {'k', "key channel"}};
+  static const std::map<char, std::string> nouns{{'b', "sequence"},    {'t', "row"},
+                                                 {'h', "head"},        {'s', "key"},
+                                                 {'k', "key channel"}, {'p', "slot"}};
   return nouns.contains(axis) ? nouns.at(axis) : "channel";
 }
 
@@ -75,7 +76,8 @@ std::string locate(const Comparison& x) {
   }
   std::vector<std::string> phrases;
   for (size_t axis = 0; axis < x.axes.size() && failing > 0; ++axis) {
-    auto phrase = along_axis(x.axes[axis], wrong[axis], x.got.shape[axis], failing);
+    const char letter = axis == 0 && x.name == "new_state_pool" ? 'p' : x.axes[axis];
+    auto phrase = along_axis(letter, wrong[axis], x.got.shape[axis], failing);
     if (!phrase.empty()) phrases.push_back(std::move(phrase));
   }
   return join(phrases, "; ");

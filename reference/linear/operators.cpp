@@ -11,6 +11,8 @@
 #include "reference/linear/scan/fast_operators.hpp"
 #include "reference/linear/scan/head_layout.hpp"
 #include "reference/linear/signatures.hpp"
+#include "reference/states/pool.hpp"
+#include "reference/states/pooled_scan.hpp"
 
 namespace attncheck {
 namespace linear {
@@ -53,10 +55,10 @@ class LinearOperator : public Operator {
 
   [[nodiscard]] Expectations evaluate(const Case& c, const Arrays& inputs, const Numerics& numerics,
                                       int threads) const override {
-    return evaluate_heads(fast_, scan, c, inputs, numerics, threads);
+    return with_scan(scan)(c, inputs, numerics, threads);
   }
 
-  [[nodiscard]] double work(const Case& c) const override { return work_(c); }
+  [[nodiscard]] double work(const Case& c) const override { return work_with_pool(c, work_(c)); }
 
   [[nodiscard]] double number(const Case& c, const Option& option) const override {
     return option.name == "scale" ? scale_of(c) : 0;
@@ -71,10 +73,10 @@ class LinearOperator : public Operator {
   [[nodiscard]] std::vector<Mistake> mistakes(const Case& c) const override {
     std::vector<Mistake> all{
         {"an output that reads the state on the wrong side of its token's step", c,
-         std::bind_front(evaluate_heads, fast_, scan_reading_on_the_wrong_side)}};
+         with_scan(scan_reading_on_the_wrong_side)}};
     if (has_option(c, "gates") || c.signature->name == "retention") {
-      all.push_back({"a gate that also decays its own token", c,
-                     std::bind_front(evaluate_heads, fast_, scan_decaying_its_own_token)});
+      all.push_back(
+          {"a gate that also decays its own token", c, with_scan(scan_decaying_its_own_token)});
     }
     if (has_option(c, "scale") && !c.meets({"normalize"})) {
       if (c.text("scale") != "default") all.push_back({"scale=default", c.without("scale")});
@@ -84,11 +86,13 @@ class LinearOperator : public Operator {
     if (has_option(c, "normalize") && !c.meets({"normalize"})) {
       all.push_back({"normalize=yes", c.with("normalize", "yes")});
     }
+    add_pooled_scan_mistakes(all, c, with_scan(scan));
     return all;
   }
 
   // The sum of the keys, by which `normalize` divides, is no part of the state.
   [[nodiscard]] std::vector<Equivalent> equivalents(const Case& c) const override {
+    if (has_pool(c)) return pool_equivalents(c);
     auto all = sequence_equivalents(c);
     // A state in 16 bits would be rounded at the cut, which the bound of the whole lacks.
     const bool exact_states = std::ranges::all_of(c.operands(), [&](const Operand* x) {
@@ -100,6 +104,10 @@ class LinearOperator : public Operator {
   }
 
  private:
+  [[nodiscard]] Evaluate with_scan(ScanFunction function) const {
+    return through_pool(std::bind_front(evaluate_heads, fast_, function));
+  }
+
   FastOperator fast_;
   double (*work_)(const Case&);
 };
@@ -116,13 +124,13 @@ std::vector<const Operator*> linear_operators() {
        {gla, gla_signature()},
        {hgrn, hgrn_signature(), hgrn_work},
        {delta_rule, delta_signature("delta_rule", Gating::none)},
-       {delta_rule, delta_signature("gated_delta_rule", Gating::by_head)},
-       {delta_rule, delta_signature("kda", Gating::by_channel)},
+       {delta_rule, with_pool(delta_signature("gated_delta_rule", Gating::by_head))},
+       {delta_rule, with_pool(delta_signature("kda", Gating::by_channel))},
        {rwkv6, rwkv6_signature()},
        {rwkv7, rwkv7_signature()},
        {gsa, gsa_signature(), gsa_work},
-       {selective_scan, selective_scan_signature(), mamba_work},
-       {ssd, ssd_signature()}}};
+       {selective_scan, with_pool(selective_scan_signature()), mamba_work},
+       {ssd, with_pool(ssd_signature())}}};
   std::vector<const Operator*> list(all.size());
   std::ranges::transform(all, list.begin(), [](const Operator& op) { return &op; });
   return list;

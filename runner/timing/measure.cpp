@@ -12,6 +12,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/storage.hpp"
 #include "fixtures/text.hpp"
+#include "reference/states/pool.hpp"
 #include "runner/results/formatting.hpp"
 #include "runner/timing/compact_tensors.hpp"
 #include "runner/timing/cost.hpp"
@@ -311,6 +312,10 @@ void require_timeable(const Case& c) {
         fmt::format("a case with {} cannot be timed: finding what a kernel chose takes a call for "
                     "every few keys",
                     observed->needs[0]));
+  }
+  if (has_pool(c)) {
+    throw UsageError(
+        "a case with a pool cannot be timed: each repeat would start from other states");
   }
   if (tokens_in(c) == 0) throw UsageError(fmt::format("'{}' has no token to time", c.line()));
 }
