@@ -1,0 +1,178 @@
+"""Pools of states, causal_conv1d and lse_merge: against PyTorch, as functions and as dumps."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+import state_kernels as kernels
+import torch
+
+import attncheck
+
+HERE = {"in_process": True, "device": "host"}
+POOL = "kda b=3 h=2 t=2 d=8 dtype=bf16 pool=yes pad_slot=-1 grad=none"
+
+
+def save(tensors, path):
+    np.savez(path, **{name: x.contiguous().numpy() for name, x in tensors.items()})
+
+
+def failure_of(function, case, **keywords):
+    (failure,) = attncheck.repro(function, case, **HERE, **keywords).failures
+    return failure
+
+
+# The functions compute in fp64, so under the profile fp32 they also test the references.
+@pytest.mark.parametrize(
+    ("function", "keywords", "drawn"),
+    [
+        ("like_vllm_delta", {"op": "gated_delta_rule"}, "pad_slot=0 drafts=yes varlen=packed"),
+        ("like_vllm_delta", {"op": "kda"}, "pad_slot=0 drafts=yes l2norm=yes"),
+        ("plain_kda", {"op": "kda"}, "pad_slot=-1"),
+        ("state_update", {"op": "selective_scan"}, "pad_slot=-1 drafts=yes z=yes"),
+        ("state_update", {"op": "ssd"}, "pad_slot=-1 drafts=yes varlen=packed"),
+        ("conv_prefill", {}, "pad_slot=-1 has_initial_state=yes activation=silu bias=yes"),
+        ("conv_decode", {}, "pad_slot=0 drafts=yes activation=silu"),
+        ("merge_all", {}, "empty=-inf empty_rows=yes"),
+        ("merge_into", {}, "empty=-inf empty=inf"),
+        ("merge_in_base_2", {"lse_base": 2}, "base=2"),
+    ],
+)
+def test_a_function_with_a_librarys_names_passes(function, keywords, drawn, tmp_path):
+    where = "d<=32" if "merge" in function else "d<=32 t<=12"
+    result = attncheck.verify(
+        getattr(kernels, function),
+        properties=["accuracy", "invariance"],
+        cases=40,
+        where=where,
+        profile="fp32",
+        out=tmp_path,
+        **keywords,
+        **HERE,
+    )
+    assert result.ok, result
+    assert result.counts["unsupported"] == 0, result
+    lines = (tmp_path / "results.jsonl").read_text().splitlines()
+    assert {*drawn.split()} <= {word for x in lines for word in json.loads(x)["case"].split()}
+
+
+def test_a_slot_that_no_sequence_owns_may_not_even_be_rounded():
+    @functools.wraps(kernels.plain_kda)
+    def rounds_the_pool(**given):
+        o = kernels.plain_kda(**given)
+        given["initial_state"].copy_(given["initial_state"].bfloat16())
+        return o
+
+    assert attncheck.repro(kernels.plain_kda, POOL, **HERE).ok
+    failure = failure_of(rounds_the_pool, POOL)
+    assert failure.tensor == "new_state_pool"
+    assert "want exactly" in str(failure)
+
+
+def test_only_a_padding_sequence_may_be_left_unwritten():
+    @functools.wraps(kernels.plain_kda)
+    def skips(**given):
+        o = kernels.plain_kda(**given)
+        o[given["state_indices"] < limit] = torch.nan
+        return o
+
+    limit = 0
+    assert attncheck.repro(skips, POOL, **HERE).ok
+    limit = 6
+    assert failure_of(skips, POOL).tensor == "o"
+
+
+def test_a_hint_names_the_other_convention():
+    assert "LSEs in base 2" in str(failure_of(kernels.merge_in_base_2, "lse_merge b=3 d=8"))
+    transposed = f"{POOL} transposed_state=yes"
+    failure = failure_of(kernels.plain_kda, transposed, fixed="transposed_state=yes")
+    assert "right for transposed_state=no" in str(failure)
+
+
+def test_a_gate_of_unknown_shape_needs_the_operator():
+    with pytest.raises(ValueError, match="one of gated_delta_rule, kda"):
+        attncheck.verify(kernels.plain_kda, **HERE)
+
+
+def test_a_case_cannot_give_two_sequences_one_slot(command):
+    status, text = command(f"attncheck repro '{POOL} state_indices.stride_b=0' --kernel pool_kda")
+    assert status == 2
+    assert "state_indices.stride_b=0" in text
+
+
+def saved_convolution(indices, accepted):
+    torch.manual_seed(0)
+    x, weight, pool = torch.randn(2, 3, 8), torch.randn(8, 4), torch.randn(40, 8, 6)
+    saved = {"x": x, "conv_weight": weight, "state_pool": pool, "new_state_pool": pool.clone()}
+    saved["o"] = kernels.conv_decode(
+        x.mT.clone(), saved["new_state_pool"], weight, None, None, [31, 0], [4, 0]
+    ).mT
+    return saved | {
+        "state_indices": torch.tensor(indices, dtype=torch.int32),
+        "num_accepted_tokens": torch.tensor(accepted),
+    }
+
+
+def test_a_dump_has_a_pool_of_any_size(command, tmp_path):
+    saved = saved_convolution([31, 0], [4, 0])
+    save(saved, tmp_path / "right.npz")
+    saved["new_state_pool"][0, 5, 2] += 1e-6
+    save(saved, tmp_path / "wrong.npz")
+    line = f"attncheck compare --case pad_slot=0 --layout btd {tmp_path}"
+    status, text = command(f"{line}/right.npz --kernel conv1d")
+    assert status == 0, text
+    status, text = command(f"{line}/wrong.npz")
+    assert status == 1
+    assert "[b=0 d=5 s=2]" in text
+
+
+@pytest.mark.parametrize(
+    ("indices", "accepted", "case", "words"),
+    [
+        ([31, 40], [4, 1], "", "state_indices[1] is 40, and the pool has 40 slots"),
+        ([31, 31], [4, 1], "", "state_indices[1] is 31, and sequence 0 has that slot too"),
+        ([31, 0], [4, 1], "", "state_indices[1] is 0, so the case must say what marks padding"),
+        ([31, -1], [4, 1], "pad_slot=0", "state_indices[1] is -1"),
+        ([31, 2], [4, 5], "", "num_accepted_tokens[1] is 5, and must be from 1 to 4"),
+    ],
+)
+def test_an_impossible_slot_is_not_the_kernels(indices, accepted, case, words, command, tmp_path):
+    saved = saved_convolution(indices, accepted)
+    del saved["o"], saved["new_state_pool"]
+    save(saved, tmp_path / "call.npz")
+    status, text = command(
+        f"attncheck compare {tmp_path}/call.npz --case '{case}' --layout btd --kernel conv1d"
+    )
+    assert status == 2
+    assert words in text
+
+
+def test_a_dump_of_a_recurrence_has_one_index_for_each_sequence(command, tmp_path):
+    torch.manual_seed(0)
+    q, k, v, g = torch.randn(4, 3, 1, 2, 8)
+    saved = {"q": q, "k": k / 4, "v": v, "g": -g.abs(), "beta": torch.rand(3, 1, 2)}
+    pool, indices = torch.randn(9, 2, 8, 8), torch.tensor([8, -1, 0])
+    saved["o"] = kernels.plain_kda(*saved.values(), after := pool.clone(), indices)
+    saved |= {"state_pool": pool, "new_state_pool": after, "state_indices": indices}
+    save(saved, tmp_path / "call.npz")
+    status, text = command(
+        f"attncheck compare {tmp_path}/call.npz --case 'kda pad_slot=-1' --layout bthd"
+    )
+    assert status == 0, text
+
+
+def test_the_merge_of_two_halves_is_attention_over_all_keys(command, tmp_path):
+    torch.manual_seed(0)
+    scores, v = torch.randn(5, 2, 2, 6).double(), torch.randn(2, 6, 8).double()
+    scores[3, 0] = -torch.inf  # [row, half, head, key]
+    whole = scores.transpose(1, 2).flatten(2)
+    saved = {
+        "o_parts": torch.einsum("bnhk,nkd->bnhd", scores.softmax(-1).nan_to_num(), v),
+        "lse_parts": scores.logsumexp(-1),
+        "o": whole.softmax(-1) @ v.flatten(0, 1),
+        "lse": whole.logsumexp(-1),
+    }
+    save({name: x.float() for name, x in saved.items()}, tmp_path / "call.npz")
+    status, text = command(f"attncheck compare {tmp_path}/call.npz --layout bthd")
+    assert status == 0, text
