@@ -1,5 +1,7 @@
 """PyTorch functions for pools, convolutions and merges, with serving stacks' parameter names."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 
@@ -8,7 +10,7 @@ def _sequences(x, offsets):
     """The batch entry and the tokens of each sequence of [b, t, ...]."""
     if offsets is None:
         return [(b, range(x.shape[1])) for b in range(len(x))]
-    return [(0, range(*pair)) for pair in zip(offsets[:-1], offsets[1:], strict=True)]
+    return [(0, range(*pair)) for pair in itertools.pairwise(offsets)]
 
 
 def _decode(step, o, pool, indices, accepted, offsets, padding):

@@ -40,12 +40,12 @@ def failure_of(function, case, **keywords):
     ],
 )
 def test_a_function_with_a_librarys_names_passes(function, keywords, drawn, tmp_path):
-    where = "d<=32" if "merge" in function else "d<=32 t<=12"
+    domain = "d<=32" if "merge" in function else "d<=32 t<=12"
     result = attncheck.verify(
         getattr(kernels, function),
         properties=["accuracy", "invariance"],
         cases=40,
-        where=where,
+        domain=domain,
         profile="fp32",
         out=tmp_path,
         **keywords,
@@ -93,6 +93,14 @@ def test_a_hint_names_the_other_convention():
 def test_a_gate_of_unknown_shape_needs_the_operator():
     with pytest.raises(ValueError, match="one of gated_delta_rule, kda"):
         attncheck.verify(kernels.plain_kda, **HERE)
+
+
+def test_a_training_function_gets_an_optional_pool_only_on_request():
+    def kda(q, k, v, g, beta, initial_state=None, output_final_state=False, state_indices=None):
+        return kernels.plain_kda(q, k, v, g, beta, initial_state, state_indices)
+
+    assert attncheck.repro(kda, POOL, **HERE).counts == {"unsupported": 1}
+    assert attncheck.repro(kda, POOL, fixed="pool=yes", **HERE).ok
 
 
 def test_a_case_cannot_give_two_sequences_one_slot(command):

@@ -86,13 +86,13 @@ class Convolution {
     std::vector<Bounded> weights(width_);
     std::vector<Bounded> row;  // the width − 1 inputs before this call, then its own
     for (int64_t b = 0; b < o.value.shape[0]; ++b) {
-      if (lengths[b] == 0 || (slots && slots->start(b) < 0)) continue;
+      const int64_t slot = slots ? slots->start(b) : 0;
+      if (lengths[b] == 0 || slot < 0) continue;
+      const int64_t oldest = slots ? slots->accepted(b) - 1 : 0;
       const bool has_past = slots && continues({b}).value != 0;
       for (int64_t d = 0; d < o.value.shape[2]; ++d) {
         row.assign(width_ - 1, {});
-        for (int64_t i = 0; has_past && i < width_ - 1; ++i) {
-          row[i] = state({slots->start(b), d, slots->accepted(b) - 1 + i});
-        }
+        for (int64_t i = 0; has_past && i < width_ - 1; ++i) row[i] = state({slot, d, oldest + i});
         for (int64_t t = 0; t < lengths[b]; ++t) row.push_back(x({b, t, d}));
         for (int64_t i = 0; i < width_; ++i) weights[i] = weight({d, i});
 
@@ -104,7 +104,7 @@ class Convolution {
         // After drafts, the state serves any number of accepted tokens, which is at least one.
         const int64_t first = drafts_ ? 1 : lengths[b];
         for (int64_t i = first; i < std::ssize(row); ++i) {
-          set(*pool, {slots->start(b), d, i - first}, row[i]);
+          set(*pool, {slot, d, i - first}, row[i]);
         }
       }
     }

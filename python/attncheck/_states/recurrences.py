@@ -10,7 +10,7 @@ from attncheck._states.translation import Translation
 _POOLS = ("state_pool", "initial_state", "initial_state_source", "state")
 _INDICES = ("state_indices", "ssm_state_indices", "initial_state_indices", "state_batch_indices")
 # These keep a head's state as [value, key], and so do functions with their names for the indices.
-_VALUE_FIRST = ("vllm", "flashinfer", "sglang")
+_SERVERS = ("vllm", "flashinfer", "sglang")
 
 
 def _one_slot_each(given: dict[str, Any]) -> None:
@@ -24,7 +24,9 @@ class DeltaRule(Translation):
     operators = ("gated_delta_rule", "kda")
 
     def recognise(self) -> bool:
-        if not ({"q", "k", "v"} <= self.own.keys() and self.take_pool(_POOLS, _INDICES)):
+        if not {"q", "k", "v"} <= self.own.keys() or self._is_for_training():
+            return False
+        if not self.take_pool(_POOLS, _INDICES):
             return False
         if {"a", "b", "A_log"} <= self.own.keys():
             self.take("g", "a")
@@ -36,7 +38,7 @@ class DeltaRule(Translation):
         self.give("is_kda", self.op == "kda")
         self.give("softplus_beta", 1.0)
         self.give("softplus_threshold", 20.0)
-        if self.package in _VALUE_FIRST or self.names["state_indices"] != "state_indices":
+        if self.package in _SERVERS or self.names["state_indices"] != "state_indices":
             self.allow("transposed_state", "yes")
         if "num_spec_tokens" in self.own:  # FlashInfer's, whose drafts need more than the counts
             self.names.pop("num_accepted_tokens", None)
@@ -44,6 +46,11 @@ class DeltaRule(Translation):
         elif "num_accepted_tokens" in self.names and "inplace_final_state" in self.own:
             self.require("drafts=no->t<=1")  # vLLM's stores a state after every token
         return True
+
+    def _is_for_training(self) -> bool:
+        """With FLA's interface and optional indices, it is checked with its states' gradients."""
+        needs_pool = self.package in _SERVERS or any(map(self.is_required, _INDICES))
+        return "output_final_state" in self.own and not needs_pool and "pool" not in self.fixed
 
     def run(self, given: dict[str, Any]) -> Any:
         _one_slot_each(given)
