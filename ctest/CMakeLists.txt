@@ -17,6 +17,6 @@ endfunction()
 include(${PROJECT_SOURCE_DIR}/reference/formulas.cmake)
 
 foreach(folder fixtures reference kernels properties cli faults regress report gate python install
-               decode ggml cosine linear recurrent chunked bench hopper released serving states)
+               decode ggml cosine linear recurrent chunked bench hopper released serving)
   add_subdirectory(${folder})
 endforeach()

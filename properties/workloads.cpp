@@ -88,6 +88,8 @@ Case with_storage(Draw& draw, Case c, Stage stage) {
   c = c.with("grad", "none");
   set("initial_state", "given");
   set("final_state", "yes");
+  if (stage == Stage::decode) set("pad_slot", "-1");
+  if (stage == Stage::decode && tokens_of(c) > 1) set("drafts", "yes");
   if (!draw.one_in(3)) set("page", draw.pick({"1", "16", "16", "16", "64", "256", "480"}));
   if (!contains(draw.kernel.options, "fp8") || !draw.one_in(4)) return c;
   for (const Operand& x : draw.signature.operands) {

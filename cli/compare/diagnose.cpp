@@ -111,6 +111,7 @@ std::vector<std::string> non_finite_inputs(const Dump& dump) {
     const bool may_hide = operand->letters.ends_with('s');  // −∞ in a bias
     const Array& input = dump.inputs.at(operand->name);
     const std::string found = elements_where(dump.c.axes(*operand), input, [&](int64_t i) {
+      if (operand->name == "lse_parts") return std::isnan(input.values[i]);  // ∞: an empty part
       return !std::isfinite(input.values[i]) && !(may_hide && input.values[i] < 0);
     });
     if (!found.empty()) lines.push_back(operand->name + " is NaN or infinite in " + found);

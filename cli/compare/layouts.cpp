@@ -45,6 +45,7 @@ std::vector<std::string> orders_for(const Case& c, const NamedTensors& named,
     const std::string own = shown_order(c, operand, "bthd");
     const auto saved = named.operands.find(operand.name);
     const size_t rank = saved == named.operands.end() ? own.size() : saved->second.shape.size();
+    if (operand.name == "state_indices") return {own.substr(0, std::max<size_t>(rank, 1))};
     return {own.substr(own.size() - std::min(rank, own.size()))};
   }
   std::string order = asked.at(asked.contains(operand.name) ? operand.name
@@ -83,6 +84,7 @@ std::string add_sizes(Case& c, const NamedTensors& named, const Operand& operand
     }
     // What broadcasts is fitted once the other sizes are known.
     if (std::ranges::count(c.signature->derived, operand.dimensions[0], &Derived::name) > 0) break;
+    if (key == "draft_tokens") continue;
     if (const auto known = c.keys.emplace(key, size).first; known->second != size) {
       return fmt::format("{} has {}={}, which is {} elsewhere", shown, key, size, known->second);
     }

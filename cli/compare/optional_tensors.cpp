@@ -10,6 +10,7 @@
 #include "fixtures/sequences.hpp"
 #include "fixtures/storage.hpp"
 #include "fixtures/text.hpp"
+#include "reference/states/pool.hpp"
 
 namespace attncheck {
 namespace {
@@ -135,6 +136,7 @@ bool is_saved_rearranged(const Case& c, const NamedTensors& named, const Operand
 }
 
 Case with_saved_shape(const Case& c, const Operand& operand, const Index& saved) {
+  if (operand.needs.at(0) == "pool") return with_pool_shape(c, operand, saved);
   if (c.shape(operand) == saved) return c;
   const Option& option = find_named(c.signature->options, "option", operand.needs.at(0));
   for (const bool exact : {true, false}) {

@@ -9,6 +9,7 @@
 #include "fixtures/text.hpp"
 #include "properties/generate/shrink.hpp"
 #include "reference/equivalents.hpp"
+#include "reference/states/pool.hpp"
 
 namespace attncheck {
 namespace {
@@ -77,7 +78,9 @@ Replayed shrink_by_slicing(const Setting& setting, const Replayed& failed) {
     if (!is_slice(c, best.dump)) return false;
     for (const Starts& starts : anchors(best.dump.c, c)) {
       if (Clock::now() > deadline) return false;
-      Replayed part = replay_inputs(setting, pool, c, cut(best.dump, c, starts));
+      Arrays inputs = cut(best.dump, c, starts);
+      if (!pool_problem(c, inputs).empty()) continue;
+      Replayed part = replay_inputs(setting, pool, c, std::move(inputs));
       if (!fails_alike(part) || part.dump.c == best.dump.c) continue;
       for (const auto& [name, start] : starts) part.start[name] = best.start[name] + start;
       best = std::move(part);

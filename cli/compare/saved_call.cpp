@@ -12,6 +12,7 @@
 #include "fixtures/inputs.hpp"
 #include "fixtures/quantised.hpp"
 #include "fixtures/text.hpp"
+#include "reference/states/pool.hpp"
 #include "runner/runner.hpp"
 
 namespace attncheck {
@@ -165,6 +166,10 @@ DType dtype_of(const Case& given, const Operand& operand, const FileTensor& tens
         tensor.is_float() || contains({"bool", "bits8", "int32", "int64"}, tensor.type);
     if (holds_numbers) return DType::boolean;
     throw UsageError(fmt::format("{} is of type {}, and must be bool", tensor.name, tensor.type));
+  }
+  if (operand.dtype == "int32") {
+    if (tensor.type == "int32" || tensor.type == "int64") return DType::int32;
+    throw UsageError(fmt::format("{} is of type {}, and must be int32", tensor.name, tensor.type));
   }
   if (operand.cache && tensor.type == "fp8") return DType::fp8;
   if (operand.cache && tensor.type == "bits8") {
@@ -325,6 +330,7 @@ Dump SavedCall::load(const Layout& as) const {
     (operand->is_input() ? dump.inputs : dump.outputs.values)[operand->name] = std::move(array);
     if (!operand->is_input()) dump.outputs.dtypes[operand->name] = dtype;
   }
+  require_possible_pool(c, dump.inputs);
   if (zero_unsampled(c, dump.inputs)) {
     throw UsageError(
         "with sample=N the upstream gradient must be 0 for the queries that are left out: add "

@@ -20,7 +20,8 @@ class KernelTest : public testing::Test {
     if (on_gpu_ && !gpu_is_installed()) GTEST_SKIP() << "this machine has no GPU";
     if (const char* why = gpu_obstacle(kernel_)) GTEST_SKIP() << why;
     // The linear family's kernels are many, and share two implementations.
-    const bool linear = kernel_.starts_with("recurrent_") || kernel_.starts_with("chunk_");
+    const bool linear = kernel_.starts_with("recurrent_") || kernel_.starts_with("chunk_") ||
+                        kernel_.starts_with("pool_");
     const int for_linear = std::clamp(5 * property_.weight, 10, 24);
     const int cases = on_gpu_  ? 100 * property_.weight
                       : linear ? for_linear

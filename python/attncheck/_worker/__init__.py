@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from attncheck import _declare, _load, _misfit
+from attncheck import _declare, _load, _misfit, _states
 from attncheck._binding import Binding, infer_binding
 from attncheck._declare import Unavailable, UsageError
 from attncheck._operator import Operator
@@ -86,6 +86,8 @@ def make_server(setup: dict[str, Any], function: Callable[..., Any] | None = Non
     op = declared.get("op") or setup["op"]
     if op and op not in operators:
         raise _declare.unknown_name("operator", op, operators)
+    if translated := _states.translate(function, op, declared, arrays.sees_memory):
+        function, op, declared = translated, translated.op, translated.declared
     binding = (
         Binding(function, operators[op], declared)
         if op

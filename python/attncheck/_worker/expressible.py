@@ -63,6 +63,7 @@ class Expressible:
             *self._mamba_states(),
             *self._combinations(),
             *self._shapes(layout),
+            *getattr(binding.function, "__attncheck_conditions__", []),
             *(binding.library.conditions if "window_left" in operator.options else []),
         ]
         # As in Mamba, the state of return_last_state has no gradient.
