@@ -13,6 +13,7 @@
 #include "cli/common/progress.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/text.hpp"
+#include "harness/formula.hpp"
 #include "harness/worker/serve.hpp"
 #include "runner/results/formatting.hpp"
 
@@ -55,7 +56,9 @@ void add_only(CLI::App& app, void (*add)(CLI::App&, Arguments&), Arguments& a,
 }
 
 void kernel_flags(CLI::App& app, KernelArguments& a) {
-  app.add_option("--op", a.op, "The operator");
+  app.add_option_function<std::string>(
+      "--op", [&a](const std::string& text) { a.op = load_operator(text, own_executable()); },
+      "The operator: a name, or a formula as in my.py:function");
   app.add_option("--device", a.device, "auto, cuda or host");
   app.add_option("--profile", a.profile,
                  "Hold the kernel to this numerics profile, not to its own");

@@ -1,7 +1,7 @@
 add_library(attncheck_harness STATIC
-  adapters.cpp arena.cpp channel.cpp fork_server.cpp kernel.cpp outputs.cpp process.cpp python.cpp
-  reserve.cpp shared_file.cpp worker.cpp worker/compiler_watch.cpp worker/host_device.cpp
-  worker/host_meter.cpp worker/load.cpp worker/serve.cpp worker/stopwatch.cpp)
+  adapters.cpp arena.cpp channel.cpp fork_server.cpp formula.cpp kernel.cpp outputs.cpp process.cpp
+  python.cpp reserve.cpp shared_file.cpp worker.cpp worker/compiler_watch.cpp
+  worker/host_device.cpp worker/host_meter.cpp worker/load.cpp worker/serve.cpp worker/stopwatch.cpp)
 target_compile_options(attncheck_harness PRIVATE ${ATTNCHECK_ARCH_FLAGS})
 target_link_libraries(attncheck_harness
   PUBLIC attncheck_reference attncheck_kernels

@@ -9,6 +9,7 @@
 #include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
+#include "harness/formula.hpp"
 #include "harness/python.hpp"
 #include "harness/worker.hpp"
 #include "kernels/bundled.hpp"
@@ -62,6 +63,8 @@ std::vector<std::string> promised_tensors(const std::string& names, const Signat
 void read_options(const std::string& names, Kernel& kernel) {
   const Signature& signature = kernel.op->signature;
   kernel.options = split(names, " ,");
+  if (const Formula* formula = formula_of(*kernel.op); formula && formula->like != nullptr)
+    std::erase_if(kernel.options, [&](const auto& x) { return !contains(formula->options, x); });
   std::vector<std::string> known;
   std::string lacks;
   for (const Option& option : signature.options) {
@@ -82,12 +85,30 @@ void read_options(const std::string& names, Kernel& kernel) {
   kernel.lacks = parse_where(signature, lacks);
 }
 
-void read_declaration(const json& declared, Kernel& kernel) {
+// A kernel of a built-in operator also serves a formula that is like that operator.
+const Operator& operator_for(const std::string& declared, const std::string& wanted) {
+  const Operator& own = find_operator(declared);
+  const Formula* formula = wanted.empty() ? nullptr : formula_of(find_operator(wanted));
+  return formula != nullptr && formula->like == &own ? *formula : own;
+}
+
+void adapt_to(const Formula& formula, Kernel& kernel) {
+  kernel.flags.insert(kernel.flags.end(), {"--op", formula.source});
+  // What its own options mean is for the formula to say, and leaves no convention to learn.
+  if (formula.like == nullptr)
+    kernel.declared.insert(kernel.declared.end(), {"causal", "fixed", "default_scale"});
+  for (const Operand& x : formula.signature.operands) {
+    if (x.role == Role::statistic && kernel.has_lse && !contains(formula.results, x.name))
+      kernel.notes.push_back(x.name + ", which the formula does not return");
+  }
+}
+
+void read_declaration(const json& declared, const std::string& wanted, Kernel& kernel) {
   const auto text = [&](const char* key, const std::string& fallback = "") {
     const std::string value = declared.value(key, "");
     return value.empty() ? fallback : value;
   };
-  kernel.op = &find_operator(text("op"));
+  kernel.op = &operator_for(text("op"), wanted);
   const Signature& signature = kernel.op->signature;
   declared.get_to(kernel);
   kernel.profile = text("profile", kernel.profile);
@@ -162,12 +183,13 @@ std::vector<Kernel> declared_kernels(const KernelRequest& request) {
   }
   try {
     if (is_plugin(request.name)) amend_plugin(declared, request.declarations);
-    read_declaration(declared, kernel);
+    read_declaration(declared, request.op, kernel);
     // Bundled kernels and adapters mean what they leave out.
     if (!kernel.is_function && !is_plugin(request.name)) kernel.declared = kLearnable;
   } catch (const UsageError& error) {
     throw UsageError(fmt::format("in the declaration of {}: {}", kernel.name, error.what()));
   }
+  if (const Formula* formula = formula_of(*kernel.op)) adapt_to(*formula, kernel);
   if (!request.profile.empty()) {
     parse_profile(request.profile);
     kernel.profile = request.profile;
@@ -188,8 +210,11 @@ std::vector<std::string> bundled_kernel_names() {
 
 Case as_taken(const Kernel& kernel, const Case& c) {
   Case own = kernel.has_backward ? c : c.with("grad", "none");
-  if (!c.keys.contains("causal") || c.text("causal") == "none" || kernel.takes(own)) return own;
+  if (!c.keys.contains("causal") || kernel.takes(own)) return own;
+  if (!contains({"top_left", "bottom_right"}, c.text("causal"))) return own;
   // With as many queries as keys, the two alignments of a causal mask are one.
+  const auto sizes = names_of(c.signature->dimensions);
+  if (!contains(sizes, "tq") || !contains(sizes, "tk")) return own;
   if (sequence_lengths(c, "tq") != sequence_lengths(c, "tk")) return own;
   const Case other =
       own.with("causal", c.text("causal") == "top_left" ? "bottom_right" : "top_left");

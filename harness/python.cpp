@@ -9,6 +9,7 @@
 #include "fixtures/signature_json.hpp"
 #include "fixtures/text.hpp"
 #include "harness/adapters.hpp"
+#include "harness/formula.hpp"
 #include "harness/timing_method.hpp"
 
 namespace attncheck::inline harness {
@@ -25,6 +26,12 @@ std::string package_parent(const std::filesystem::path& executable) {
     if (std::filesystem::exists(package / "_worker")) return package.parent_path();
   }
   return "";
+}
+
+std::vector<std::string> worker_command(const std::string& executable, const json& setup) {
+  auto command = python_entry(executable, "_worker", kWorkerCall);
+  command.push_back(setup.dump(-1, ' ', false, json::error_handler_t::replace));
+  return command;
 }
 
 }  // namespace
@@ -57,15 +64,21 @@ std::vector<std::string> python_entry(const std::string& executable, const std::
 
 std::vector<std::string> python_command(const KernelRequest& request) {
   const bool adapter = is_meant_as_adapter(request.name);
-  const std::string op = adapter ? find_named(adapters(), "adapter", request.name).op : "";
+  std::string op = adapter ? find_named(adapters(), "adapter", request.name).op : "";
+  const Formula* formula = request.op.empty() ? nullptr : formula_of(find_operator(request.op));
+  if (op.empty() && formula != nullptr && formula->like != nullptr)
+    op = formula->like->signature.name;
   const json setup{{"name", request.name},
                    {"adapter", adapter},
                    {"device", request.device},
                    {"op", op.empty() ? request.op : op}};
-  auto command = python_entry(request.executable, "_worker", kWorkerCall);
-  command.push_back(setup.dump(-1, ' ', false, json::error_handler_t::replace));
+  auto command = worker_command(request.executable, setup);
   command.insert(command.end(), request.declarations.begin(), request.declarations.end());
   return command;
+}
+
+std::vector<std::string> formula_command(const std::string& name, const std::string& executable) {
+  return worker_command(executable, {{"name", name}, {"adapter", false}, {"formula", true}});
 }
 
 std::optional<std::vector<std::string>> python_declarations(
@@ -79,8 +92,11 @@ std::optional<std::vector<std::string>> python_declarations(
 }
 
 std::string python_tables() {
-  json tables{{"timing_method", kTiming}};
-  for (const Operator* op : operators()) tables["operators"].push_back(op->signature);
+  json tables{{"timing_method", kTiming}, {"formulas", json::array()}};
+  for (const Operator* op : operators()) {
+    const bool is_formula = formula_of(*op) != nullptr;
+    tables[is_formula ? "formulas" : "operators"].push_back(op->signature);
+  }
   return tables.dump();
 }
 

@@ -25,6 +25,9 @@ std::vector<std::string> python_entry(const std::string& executable, const std::
 // Throws UsageError for a misspelt adapter.
 std::vector<std::string> python_command(const KernelRequest& request);
 
+// Starts a worker for the function that defines an operator. See formula.hpp.
+std::vector<std::string> formula_command(const std::string& name, const std::string& executable);
+
 // The declarations at the end of such a command; nothing for any other command.
 std::optional<std::vector<std::string>> python_declarations(
     const std::vector<std::string>& command);

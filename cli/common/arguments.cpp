@@ -11,6 +11,7 @@
 #include "fixtures/parallel.hpp"
 #include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
+#include "harness/formula.hpp"
 #include "harness/python.hpp"
 #include "kernels/bundled.hpp"
 #include "properties/cache.hpp"
@@ -131,7 +132,10 @@ std::vector<std::string> KernelArguments::runnable(std::vector<std::string> defa
     if (!is_gpu_only(name)) return false;
     const auto bundled = bundled_kernels();
     const attncheck_kernel* kernel = *std::ranges::find(bundled, name, &attncheck_kernel::name);
-    if (!op.empty() && find_operator(op).signature.name != kernel->op) return true;
+    if (!op.empty() && op != kernel->op) {
+      const Formula* formula = formula_of(find_operator(op));
+      if (formula == nullptr || formula->like != &find_operator(kernel->op)) return true;
+    }
     try {
       find_kernels({.name = name, .executable = own_executable(), .device = device});
       return false;

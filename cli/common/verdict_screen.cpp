@@ -72,6 +72,30 @@ std::string idle_properties(const Kernel& kernel, const Summary& summary) {
                      names.size() > 1 ? "ies" : "y", listed(names));
 }
 
+// For each tensor of a formula, where it had no bound that a guess would fail.
+std::string format_unbounded(const Kernel& kernel, const Summary& summary) {
+  constexpr size_t kPatternsShown = 4;
+  Lines lines;
+  for (const Operand& operand : kernel.op->signature.operands) {
+    if (!summary.boundedness.contains(operand.name)) continue;
+    const auto& [cases, too_large, weak] = summary.boundedness.at(operand.name);
+    std::vector<std::pair<std::string, int64_t>> sorted(weak.begin(), weak.end());
+    std::ranges::stable_sort(sorted, {}, [](const auto& x) { return -x.second; });
+    int64_t count = too_large;
+    Lines causes;
+    for (const auto& [pattern, times] : sorted) {
+      count += times;
+      if (causes.size() < kPatternsShown) causes.push_back(fmt::format("{} {}", times, pattern));
+    }
+    if (sorted.size() > kPatternsShown) causes.emplace_back("others");
+    if (too_large > 0) causes.push_back(fmt::format("{} too large or not finite", too_large));
+    if (count == 0) continue;
+    lines.push_back(fmt::format("{} in {} of {}: {}", operand.name, count, counted(cases, "case"),
+                                join(causes, ", ")));
+  }
+  return field("not bounded", join(lines, "\n"));
+}
+
 std::string format_uncovered(const Kernel& kernel, const Summary& summary, Detail detail) {
   Lines lines{steered_round(summary)};
   add_reasons(lines, "refused", summary.refusals, detail);
@@ -142,6 +166,7 @@ std::string format_summary(const Kernel& kernel, const Summary& summary, Detail 
                                 (summary.cases.failed == 0 ? ", always within the bound" : ""));
   }
   if (!failed) text += field("never varied", join(summary.never_varied(), " "));
+  text += format_unbounded(kernel, summary);
   text += format_uncovered(kernel, summary, detail);
   return text + (detail == Detail::full ? format_tables(kernel, summary) : "") + "\n";
 }

@@ -7,6 +7,7 @@
 #include "cli/gate/plugin_file.hpp"
 #include "fixtures/files/tensor_file.hpp"
 #include "fixtures/text.hpp"
+#include "harness/formula.hpp"
 
 namespace attncheck {
 namespace {
@@ -167,6 +168,7 @@ std::string unseen_part(const Kernel& kernel, const Sources& sources, const Repo
   if (record->kernel.versions != kernel.versions || record->kernel.profile != kernel.profile ||
       record->attncheck != ATTNCHECK_VERSION || record->flags != join(kernel.flags, " "))
     return "the baseline recorded it with other versions or another profile or declaration";
+  if (formula_of(*kernel.op) != nullptr) return "its formula may have changed";
   if (!plugin_path(kernel.name).empty()) return unseen_in_plugin(kernel, *record, repository);
   if (sources.python) return PythonSearch(kernel, repository).run(sources);
   const bool built_here = own_executable().starts_with((repository.root / "").string());

@@ -29,7 +29,7 @@ class Unavailable(RuntimeError):
 class Declarations(TypedDict, total=False):
     """The keywords of `declare` and `verify`. docs/python.md explains each."""
 
-    op: str
+    op: str | Callable[..., Any]
     framework: Literal["torch", "jax", "numpy"]
     device: Literal["auto", "cuda", "host"]
     layout: str
@@ -103,6 +103,11 @@ def as_text(declarations: Mapping[str, object]) -> dict[str, str]:
     for key, value in declarations.items():
         if key not in Declarations.__annotations__:
             raise unknown_name("declaration", key, Declarations.__annotations__)
+        if key == "op" and callable(value):
+            raise UsageError(
+                "only verify and repro take a formula itself. Elsewhere name it, "
+                'as in op="my.py:formula"'
+            )
         text = _text(value)
         if key in _CHOICES:
             text = text.capitalize() if text.capitalize() in _FLAG else text

@@ -20,10 +20,10 @@ from typing import IO, TYPE_CHECKING, Any
 
 from attncheck import _executable, _load, _worker
 from attncheck._declare import Declarations, Unavailable, UsageError, as_text, declared_by
+from attncheck._formula import description_of
 from attncheck._scratch import Scratch, import_path, python_environment
 from attncheck._transfer import pickling, setup
 from attncheck._worker.channel import Channel
-from attncheck._worker.server import Server
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -104,7 +104,7 @@ def read_result(folder: Path, status: int, report: str, scratch: Scratch) -> Res
 
 def _serve_here(relay: Channel, function: Callable[..., Any] | None) -> None:
     """Answers for every worker that the runner starts, until the runner ends."""
-    servers: dict[Channel, Server] = {}
+    servers: dict[Channel, _worker.Answers] = {}
     try:
         while True:
             ready = select.select([*servers, relay], [], [])[0][0]
@@ -183,6 +183,16 @@ def name_of(
     return str(path)
 
 
+def _name_of_formula(formula: Kernel, scratch: Scratch) -> str:
+    """By which a worker finds it. It never runs in this process, whose kernel could harm it."""
+    if callable(formula) and description_of(formula) is None:
+        raise UsageError("op is no formula: put @attncheck.formula(...) above the function")
+    try:
+        return setup.ship(formula, "torch", scratch.folder / "op.formula.pickle", scratch)
+    except setup.NotCarried as error:
+        raise UsageError("the formula: " + str(error).rpartition(". Pass in_process")[0]) from None
+
+
 def flag_words(
     kernel: Kernel, flags: Mapping[str, object], declarations: Mapping[str, str]
 ) -> list[str]:
@@ -212,8 +222,11 @@ def _run(
     declarations: Mapping[str, object],
     in_process: bool,
 ) -> Result:
-    declared = as_text(declarations)
+    op: Any = declarations.get("op", "")
+    declared = as_text({key: x for key, x in declarations.items() if key != "op"})
     with Scratch() as scratch:
+        if op:
+            declared["op"] = _name_of_formula(op, scratch) if callable(op) or ":" in op else op
         name = name_of(kernel, declared, scratch, in_process)
         is_pickled = Path(name).parent == scratch.folder
         function = None if isinstance(kernel, str) else kernel
@@ -231,7 +244,7 @@ def _run(
             raise Unavailable(report.removeprefix("error: "))
         result = read_result(folder, status, report, scratch)
         # The commands that reproduce the failures name the pickle.
-        if is_pickled and result.failures and Path(name).exists():
+        if result.failures and any(scratch.folder.glob("*.pickle")):
             shutil.rmtree(scratch.folder / "results", ignore_errors=True)
             scratch.keep()
         return result

@@ -12,7 +12,9 @@
 #include <nlohmann/json.hpp>
 
 #include "fixtures/errors.hpp"
+#include "fixtures/signature_json.hpp"
 #include "fixtures/text.hpp"
+#include "harness/formula.hpp"
 #include "runner/diagnose/trigger.hpp"
 #include "runner/results/fault_words.hpp"
 
@@ -138,9 +140,16 @@ void keys(auto& io, Asked& asked) {
   io.unless_empty("layers", asked.layers);
 }
 
-void keys(auto& io, KernelRecord& record) {
+template <class Io>
+void keys(Io& io, KernelRecord& record) {
   auto& [kernel, domain, ending] = record;
   io.required("name", kernel.name);
+  // With its signature, the run of a formula opens where the formula's file is not at hand.
+  if constexpr (Io::kWrites) {
+    if (formula_of(*kernel.op)) io.required("signature", json(kernel.op->signature));
+  } else if (io.object.contains("signature")) {
+    add_stored_formula(io.object.at("signature").template get<Signature>());
+  }
   io.required("op", kernel.op);
   io.required("device", kernel.device);
   io.required("device_name", kernel.device_name);

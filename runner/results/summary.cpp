@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "fixtures/text.hpp"
+#include "harness/formula.hpp"
 #include "runner/timing/measurement.hpp"
 
 namespace attncheck::inline runner {
@@ -78,13 +79,23 @@ void Summary::add(const Result& result) {
   if (result.outcome != Outcome::pass) return;
   note_features(result.backward_refusal.empty() ? result.c : result.c.with("grad", "none"),
                 values_passed);
+  const bool of_formula = formula_of(operator_of(result.c)) != nullptr;
+  const bool is_unchecked =
+      std::ranges::all_of(result.tensors, [](const TensorError& x) { return x.checked == 0; });
   for (const TensorError& tensor : result.tensors) {
+    if (of_formula) {
+      // One that the formula does not return is in the kernel's notes.
+      if (tensor.checked == 0 && result.c.operand(tensor.name).role == Role::statistic) continue;
+      Boundedness& own = boundedness[tensor.name];
+      ++own.cases;
+      if (tensor.weak) ++(is_unchecked ? own.too_large : own.weak[result.c.text("inputs")]);
+    }
     evidence[tensor.name] |= !tensor.weak;
     double& share = shares[parse_dtype(result.c.text("dtype"))][tensor.name];
     share = std::max(share, tensor.share);
     systematic_share = std::max(systematic_share, tensor.systematic_share);
     // Sampling leaves out no gradient. Its unchecked elements are those that may have any value.
-    if (tensor.elements > 0 && !result.c.operand(tensor.name).is_backward()) {
+    if (!of_formula && tensor.elements > 0 && !result.c.operand(tensor.name).is_backward()) {
       least_checked = std::min(least_checked, double(tensor.checked) / double(tensor.elements));
     }
   }

@@ -48,6 +48,13 @@ struct Asked {
   std::vector<std::string> layers;  // of --model
 };
 
+// The passing cases in which a formula's tensor was compared, and those where its bound was weak.
+struct Boundedness {
+  int64_t cases = 0;
+  int64_t too_large = 0;                // for the formula, so that nothing of them was checked
+  std::map<std::string, int64_t> weak;  // the others, by input pattern
+};
+
 struct Summary {
   Tally cases;
   std::map<std::string, Tally> properties;
@@ -57,6 +64,7 @@ struct Summary {
   std::map<DType, std::map<std::string, double>> shares;
   double systematic_share = 0;
   std::map<std::string, bool> evidence;  // for each tensor that was judged: once without being weak
+  std::map<std::string, Boundedness> boundedness;  // by tensor; empty for a built-in operator
   std::set<std::string> varied;
   Coverage coverage;
   int64_t shortened = 0;     // cases

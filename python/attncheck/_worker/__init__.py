@@ -11,7 +11,7 @@ import resource
 import socket
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from attncheck import _declare, _load, _misfit
 from attncheck._binding import Binding, infer_binding
@@ -25,6 +25,13 @@ from attncheck._worker.server import Server
 # Names a socket to the process that called verify(in_process=True).
 RELAY = "ATTNCHECK_RELAY"
 _FORK_SERVER = "--fork-server"  # in place of the declarations
+
+
+class Answers(Protocol):
+    """What serves the runner: a kernel's Server, or a formula's."""
+
+    def declaration(self) -> dict[str, Any]: ...
+    def answer(self, request: dict[str, Any], file: Any) -> dict[str, Any]: ...
 
 
 def _framework_module(package: str, name: str) -> Any:
@@ -66,8 +73,32 @@ def _warm() -> None:
         _framework_module("_worker.frameworks", name).Arrays.warm()
 
 
-def make_server(setup: dict[str, Any], function: Callable[..., Any] | None = None) -> Server:
+def _formula_server(setup: dict[str, Any]) -> Answers:
+    function = setup.get("loaded") or _load.load(setup["name"])
+    _framework_module("_worker.frameworks", "torch")  # which says so if PyTorch is missing
+    from attncheck._formula.worker import FormulaServer
+
+    return FormulaServer(function, setup)
+
+
+def _pass_options_as_listed(binding: Binding) -> None:
+    """A kernel gets each option of a formula as the formula's author wrote its values."""
+    for name, option in binding.operator.options.items():
+        if name not in binding.bound or name in binding.operator.tensors:
+            continue
+        if not option["numeric"]:
+            if option["choices"][1:] != ["yes"]:
+                binding.declared[name] = "by_name"
+        elif option["choices"][0] == "None" and binding.bound[name].default is not None:
+            raise UsageError(f"its parameter {name} needs the default None, as the formula has")
+        elif option["choices"][0] != "default":
+            binding.declared.setdefault(f"default_{name}", "None")
+
+
+def make_server(setup: dict[str, Any], function: Callable[..., Any] | None = None) -> Answers:
     """Loads what the runner names, unless the function is at hand."""
+    if setup.get("formula"):
+        return _formula_server(setup)
     told = _declare.parse(setup["declarations"])
     if setup["adapter"]:
         library, _, backend = setup["name"].partition(":")
@@ -84,6 +115,8 @@ def make_server(setup: dict[str, Any], function: Callable[..., Any] | None = Non
         arrays = _open_device(name, setup["device"], declared)
     operators = {signature["name"]: Operator(signature) for signature in setup["operators"]}
     op = declared.get("op") or setup["op"]
+    formulas = {x["name"]: Operator(x) for x in setup["formulas"] if x["name"] == op}
+    operators |= formulas
     if op and op not in operators:
         raise _declare.unknown_name("operator", op, operators)
     binding = (
@@ -95,12 +128,14 @@ def make_server(setup: dict[str, Any], function: Callable[..., Any] | None = Non
         # A wrapper shows less of its framework than the function does.
         kept = binding.declared | {"framework": arrays.name}
         raise UsageError(_misfit.explain(binding, setup["name"], kept))
+    if formulas:
+        _pass_options_as_listed(binding)
     return Server(binding, list(declared), arrays, setup)
 
 
 def send_declaration(
     channel: Channel, setup: dict[str, Any], function: Callable[..., Any] | None = None
-) -> Server | None:
+) -> Answers | None:
     """Asks for the runner's tables. Then sends the declaration, or why there is none."""
     channel.send({"status": "tables"})
     if (tables := channel.receive()) is None:
@@ -121,16 +156,17 @@ def send_declaration(
     return server
 
 
-def answer_next(channel: Channel, server: Server) -> bool:
+def answer_next(channel: Channel, server: Answers) -> bool:
     """False once the runner has no more calls."""
     message = channel.receive()
     if message is None:
         return False
-    request, (file,) = message
+    request, files = message
     try:
-        channel.send(server.answer(request, file))
+        channel.send(server.answer(request, files[0] if files else None))
     finally:
-        os.close(file)
+        for file in files:
+            os.close(file)
     return True
 
 
@@ -138,7 +174,7 @@ def main(setup_text: str, declarations: list[str]) -> None:
     setup = json.loads(setup_text) | {"declarations": declarations}
     channel = Channel(socket.socket(fileno=os.dup(0)))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if RELAY in os.environ:
+    if RELAY in os.environ and not setup.get("formula"):
         relay = socket.socket(fileno=int(os.environ[RELAY]))
         socket.send_fds(relay, [json.dumps(setup).encode() + b"\n"], [channel.fileno()])
         return

@@ -1,0 +1,137 @@
+"""Sorts PyTorch's operations by the rule that bounds their error, and rewrites composite ones."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from attncheck._formula.arithmetic import Tensor
+
+# Each result is one of their operands' elements, a constant, or a sum of a few elements.
+_MOVES = """
+    clone copy cat stack index index_select gather take embedding tril triu flip roll repeat
+    repeat_interleave constant_pad_nd diag_embed fill zero masked_select masked_scatter index_copy
+    index_fill select_scatter slice_scatter diagonal_scatter as_strided_scatter select_backward
+    slice_backward diagonal_backward masked_scatter_backward _unsafe_index
+"""
+_GATHERS = """
+    index_put _index_put_impl _unsafe_index_put index_add scatter scatter_add unfold_backward
+    embedding_dense_backward
+"""
+# They read no tensor's values.
+_FACTORIES = """
+    zeros ones full arange linspace eye scalar_tensor empty empty_strided zeros_like ones_like
+    full_like empty_like new_zeros new_ones new_full new_empty new_empty_strided
+"""
+_RULES = {
+    "move": _MOVES,
+    "gather": _GATHERS,
+    "factory": _FACTORIES,
+    "select": "where masked_fill",
+    "cast": "_to_copy",
+    "negate": "neg",
+    "add": "add sub",
+    "multiply": "mul",
+    "divide": "div",
+    "matmul": "mm bmm mv dot",
+    "sum": "sum",
+    "cumsum": "cumsum",
+    "extreme": "amax amin max min cummax cummin logsumexp logcumsumexp",
+    "softmax": "_softmax _safe_softmax",
+    "item": "_local_scalar_dense",
+    "pointwise": "log_sigmoid_forward log_sigmoid_backward gelu gelu_backward softplus_backward "
+    "elu_backward leaky_relu_backward hardtanh_backward mish_backward floor_divide",
+}
+_RULE_OF = {name: rule for rule, names in _RULES.items() for name in names.split()}
+
+# A kernel cannot move a product across these, so it must form their operand as the formula does.
+NONLINEAR = frozenset(
+    "exp exp2 expm1 sigmoid tanh relu softplus log_sigmoid_forward silu gelu elu erf _softmax "
+    "_safe_softmax logsumexp".split()
+)
+# Kernels compute them from exp and log, with a cancellation that leaves an absolute error.
+CANCELLING = frozenset(
+    "expm1 log log2 log1p tanh softplus log_sigmoid_forward elu erf sin cos logaddexp".split()
+)
+# For each function that has a pole at 0, which of its operands.
+POLES = {"reciprocal": 0, "rsqrt": 0, "log": 0, "log2": 0, "log10": 0, "div": 1}
+
+
+def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, **_: object) -> Tensor:
+    total = x.sum(dim, keepdim)
+    return total * (total.numel() / x.numel())
+
+
+def _variance(
+    x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
+) -> Tensor:
+    total = (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim)
+    return total / (x.numel() / total.numel() - (1 if correction is None else correction))
+
+
+def _norm(
+    x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, **_: object
+) -> Tensor:
+    if order == math.inf:
+        return x.abs().amax(dim or (), keepdim)
+    return x.abs().pow(order).sum(dim, keepdim).pow(1 / order)
+
+
+def _add_product(c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    multiply = torch.ops.aten.bmm if a.dim() == 3 else torch.ops.aten.mm
+    product = multiply(a, b) * alpha
+    return product + c * beta if beta else product
+
+
+# These are bounded as the operations that they are made of.
+_COMPOSITES: dict[str, Callable[..., Tensor]] = {
+    "mean": _mean,
+    "var": _variance,
+    "linalg_vector_norm": _norm,
+    "addmm": _add_product,
+    "baddbmm": _add_product,
+    "addcmul": lambda c, a, b, value=1: c + a * b * value,
+    "_log_softmax": lambda x, dim, _: x - x.logsumexp(dim, True),
+    "_softmax_backward_data": lambda dp, p, dim, _: p * (dp - (dp * p).sum(dim, True)),
+    "_log_softmax_backward_data": lambda dy, y, dim, _: dy - y.exp() * dy.sum(dim, True),
+}
+
+
+def name_of(operation: Any) -> str:
+    return str(operation.overloadpacket.__name__)
+
+
+def composite(operation: Any) -> Callable[..., Tensor]:
+    return _COMPOSITES[name_of(operation)]
+
+
+def out_of_place(operation: Any) -> Any:
+    """The operation that returns what this one writes into its first operand; None if none does."""
+    name = name_of(operation)
+    packet = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None
+    return getattr(packet, operation._overloadname, None)
+
+
+@functools.cache
+def rule_of(operation: Any) -> str:
+    """The name of the rule in tracing.py, which for most is `unknown`."""
+    name, overload, tags = name_of(operation), operation._overloadname, operation.tags
+    if torch.Tag.nondeterministic_seeded in tags:
+        return "random"
+    if operation.namespace != "aten" or (name, overload) == ("view", "dtype"):
+        return "unknown"
+    if operation.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view":
+        return "view"
+    if operation._schema.is_mutable:
+        return "in_place" if out_of_place(operation) else "unknown"
+    if name in _COMPOSITES:
+        return "composite"
+    if "reduce" in overload:  # a scatter that multiplies
+        return "unknown"
+    if overload.endswith("_mode") or overload == "other":  # a division that rounds; max of two
+        return "pointwise"
+    return _RULE_OF.get(name, "pointwise" if torch.Tag.pointwise in tags else "unknown")
