@@ -205,7 +205,7 @@ class Arithmetic:
         """The error of a result that may be off by that much, or not at all."""
         return self.power(size if self.worst_case else size * (2 / _REACH))
 
-    def function_rounding(self, y: Tensor, relative: float = 0, absolute: float = 0) -> Tensor:
+    def function_rounding(self, y: Tensor, relative: float = 0, absolute: Any = 0) -> Tensor:
         """Of the hardware's exp2, log2, reciprocal and root, and a few operations around them."""
         error = self.rounding(y, self.result_unit + 6 * EPSILON + 2 * relative)
         return error.add_(self._flushed + self.power(absolute))

@@ -261,7 +261,9 @@ class Evaluation:
             arguments = definition.arguments(given, self._request["options"])
             results = definition.call(arguments, self._shapes)
         overflows = errors.may_overflow or self._products_may_overflow(backward=False)
-        expected = {name: self._expected(name, x.detach(), overflows) for name, x in results.items()}
+        expected = {
+            name: self._expected(name, x.detach(), overflows) for name, x in results.items()
+        }
         if not wanted:
             return expected
 

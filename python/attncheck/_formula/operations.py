@@ -57,6 +57,11 @@ NONLINEAR = frozenset(
 CANCELLING = frozenset(
     "expm1 log log2 log1p tanh softplus log_sigmoid_forward elu erf sin cos logaddexp".split()
 )
+# They multiply their first operand with such a function.
+CANCELLING_FACTORS = frozenset(
+    "gelu gelu_backward silu_backward mish_backward elu_backward log_sigmoid_backward "
+    "softplus_backward".split()
+)
 # For each function that has a pole at 0, which of its operands.
 POLES = {"reciprocal": 0, "rsqrt": 0, "log": 0, "log2": 0, "log10": 0, "div": 1}
 

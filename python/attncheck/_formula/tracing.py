@@ -450,7 +450,9 @@ class Errors(Values):
         traits = _merged(args, model.operand_unit)
         if self.in_backward and name in ("eq", "ne"):  # it looks for the place of a maximum
             return
-        error = self._own_rounding(name, y) if _is_real(y) else torch.zeros_like(y, dtype=bool)
+        error = (
+            self._own_rounding(name, args[0], y) if _is_real(y) else torch.zeros_like(y, dtype=bool)
+        )
         for i, operand in enumerate(args):
             x = estimate(operand)
             if i == 0 and _is_real(y) and name in ("exp", "exp2", "sigmoid", "sin", "cos"):
@@ -482,12 +484,13 @@ class Errors(Values):
             return
         attach(y, error.clamp_(max=UNBOUNDED), traits)
 
-    def _own_rounding(self, name: str, y: Tensor) -> Tensor:
+    def _own_rounding(self, name: str, first: Any, y: Tensor) -> Tensor:
         model = self._model
         relative = model.exp_error() if name in ("exp", "exp2", "sigmoid") else 0
         if name == "tanh" and model.has("approximate_tanh") and model.is_narrow:
             relative = 2.0**-11
-        return model.function_rounding(y, relative, 4 * EPSILON * (name in operations.CANCELLING))
+        size = first if name in operations.CANCELLING_FACTORS else name in operations.CANCELLING
+        return model.function_rounding(y, relative, 4 * EPSILON * size)
 
     def _through(
         self, name: str, moved: Any, y: Tensor, x: Estimate, place: int, args: Arguments

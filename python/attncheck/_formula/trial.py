@@ -49,12 +49,17 @@ class Trial:
         for option in signature["options"]:
             text = keys.get(option["name"], option["choices"][0])
             is_number = option["numeric"] and text not in ("default", "None")
-            self._options[option["name"]] = {"text": text, "number": float(text) if is_number else 0.25}
+            self._options[option["name"]] = {
+                "text": text,
+                "number": float(text) if is_number else 0.25,
+            }
         self._present = [x for x in definition.operands.values() if self._has(x)]
 
     def _has(self, operand: Json) -> bool:
         options = {x["name"]: x["choices"][0] for x in self._definition.signature["options"]}
-        is_on = any(self._options[x]["text"] != options[x] for x in operand["needs"] if x in options)
+        is_on = any(
+            self._options[x]["text"] != options[x] for x in operand["needs"] if x in options
+        )
         return operand["role"] != "index" and (is_on or not operand["needs"])
 
     def _shape(self, operand: Json, sizes: Sizes) -> list[int]:
