@@ -1,4 +1,4 @@
-"""The error model of formulas, in this process: what it bounds, how tightly, and what it refuses."""
+"""The error model of formulas, in this process: what it bounds, how tightly, what it refuses."""
 
 import math
 import random
@@ -9,7 +9,9 @@ import torch.nn.functional as F
 
 import attncheck
 from attncheck._formula import description_of, flex, signature
+from attncheck._formula.arithmetic import Arithmetic
 from attncheck._formula.evaluation import Definition, Evaluation
+from attncheck._formula.tracing import Errors
 from attncheck._formula.worker import FormulaServer
 
 # All that the runner's tables are needed for.
@@ -283,9 +285,6 @@ def test_the_cost_follows_the_formulas_loops_and_matrices():
     ],
 )
 def test_only_an_exact_addition_counts_as_a_bias(score_mod, mask_mod, is_bias, reads_batch):
-    from attncheck._formula.arithmetic import Arithmetic
-    from attncheck._formula.tracing import Errors
-
     torch.set_default_dtype(torch.float64)
     mods = flex.mods_of(attncheck.flex(score_mod, mask_mod))
     request = {"roundings": [], "work": FORMATS[torch.float32], "step": 2.0**-24}

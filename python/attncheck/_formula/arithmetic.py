@@ -20,7 +20,7 @@ FP32_MAX = 3.4028234663852886e38
 # The error of an element that has no bound. Unlike infinity, it vanishes under a mask's 0.
 UNBOUNDED = 1e200
 _FLUSHED = 2.0**-126  # a number below this may become 0
-_REACH = 8  # σ, beyond which no error goes
+_REACH = 8  # standard deviations, beyond which no error goes
 # A kernel may apply its scale on either side of a rounding, which moves the point of underflow.
 _UNDERFLOW_MARGIN = 16
 # A kernel may round twice where the formula rounds once. A worst case has no z to cover that.
@@ -80,7 +80,7 @@ class Arithmetic:
         return error if self.worst_case else error.sqrt().mul_(_REACH)
 
     def bounds(self, error: Tensor) -> tuple[Tensor, Tensor]:
-        """The σ and the systematic error that the judge takes."""
+        """The sigma and the systematic error that the judge takes."""
         zeros = torch.zeros_like(error)
         return (zeros, _WORST_CASE_MARGIN * error) if self.worst_case else (error.sqrt(), zeros)
 

@@ -19,6 +19,7 @@ from attncheck._formula.tracing import Errors, Refused, Traits, Values, attach, 
 # The share of a row's variance that may repeat in other rows.
 _COHERENCE = 1 / 8
 _TF32_UNIT = 2.0**-10  # of the truncation of an fp32 intermediate on its way into a tensor core
+_MANY_REPEATS = 16  # of one token, whose errors then add up to 4 times what the variance says
 _LAZY_RESCALING = 256  # how far a kernel may let an unnormalised sum grow
 
 
@@ -135,12 +136,18 @@ class Evaluation:
         return self._definition.axes(name).index(letter)
 
     def _repeats(self, name: str) -> bool:
-        """Whether most tokens of an input equal another token."""
-        x = self._inputs[name].movedim(self._along(name, "t"), 0)
-        weights = torch.linspace(1, 2, x[0].numel()).exp().sin()
-        prints = (x.reshape(len(x), -1) * weights).sum(1)
-        prints = prints[prints != 0]
-        return bool(2 * len(prints.unique()) < len(prints))
+        """Whether most tokens of an input equal another one, or many are all the same."""
+        x, axes = self._inputs[name], self._definition.axes(name)
+        if "d" in axes:
+            x = x.movedim(axes.index("d"), -1)
+            x = (x * torch.linspace(1, 2, x.shape[-1]).exp().sin()).sum(-1)
+        prints = x.sort(axes.replace("d", "").index("t")).values
+        prints = prints.movedim(axes.replace("d", "").index("t"), 0)
+
+        def equal_after(steps: int) -> int:
+            return int(((prints[steps:] == prints[:-steps]) & (prints[steps:] != 0)).sum())
+
+        return 2 * equal_after(1) > int((prints != 0).sum()) or equal_after(_MANY_REPEATS - 1) > 0
 
     def _floor(self) -> float:
         """The relative error of fp32 sums in any order, and of a difference of cumulative gates."""
@@ -183,7 +190,7 @@ class Evaluation:
         return any(_LAZY_RESCALING * x > FP32_MAX for x in sums)
 
     def _gate_error(self, gate: str, gradients: Mapping[str, Tensor]) -> Tensor:
-        """Kernels find a gate's gradient as a running sum of q·dq − k·dk, whose terms cancel."""
+        """Kernels find a gate's gradient as a running sum of q dq - k dk, whose terms cancel."""
         model, definition = self.model, self._definition
         axes, shape = definition.axes(gate), self._inputs[gate].shape
         names = [x for x in self._by_token if x in gradients]

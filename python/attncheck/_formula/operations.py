@@ -48,19 +48,24 @@ _RULES = {
 }
 _RULE_OF = {name: rule for rule, names in _RULES.items() for name in names.split()}
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # A kernel cannot move a product across these, so it must form their operand as the formula does.
-NONLINEAR = frozenset(
+NONLINEAR = _names(
     "exp exp2 expm1 sigmoid tanh relu softplus log_sigmoid_forward silu gelu elu erf _softmax "
-    "_safe_softmax logsumexp".split()
+    "_safe_softmax logsumexp"
 )
 # Kernels compute them from exp and log, with a cancellation that leaves an absolute error.
-CANCELLING = frozenset(
-    "expm1 log log2 log1p tanh softplus log_sigmoid_forward elu erf sin cos logaddexp".split()
+CANCELLING = _names(
+    "expm1 log log2 log1p tanh softplus log_sigmoid_forward elu erf sin cos logaddexp"
 )
 # They multiply their first operand with such a function.
-CANCELLING_FACTORS = frozenset(
+CANCELLING_FACTORS = _names(
     "gelu gelu_backward silu_backward mish_backward elu_backward log_sigmoid_backward "
-    "softplus_backward".split()
+    "softplus_backward"
 )
 # For each function that has a pole at 0, which of its operands.
 POLES = {"reciprocal": 0, "rsqrt": 0, "log": 0, "log2": 0, "log10": 0, "div": 1}

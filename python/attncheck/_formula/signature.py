@@ -202,7 +202,8 @@ def _options(
             options.append(_option_with(name, [False, True]))
         elif parameter.default is parameter.empty:
             raise UsageError(
-                f'its parameter {name} needs dimensions, as in {name}="b t h d", or a list of values'
+                f'its parameter {name} needs dimensions, as in {name}="b t h d", '
+                "or a list of values"
             )
     for option in options:
         if option["name"] in _TAKEN_OPTIONS:

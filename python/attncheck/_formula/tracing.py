@@ -225,9 +225,9 @@ class Errors(Values):
     def _require_certain(self, operation: Any, operands: Arguments) -> None:
         """Of the booleans and integers. The gradient of a maximum may go to any near-tie."""
         for x in operands:
-            if not _is_real(x) and _shadow(x).error is not None:
-                if x.dtype == torch.bool or not self.in_backward:
-                    self._lose(operation)
+            matters = x.dtype == torch.bool or not (_is_real(x) or self.in_backward)
+            if matters and _shadow(x).error is not None:
+                self._lose(operation)
 
     def _in_place(self, operation: Any, args: Arguments, kwargs: Keywords) -> Tensor:
         target, other = args[0], operations.out_of_place(operation)
@@ -387,9 +387,10 @@ class Errors(Values):
         if not _is_real(args[0]):
             return
         x, shadow = args[0], _shadow(args[0])
-        factors = shadow.factors
-        if factors and not (x.stride() == shadow.error.stride() and x.shape == shadow.error.shape):  # type: ignore[union-attr]
-            factors = None  # it is a view of the product
+        whole: Tensor = shadow.error
+        # The factors do not fit a view of their product.
+        fits = shadow.factors and (x.shape, x.stride()) == (whole.shape, whole.stride())
+        factors = shadow.factors if fits else None
         traits = _merged(args, self._model.operand_unit)
         shares = bool(traits and traits.shares_an_error)
         error = self._model.summation(
@@ -431,13 +432,12 @@ class Errors(Values):
             attach(result[1], torch.ones_like(result[1], dtype=torch.bool), traits)
 
     def _softmax(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
-        """As exp(x − LSE), whose two errors do not cancel when a backward pass computes it anew."""
+        """As exp(x - LSE), whose two errors do not cancel when a backward pass computes it anew."""
         model, x, axis = self._model, args[0], args[1]
         lse = x.logsumexp(axis, True)
         error = self._log_sum(lambda moved: moved.logsumexp(axis, True), lse, x, x.shape[axis])
         own = model.rounded(estimate(x), 4 * EPSILON).error
         assert own is not None
-        # Rounded sums of products share their error along the row, and any mask hides it.
         log_weights = Estimate(x - lse.nan_to_num(), own.add_(error).clamp_(max=UNBOUNDED))
         error = model.through(torch.exp, log_weights.value.exp(), log_weights)
         error += model.function_rounding(y, model.exp_error())
