@@ -85,7 +85,7 @@ def forgetting_attention(q, k, v, g, scale=None, window_size=None):
 def based(q, k, v, scale=None):
     s = torch.einsum("bqhd,bkhd->bhqk", q, k) * scale
     weights = (1 + s + s**2 / 2).tril()
-    return torch.einsum("bhqk,bkhd->bqhd", weights / (weights.sum(-1, keepdim=True) + 1e-6), v)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v) / (weights.sum(-1).mT[..., None] + 1e-6)
 
 
 def causal_mask(b, h, q_idx, kv_idx):

@@ -151,11 +151,12 @@ class Evaluation:
 
     def _floor(self) -> float:
         """The relative error of fp32 sums in any order, and of a difference of cumulative gates."""
-        longest = max(size for x in self._inputs.values() for size in x.shape)
-        floor: float = self._request["step"] * (math.sqrt(longest) + 4)
+        longest: int = max(size for x in self._inputs.values() for size in x.shape)
+        step: float = self._request["step"]
+        floor = step * (math.sqrt(longest) + 4)
         if self._definition.has_scores:
             return floor
-        floor += self._request["step"] * longest / 4
+        floor += step * longest / 4
         for name in filter(self._definition.is_gate, self._inputs):
             floor += 2 * EPSILON * _largest(self._inputs[name].abs().sum(self._along(name, "t")))
         return floor

@@ -188,7 +188,7 @@ def _options(
     builtins: Mapping[str, Json],
 ) -> list[Json]:
     def of_gla(name: str) -> Json:
-        return next(x for x in builtins["gla"]["options"] if x["name"] == name)
+        return dict(next(x for x in builtins["gla"]["options"] if x["name"] == name))
 
     options = []
     for name, parameter in parameters.items():
