@@ -36,7 +36,11 @@ struct CostTerm {
   double factor = 0;
   std::map<std::string, double> powers;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CostTerm, factor, powers)
+
+void from_json(const json& from, CostTerm& term) {
+  from.at("factor").get_to(term.factor);
+  from.at("powers").get_to(term.powers);
+}
 
 double sum_of(const std::vector<CostTerm>& terms, const Case& c) {
   std::map<std::string, double> sizes;

@@ -18,6 +18,7 @@ from attncheck._formula.worker import FormulaServer
 GLA = {"name": "gla", "options": [{"name": "gates", "choices": ["slow"], "numeric": False}]}
 FORMATS = {
     torch.float32: {"digits": 24, "min_normal": 2.0**-126, "max": 3.4e38},
+    torch.float16: {"digits": 11, "min_normal": 2.0**-14, "max": 65504},
     torch.bfloat16: {"digits": 8, "min_normal": 2.0**-126, "max": 3.4e38},
 }
 SIZES = {"b": 2, "h": 2, "t": 32, "d": 16}
@@ -38,7 +39,7 @@ def tried(function, **description):
     return formula, server.answer({"trial": SIZES}, None)
 
 
-def expected(function, inputs, dtype, **description):
+def expected(function, inputs, dtype, rounding="weights", **description):
     formula, reply = tried(function, **description)
     assert reply["status"] == "ok", reply["message"]
     declared = signature.declaration(formula, description_of(formula), {"gla": GLA})
@@ -46,7 +47,7 @@ def expected(function, inputs, dtype, **description):
     definition.has_scores = reply["has_scores"]
     request = {
         "bounds": True,
-        "roundings": ["weights"],
+        "roundings": ["weights", rounding],
         "work": FORMATS[dtype],
         "step": 2.0**-24,
         "options": {"gates": {}},
@@ -179,6 +180,13 @@ def test_the_algebra_of_flash_attention_raises_no_alarm(name, pattern):
     assert share(got["o"] * 1.04, want["o"]) > 1
 
 
+@pytest.mark.parametrize("rounding", ["weights", "scores", "half_sums"])
+def test_scores_may_overflow_fp16_only_where_the_profile_keeps_them_in_it(rounding):
+    inputs = {name: x * (100 if name in "qk" else 1) for name, x in drawn(torch.float16).items()}
+    want = expected(FORMULAS["softmax"], inputs, torch.float16, rounding)
+    assert want["o"].may_overflow == (rounding != "weights")
+
+
 def recurrence(q, k, v, g):
     state, rows = 0, []
     for i in range(q.shape[2]):
@@ -288,7 +296,7 @@ def test_only_an_exact_addition_counts_as_a_bias(score_mod, mask_mod, is_bias, r
     torch.set_default_dtype(torch.float64)
     mods = flex.mods_of(attncheck.flex(score_mod, mask_mod))
     request = {"roundings": [], "work": FORMATS[torch.float32], "step": 2.0**-24}
-    bias = mods.as_bias([2, 2, 5, 7], Errors(Arithmetic(request, False, 0), True))
+    bias = mods.as_bias([2, 2, 5, 7], Errors(Arithmetic(request, False, 0, True)))
     assert (bias is not None, mods.read_the_batch()) == (is_bias, reads_batch)
     if is_bias:
         assert bias[0, 0, 3, 4] == -math.inf and bias[0, 0, 4, 4] == 0

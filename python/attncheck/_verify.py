@@ -226,7 +226,8 @@ def _run(
     declared = as_text({key: x for key, x in declarations.items() if key != "op"})
     with Scratch() as scratch:
         if op:
-            declared["op"] = _name_of_formula(op, scratch) if callable(op) or ":" in op else op
+            is_formula = callable(op) or ":" in str(op)
+            declared["op"] = _name_of_formula(op, scratch) if is_formula else str(op)
         name = name_of(kernel, declared, scratch, in_process)
         is_pickled = Path(name).parent == scratch.folder
         function = None if isinstance(kernel, str) else kernel

@@ -38,11 +38,14 @@ class Estimate:
 class Arithmetic:
     """The error model under the profile of one case."""
 
-    def __init__(self, request: Mapping[str, Any], worst_case: bool, floor: float) -> None:
+    def __init__(
+        self, request: Mapping[str, Any], worst_case: bool, floor: float, has_scores: bool
+    ) -> None:
         """`floor` is the relative error that fp32 arithmetic in another order may add."""
         self.roundings: Collection[str] = request["roundings"]
         self.work: Mapping[str, float] = request["work"]
         self.worst_case = worst_case
+        self.has_scores = has_scores
         self._step: float = request["step"]
         # Cutting to tf32 errs by a whole ulp.
         self.work_unit = 2.0 ** (self.has("tf32_operands") - self.work["digits"])
@@ -51,7 +54,9 @@ class Arithmetic:
         )
         # Of an operand of a product, and of the result of any other operation.
         self.operand_unit = floor + self.work_unit * self.is_narrow
-        unfused = self.has("scores", "half_sums", "block_sums")
+        self.has_narrow_sums = self.has("half_sums", "block_sums")
+        # The state of a recurrence is a running sum.
+        unfused = self.has("scores") or (self.has_narrow_sums and not has_scores)
         self.result_unit = 2 * EPSILON + self.work_unit * unfused
         self._underflow = self.power(_UNDERFLOW_MARGIN * self.work["min_normal"])
         self._flushed = self.power(_FLUSHED)
@@ -70,9 +75,9 @@ class Arithmetic:
     def _sum_weight(self, terms: int) -> float:
         """Of the additions in a sum. Truncation errs one way every time, so it grows linearly."""
         unit = self._step * (terms if self.worst_case else terms / 4 + 4)
-        if self.has("half_sums", "block_sums"):
+        if self.has_narrow_sums:
             roundings = terms if self.has("half_sums") else terms / 16
-            spread = max(math.sqrt(roundings), roundings / 4)
+            spread = max(math.sqrt(roundings), roundings / 8)
             unit += self.work_unit * (roundings if self.worst_case else spread)
         return self._weight(unit)
 

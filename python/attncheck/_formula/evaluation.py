@@ -129,8 +129,9 @@ class Evaluation:
         self._inputs = inputs
         self._shapes = shapes
         self._by_token = [x for x in inputs if definition.is_data(x) and "t" in definition.axes(x)]
-        self.model = Arithmetic(request, any(map(self._repeats, self._by_token)), self._floor())
-        self.errors = Errors(self.model, definition.has_scores, strict)
+        repeats = any(map(self._repeats, self._by_token))
+        self.model = Arithmetic(request, repeats, self._floor(), definition.has_scores)
+        self.errors = Errors(self.model, strict)
 
     def _along(self, name: str, letter: str) -> int:
         return self._definition.axes(name).index(letter)
@@ -176,7 +177,8 @@ class Evaluation:
     def _products_may_overflow(self, backward: bool) -> bool:
         """Whether scores or states can, which a kernel may form although the formula does not."""
         definition, model = self._definition, self.model
-        is_rounded = model.has("scores") or (model.is_narrow and not definition.has_scores)
+        is_rounded = model.has("scores") or model.has_narrow_sums
+        is_rounded |= model.is_narrow and not definition.has_scores
         limit = model.work["max"] if is_rounded else FP32_MAX
         names = [x for x in self._by_token if backward or not definition.operands[x]["of"]]
         for letter in "d" if definition.has_scores else "dt":
@@ -188,7 +190,8 @@ class Evaluation:
             if any(a * b > limit for a, b in itertools.combinations(norms, 2)):
                 return True
         sums = (_largest(self._inputs[x].abs().sum(self._along(x, "t"))) for x in names)
-        return any(_LAZY_RESCALING * x > FP32_MAX for x in sums)
+        room = model.work["max"] if model.has_narrow_sums else FP32_MAX / _LAZY_RESCALING
+        return any(x > room for x in sums)
 
     def _gate_error(self, gate: str, gradients: Mapping[str, Tensor]) -> Tensor:
         """Kernels find a gate's gradient as a running sum of q dq - k dk, whose terms cancel."""

@@ -169,12 +169,11 @@ class Values(TorchDispatchMode):  # type: ignore[misc]
 class Errors(Values):
     """Also carries the errors. Each rule gets an operation's result, and attaches its error."""
 
-    def __init__(self, model: Arithmetic, has_scores: bool, strict: bool = False) -> None:
+    def __init__(self, model: Arithmetic, strict: bool = False) -> None:
         """With `strict`, it refuses what would leave every result without a bound."""
         super().__init__()
         self._model = model
         self._strict = strict
-        self._has_scores = has_scores
         self._limit = model.work["max"] if model.is_narrow else FP32_MAX
         self.in_backward = False
         self.may_overflow = False
@@ -207,6 +206,8 @@ class Errors(Values):
         if not _is_real(_first(y)) and rule in ("add", "multiply", "negate"):
             rule = "pointwise"
         getattr(self, "_" + rule)(operation, call, args, y)
+        if self._model.has("scores") and not is_constant and _is_real(y):
+            self.may_overflow |= bool((y > self._limit).any())  # a mask may be far below 0
         return y
 
     def _note_function(self, x: Tensor) -> None:
@@ -339,7 +340,7 @@ class Errors(Values):
         """With which a kernel rounds the operands of a product. Notes if one may overflow."""
         units = []
         margin = _OVERFLOW_MARGIN
-        if self._has_scores and self.in_backward:
+        if self._model.has_scores and self.in_backward:
             margin = _OVERFLOW_MARGIN_OF_SCORES
         for x in operands:
             traits = _shadow(x).traits
