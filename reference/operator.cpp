@@ -87,7 +87,8 @@ const Operator& find_operator(std::string_view name) {
     if (op->signature.name == name) return *op;
     known.push_back(op->signature.name);
   }
-  throw unknown_name("operator", name, known);
+  throw UsageError(unknown_name("operator", name, known).what() +
+                   std::string("\nIf it is a formula, name its function: --op my.py:function"));
 }
 
 Case parse_case(std::string_view line) {

@@ -2,6 +2,8 @@
 
 from attncheck._campaign import campaign
 from attncheck._declare import Unavailable, Unsupported, UsageError, declare
+from attncheck._formula import formula
+from attncheck._formula.flex import flex
 from attncheck._verify import Failure, Result, repro, verify
 from attncheck._watch import watch
 from attncheck._watch.seen import Seen
@@ -18,6 +20,8 @@ __all__ = [
     "assert_close",
     "campaign",
     "declare",
+    "flex",
+    "formula",
     "reference",
     "repro",
     "verify",
