@@ -11,6 +11,7 @@
 #include <numeric>
 
 #include "fixtures/errors.hpp"
+#include "fixtures/pages.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/storage.hpp"
 #include "fixtures/text.hpp"
@@ -49,6 +50,12 @@ Arena::Arena(const Call& call, const Kernel& kernel, int threads)
               .result = operand->is_input() ? nullptr : operand,
               .placement = place(call.c, *operand, kernel.layout),
               .start = bytes_ + kGuardBytes};
+    if (const Operand* host = call.c.host_of(*operand)) {
+      slot.start = std::ranges::find(slots_, host, &Slot::operand)->start;
+      slot.view = true;
+      slots_.push_back(std::move(slot));
+      continue;
+    }
     // The worker of a kernel that makes its own outputs copies them here, whatever their dtype.
     if (kernel.allocates && !operand->is_input() &&
         !contains(kernel.given_outputs, operand->name)) {
@@ -72,6 +79,7 @@ Arena::Arena(const Call& call, const Kernel& kernel, int threads)
                           : recycled_file(bytes_ * (bytes_ <= kLargestCopied ? 2 : 1));
   request_ = write_request();
   for (const Slot& slot : slots_) {
+    if (slot.view) continue;
     for (const auto& [begin, end] : surroundings(slot)) {
       std::memset(shared_->memory.data() + begin, call.fill, end - begin);
     }
@@ -146,7 +154,11 @@ std::string Arena::write_request() const {
     request["options"][key] = {{"text", c.text(key)}, {"number", c.real(key)}};
   }
   for (const Slot& slot : slots_) {
-    const Placement& p = slot.placement;
+    Placement p = slot.placement;
+    if (is_paged(c, *slot.operand)) {  // the kernel is shown the spare pages too
+      p.shape[0] += spare_pages(c);
+      p.offset -= spare_pages(c) * p.strides[0];
+    }
     const std::string axes = c.axes(*slot.operand);
     nlohmann::json tensor{
         {"name", slot.operand->name},
@@ -158,7 +170,7 @@ std::string Arena::write_request() const {
         {"start", slot.start},
         {"offset", p.offset},
         {"span", p.span()}};
-    const std::string order = shown_order(c, *slot.operand, kernel_.layout);
+    const std::string order = stored_order(c, *slot.operand, kernel_.layout);
     for (const char letter : order) {
       const size_t axis = axes.find(letter);
       tensor["shape"].push_back(p.shape[axis]);
@@ -170,15 +182,24 @@ std::string Arena::write_request() const {
   return request.dump();
 }
 
+// Of a cache that is appended to, every row but the new ones must keep its bits.
 void Arena::check_input(const Slot& slot, std::vector<Finding>& findings) const {
-  const auto change = slot.placement.first_change(rows(slot), storage(slot), threads_);
+  RowReader kept = rows(slot);
+  if (slot.result != nullptr) {
+    kept = [before = kept, now = rows_in(slot.placement, storage(slot)),
+            is_new = appended_rows(call_.c, *slot.operand)](const Index& at, std::span<double> row) {
+      (is_new(at) ? now : before)(at, row);
+    };
+  }
+  const auto change = slot.placement.first_change(kept, storage(slot), threads_);
   if (!change) return;
   const auto element =
       describe_element(call_.c.axes(*slot.operand), slot.placement.shape, change->element);
   findings.push_back(
       {.symptom = Symptom::input_changed,
        .tensor = slot.operand->name,
-       .message = fmt::format("this input changed, first at {}: from {:.7g} to {:.7g}", element,
+       .message = fmt::format("this input changed{}, first at {}: from {:.7g} to {:.7g}",
+                              slot.result != nullptr ? " outside its new tokens" : "", element,
                               change->from, change->to)});
 }
 
@@ -236,16 +257,18 @@ void Arena::inspect(std::vector<Finding>& findings) {
     return std::memcmp(first + bytes_, first, x.end - x.begin) == 0;
   };
   for (const Slot& slot : slots_) {
+    if (slot.view) continue;
     const bool copied = slot.result == nullptr && shared_->bytes >= 2 * bytes_;
     if (copied && std::ranges::all_of(slot.extents, equals_its_copy)) continue;
-    if (slot.result == nullptr) check_input(slot, findings);
+    const bool appended = slot.operand->cache && call_.c.meets({"append"});
+    if (slot.result == nullptr || appended) check_input(slot, findings);
     check_surroundings(slot, findings);
   }
 }
 
 void Arena::reset() {
   for (const Slot& slot : slots_) {
-    if (!slot.solid || slot.result != nullptr) store(slot);
+    if (!slot.view && (!slot.solid || slot.result != nullptr)) store(slot);
   }
 }
 

@@ -51,6 +51,7 @@ class Arena {
     int64_t start;                // of its storage, in bytes
     std::vector<Extent> extents;  // in bytes, guard bands included
     bool solid = false;           // there is no gap between its elements
+    bool view = false;            // it lies in another slot's memory, and has no extents
   };
 
   [[nodiscard]] std::byte* storage(const Slot& slot) const {

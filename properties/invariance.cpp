@@ -61,7 +61,8 @@ bool check_past(Trial& trial, const Outputs& whole) {
   const Case& c = trial.c;
   const auto output = std::ranges::find(c.signature->operands, Role::output, &Operand::role);
   const int64_t queries = c.shape(*output)[1];
-  if (queries < 2) return false;
+  // Under int8_scores, later tokens rightly change the step to which earlier ones are rounded.
+  if (queries < 2 || numerics_for(c, trial.kernel.profile).int8_scores) return false;
   const int64_t cut = 1 + c.integer("seed") % (queries - 1);
   Arrays inputs = trial.inputs();
   for (auto& [name, array] : inputs) {

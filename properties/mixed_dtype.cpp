@@ -22,6 +22,7 @@ Case draw_case(Draw& draw) {
   c = draw.settled(c);
   auto inputs = c.operands();
   std::erase_if(inputs, [&](const Operand* x) { return !x->is_input() || !is_real(c.dtype(*x)); });
+  if (inputs.empty()) return c;  // all are fp8
   const auto upstream = std::ranges::find(inputs, Role::upstream, &Operand::role);
 
   // A loss scaler multiplies the gradient by a power of 2, up to and past what fp16 can hold.

@@ -10,12 +10,12 @@
 namespace attncheck::inline properties {
 namespace {
 
-// Masks and infinities stay: they say which keys a query sees, and a kernel may refuse that.
+// Masks, indices and infinities stay: they say which keys a query sees, and a kernel may refuse that.
 Arrays other_numbers(const Call& call, int threads) {
   const Case moderate = with_moderate_values(call.c).with("seed", call.c.integer("seed") ^ 1);
   Arrays inputs = *call.inputs;
   for (const auto& [name, drawn] : make_inputs(moderate, threads)) {
-    if (!inputs.contains(name) || call.c.dtype(call.c.operand(name)) == DType::boolean) continue;
+    if (!inputs.contains(name) || is_whole(call.c.dtype(call.c.operand(name)))) continue;
     auto& values = inputs.at(name).values;
     for (size_t i = 0; i < values.size(); ++i) {
       if (std::isfinite(values[i]) && std::isfinite(drawn.values[i])) values[i] = drawn.values[i];

@@ -11,7 +11,7 @@ namespace attncheck {
 namespace {
 
 // In the order of their usual size.
-constexpr std::array<NamedRounding, 18> kRoundings{{
+constexpr std::array<NamedRounding, 23> kRoundings{{
     {"truncating_sums", &Roundings::truncating_sums, "fp32 sums truncate, as tensor cores do"},
     {"polynomial_exp", &Roundings::polynomial_exp, "exp is accurate to 2^-13 only"},
     {"approximate_tanh", &Roundings::approximate_tanh,
@@ -34,12 +34,22 @@ constexpr std::array<NamedRounding, 18> kRoundings{{
     {"fp16_operands", &Roundings::fp16_operands, "the working format is fp16 whatever the inputs"},
     {"bf16_operands", &Roundings::bf16_operands, "the working format is bf16 whatever the inputs"},
     {"q8_query", &Roundings::q8_query, "beside a q8_0 or q4_0 K, Q is quantised to 8 bits"},
+    {"int8_scores", &Roundings::int8_scores,
+     "Q, and K with or without its mean, are quantised to int8, as in SageAttention"},
+    {"fp8_tile_sums", &Roundings::fp8_tile_sums,
+     "beside an fp8 Q, sums within a tile keep 13 fraction bits, as on Hopper"},
+    {"fp8_weights", &Roundings::fp8_weights,
+     "beside an fp8 Q, P is multiplied by 256 or more and rounded to fp8"},
+    {"unscaled_fp8_weights", &Roundings::unscaled_fp8_weights,
+     "beside an fp8 Q, P is rounded to fp8 as it is"},
+    {"fp8_long_sums", &Roundings::fp8_long_sums,
+     "beside an fp8 Q, the sum of P V keeps 13 fraction bits over all the keys"},
 }};
 
 constexpr std::array<NamedProfile, 6> kProfiles{{
     {"fp32", "", "fp32 arithmetic throughout"},
-    {"tensor_core", "truncating_sums+weights+partials+approximate_tanh",
-     "16-bit operands, fp32 accumulators"},
+    {"tensor_core", "truncating_sums+weights+partials+approximate_tanh+fp8_tile_sums+fp8_weights",
+     "16-bit or fp8 operands, fp32 accumulators"},
     {"default", "tensor_core+cast_operands+fixed_shift", "for a kernel that declares no profile"},
     {"tf32", "default+tf32_operands", "fp32 inputs on tensor cores"},
     {"unfused", "default+scaled_query+scores", "one framework operation at a time, in 16 bits"},
@@ -86,7 +96,7 @@ std::vector<std::string> looser_profiles(const std::string& profile) {
     names.push_back(stands_alone ? std::string(addition) : extended);
   };
   for (const char* addition :
-       {"truncating_sums", "polynomial_exp", "tensor_core", "default", "tf32", "rounded_sum",
+       {"truncating_sums", "polynomial_exp", "tensor_core", "default", "unscaled_fp8_weights", "fp8_long_sums", "tf32", "rounded_sum",
         "scaled_query", "scores", "unfused", "block_sums", "q8_query", "half_accumulate",
         "default+bf16_operands", "unfused+bf16_operands"}) {
     offer(addition);
@@ -121,6 +131,13 @@ Numerics numerics_for(const Case& c, std::string_view profile) {
   numerics.cast_query &= is_real(numerics.key);
   numerics.q8_query &= is_quantised(numerics.key);
   numerics.fp16_value_sums &= fp16_values;
+  numerics.int8_scores &= is_real(numerics.key);
+
+  const bool fp8 = c.meets({"fp8_query"});
+  numerics.unscaled_fp8_weights &= fp8;
+  numerics.fp8_long_sums &= fp8;
+  numerics.fp8_weights = (fp8 && numerics.fp8_weights) || numerics.unscaled_fp8_weights;
+  numerics.fp8_tile_sums = (fp8 && numerics.fp8_tile_sums) || numerics.fp8_long_sums;
   return numerics;
 }
 

@@ -29,6 +29,11 @@ struct Roundings {
   bool cast_query = false;
   bool q8_query = false;
   bool fp16_value_sums = false;
+  bool fp8_weights = false;
+  bool unscaled_fp8_weights = false;
+  bool fp8_tile_sums = false;
+  bool fp8_long_sums = false;
+  bool int8_scores = false;
 
   bool operator==(const Roundings&) const = default;
 };

@@ -96,7 +96,7 @@ def has_a_setting(q, k, v, tile, mode):
     return attend(q, k, v)
 
 
-def indexed_by_token(q, k, v, qo_indptr, kv_indptr, kv_indices): ...
+def indexed_by_token(q, k, v, qo_indptr, kv_indices): ...
 
 
 def with_starts(q, k, v, o, b_start_loc, b_seq_len, max_input_len, is_causal=True):

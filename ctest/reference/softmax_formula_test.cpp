@@ -14,6 +14,7 @@
 #include "fixtures/inputs.hpp"
 #include "fixtures/patterns.hpp"
 #include "fixtures/text.hpp"
+#include "fixtures/where.hpp"
 #include "reference/cosine/formula.hpp"
 #include "reference/operator.hpp"
 #include "reference/softmax/formula.hpp"
@@ -136,6 +137,7 @@ Case draw_shape(Case c) {
 Case draw_case(const Signature& signature) {
   Case c{&signature};
   for (const Option& option : signature.options) {
+    if (option.uncommon) continue;
     const bool rare = option.name == "page";  // it rules out the backward pass
     const bool on = !option.needs.empty() || draw(0, rare ? 15 : 1) == (rare ? 15 : 1);
     if (on) c.keys[option.name] = draw_one(option.choices);
@@ -154,6 +156,54 @@ Case draw_case(const Signature& signature) {
     if (c.keys.contains("k.dtype") || c.integer("page") > 0) c.keys["grad"] = "none";
   }
   return parse_case(pruned(draw_shape(c)).line());
+}
+
+// Gives a key another value than its default, with all that this needs.
+void switch_on(Case& c, const std::string& need) {
+  const auto words = split(need, "=");
+  const auto& options = c.signature->options;
+  const auto option = std::ranges::find(options, words[0], &Option::name);
+  if (option != options.end() && !c.meets(option->needs)) switch_on(c, option->needs[0]);
+  c.keys[words[0]] =
+      words.size() > 1 ? words[1] : draw_one({option->choices.begin() + 1, option->choices.end()});
+}
+
+// A case of several tiles with that option, and now and then with other uncommon ones.
+Case draw_uncommon_case(const Signature& signature, const Option& wanted) {
+  Case c = draw_case(signature).with("tq", draw(kTile + 1, 2 * kTile));
+  c = c.with("tk", c.integer("tq") + draw(0, kTile));
+  for (const Option& option : signature.options) {
+    if (option.uncommon && c.meets(option.needs) && draw(0, 4) == 4) switch_on(c, option.name);
+  }
+  switch_on(c, wanted.name);
+  for (int round = 0; round < 3; ++round) {
+    for (const Clause& clause : constraints_of(signature)) {
+      if (clause.holds(c)) continue;
+      RC_PRE(clause.modulus.empty());
+      c = pruned(clause.relation == "!=" ? c.without(clause.key)
+                                         : c.with(clause.key, resolve(c, clause.values[0])));
+    }
+  }
+  RC_PRE(c.meets({wanted.name}));
+  RC_PRE(inconsistency(c).empty());
+  return c;
+}
+
+TEST(SoftmaxFormula, AgreesWithTheFastReferenceOnEachUncommonOption) {
+  setenv("RC_PARAMS", "seed=1 max_success=150", /*overwrite=*/0);
+  const Signature& signature = find_operator("softmax_attention").signature;
+  auto uncommon = signature.options;
+  std::erase_if(uncommon, [](const Option& x) { return !x.uncommon; });
+  std::set<std::string> met;
+  ASSERT_TRUE(rc::check([&] {
+    const Case c = draw_uncommon_case(signature, uncommon[draw(0, std::ssize(uncommon) - 1)]);
+    RC_LOG() << c.line();
+    RC_ASSERT(difference_from_formula(c, {.bounds = draw(0, 3) < 3}) == "");
+    for (const Option& option : uncommon) {
+      if (c.meets({option.name})) met.insert(option.name);
+    }
+  }));
+  EXPECT_EQ(met.size(), uncommon.size());
 }
 
 class Formula : public testing::TestWithParam<std::string> {};
@@ -177,7 +227,7 @@ TEST_P(Formula, AgreesWithTheFastReferenceOnDrawnCases) {
     }
   }));
   for (const Option& option : signature.options) {
-    EXPECT_TRUE(met.contains(option.name)) << "no case of several tiles had " << option.name;
+    EXPECT_TRUE(option.uncommon || met.contains(option.name)) << "no case of several tiles had " << option.name;
   }
 }
 

@@ -1,0 +1,1 @@
+bundle(serving serving/serving.cu)

@@ -147,6 +147,32 @@ Case far_optional_input(Draw& draw, int64_t n) {
   return c;
 }
 
+// Beside the rounding of P to fp8, a short accumulator shows only at a real context's length, and
+// where V has a mean.
+Case long_fp8_sum(Draw& draw, int64_t /*turn*/) {
+  draw.budget = kLargeBudget;
+  draw.require("fp8_query=yes");
+  return draw.plain_case(1, 16).with("tk", 1 << 17).with("inputs", "offset");
+}
+
+// DeepSeek's heads, whole or as one of eight GPUs has them.
+Case latent_heads(Draw& draw, int64_t turn) {
+  draw.budget *= 16;
+  draw.require("mla=yes hkv=1");
+  draw.pin("d", 576);
+  draw.pin("dv", 512);
+  draw.pin("hq", turn % 2 == 0 ? 16 : 128);
+  const Case c = draw.any_case().with("b", 2).with("tq", 1);
+  return c.with("tk", draw.between(60, 140));
+}
+
+// A dense pool whose pages in use lie past 2^32 elements, or past 2^31.
+Case far_pool(Draw& draw, int64_t turn) {
+  draw.pin("pool_start", int64_t{1} << (32 - turn % 2));
+  draw.require("dv=d");
+  return draw.plain_case(draw.between(1, 40), 64).with("page", draw.pick({1, 16, 64}));
+}
+
 // For a scenario that is the same in every turn.
 template <Case (*make)(Draw&, int64_t), int64_t turn>
 Case always(Draw& draw, int64_t /*turn*/) {
@@ -160,6 +186,10 @@ bool is_recurrent(const Draw& draw) {
 bool has_heads(const Draw& draw) { return draw.has(Axis::head); }
 bool on_gpu(const Draw& draw) { return draw.kernel.device != "host"; }
 bool has_batched_input(const Draw& draw) { return !batched_optional_inputs(draw).empty(); }
+bool takes(const Draw& draw, const char* option) { return contains(draw.kernel.options, option); }
+bool takes_fp8_query(const Draw& draw) { return takes(draw, "fp8_query"); }
+bool takes_mla(const Draw& draw) { return takes(draw, "mla"); }
+bool takes_any_pool(const Draw& draw) { return takes(draw, "pool_start"); }
 
 // Where two fall on one index, the earlier takes it.
 constexpr auto kScenarios = std::to_array<Scenario>({
@@ -168,6 +198,8 @@ constexpr auto kScenarios = std::to_array<Scenario>({
     {"accuracy", "many heads of one token", 64, 4, many_heads},
     {"accuracy", "many rows", 32, 20, many_rows},
     {"accuracy", "long sum", 32, 12, long_sum},
+    {"accuracy", "long sum in fp8", 256, 17, long_fp8_sum, takes_fp8_query},
+    {"accuracy", "latent heads", 128, 7, latent_heads, takes_mla},
     {"determinism", "cancelling sums", 8, 2, cancelling_sums},
     {"range", "huge scores", 64, 45, huge_scores},
     {"limits", "queries past 2^16", 256, 6, always<past_16_bits<Axis::token>, 0>, any,
@@ -180,6 +212,7 @@ constexpr auto kScenarios = std::to_array<Scenario>({
     {"limits", "an optional input past 2^31", 256, 29, always<far_optional_input, 7>,
      has_batched_input},
     {"limits", "the next one past 2^31", 256, 33, always<far_optional_input, 8>, has_batched_input},
+    {"limits", "a pool past 2^32", 64, 3, far_pool, takes_any_pool},
 });
 
 }  // namespace

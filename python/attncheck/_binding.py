@@ -13,6 +13,7 @@ from typing import Any
 from attncheck import _libraries
 from attncheck._declare import UsageError, unknown_name
 from attncheck._operator import Operator
+from attncheck._serving import Serving
 from attncheck._transfer.bytecode import names_in
 
 # The libraries' names for tensors and options. `compare` is built with the same file.
@@ -41,6 +42,8 @@ _ONLY_BESIDE = {
     "b_start_loc": ("b_seq_len",),
     "kv_indptr": ("qo_indptr",),
     "q_descale": ("k_descale",),
+    "block_size": ("block_indices",),
+    "block_counts": ("block_indices",),
     "kv_quant_mode": ("k_descale",),
 }
 _AMBIGUOUS = {
@@ -51,8 +54,7 @@ _AMBIGUOUS = {
     ),
     "attention_mask": "is a [b, t] padding mask in some libraries, and a boolean or an additive "
     "[b, h, tq, tk] one in others: check a wrapper that takes mask or bias",
-    "kv_indices": "lists tokens in SGLang and pages in FlashInfer: check a wrapper that makes it "
-    "from cu_seqlens_k or block_table",
+    "kv_indices": "lists tokens in SGLang and pages in FlashInfer, and needs a kv_indptr beside it",
 }
 # FLA's gk has a gate for each key channel, which the g of the other operators has not.
 _ONLY_IN = {"gk": ("gla", "kda")}
@@ -66,7 +68,7 @@ _MAMBA_NAMES = (
     "return_last_state",
 )
 # Options that bring tensors, and that a function may want to be told all the same.
-_BESIDE_TENSORS = ("page", "gate_in_kernel")
+_BESIDE_TENSORS = ("page", "gate_in_kernel", "topk", "rotary_dim")
 VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -105,7 +107,7 @@ def _offered(operator: Operator) -> list[str]:
     names += [x for x in SIZES if {*x.removeprefix("size:").split("/")} <= {*operator.dimensions}]
     names += ["seq_idx"] if operator.name in _MAMBA_OPERATORS else []
     names += ["b_seq_len"] if "cu_seqlens_q" in operator.inputs else []
-    names += ["q_descale", "kv_quant_mode"] if "k_scale" in operator.options else []
+    names += ["kv_quant_mode"] if "k_scale" in operator.options else []
     return names + (["seed", "rng"] if operator.random else [])
 
 
@@ -160,6 +162,9 @@ class Binding:
             # Of k and k_cache, the one with a default is an addition to the other.
             if found := sorted(self._candidates(name), key=lambda p: p.default is not p.empty):
                 self.bound.setdefault(name, found[0])
+        self.serving = Serving(named, self.bound, self.library)
+        if "mla" in operator.options:
+            self.serving.bind()
         self.stacked = self._bind_stack()
         if like_transformers and "sinks" in operator.options:
             self._bind_transformers()
@@ -170,7 +175,8 @@ class Binding:
         if self.like_mamba and "seq_idx" not in self.bound:
             self.bound.pop("cu_seqlens", None)
         self.used = {parameter.name for parameter in self.bound.values()}
-        self.missing = [name for name in operator.required if name not in self.bound]
+        told = {*self.bound, *["v"] * self.serving.lacks_v}
+        self.missing = [name for name in operator.required if name not in told]
         self.unknown = [
             p.name for p in named.values() if p.name not in self.used and p.default is p.empty
         ]

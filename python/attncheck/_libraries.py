@@ -17,6 +17,8 @@ class Meanings:
 
     declarations: dict[str, str] = field(default_factory=dict)
     conditions: list[str] = field(default_factory=list)
+    takes_any_pool: bool = False  # it never copies a whole pool of pages, which may be 8 GiB
+    reads_one_descale: bool = False  # of each tensor, whatever shape it is given
 
 
 def is_transformers_interface(parameters: Mapping[str, inspect.Parameter]) -> bool:
@@ -30,7 +32,18 @@ def _layout_in(parameter: inspect.Parameter | None) -> str:
 def meanings(module: str, parameters: Mapping[str, inspect.Parameter]) -> Meanings:
     """Of a function that is defined in that module. `parameters` are by name, in lower case."""
     found = Meanings()
-    package = module.partition(".")[0]
+    package = module.removeprefix("attncheck._adapters.for_").partition(".")[0]
+    found.takes_any_pool = package in ("vllm", "sglang", "flashinfer", "flash_mla", "aiter")
+    # vLLM's unified_attention, of which there are many copies.
+    unified = {"cu_seqlens_q", "block_table", "out"} <= parameters.keys()
+    found.reads_one_descale = unified or package == "vllm" or "kv_quant_mode" in parameters
+    if package == "sageattention":  # its sums within a tile are fp16
+        found.declarations["profile"] = "default+int8_scores+block_sums"
+    if package in ("vllm", "flash_mla") and tuple(parameters)[:3] == ("q", "kv", "indices"):
+        found.declarations |= {"layout": "thd", "lse": "bth"}
+    if package == "fla" and "block_indices" in parameters:
+        found.declarations["fixed"] = "causal=bottom_right"
+        found.conditions.append("tk=tq varlen!=none->lengths_k=same")
     if layout := _layout_in(parameters.get("tensor_layout")):
         found.declarations["layout"] = "b" + layout
     if package == "flashinfer" and _layout_in(parameters.get("kv_layout")) == "thd":

@@ -6,8 +6,10 @@
 #include <cmath>
 
 #include "fixtures/quantised.hpp"
+#include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 #include "reference/equivalents.hpp"
+#include "reference/softmax/append.hpp"
 #include "reference/softmax/signature.hpp"
 #include "reference/softmax/tiling/evaluation.hpp"
 
@@ -18,17 +20,58 @@ double scale(const Case& c) {
   return c.text("scale") == "default" ? 1 / std::sqrt(c.real("d")) : c.real("scale");
 }
 
+// A latent cache has one scale.
+double value_scale(const Case& c) { return c.real(c.meets({"mla"}) ? "k_scale" : "v_scale"); }
+
 Settings settings_of(const Case& c) {
   Settings settings{.scale = scale(c),
                     .top_left = c.text("causal") == "top_left",
+                    .chunk = c.integer("attention_chunk"),
                     .softcap = c.real("softcap"),
                     .dropout = c.real("dropout"),
+                    .q_scale = c.real("q_scale"),
                     .k_scale = c.real("k_scale"),
-                    .v_scale = c.real("v_scale")};
+                    .v_scale = value_scale(c)};
   if (c.integer("window_left") >= 0) settings.left = c.integer("window_left");
   if (c.integer("window_right") >= 0) settings.right = c.integer("window_right");
   if (c.text("causal") != "none") settings.right = 0;
   return settings;
+}
+
+Expectations evaluate_with(const Case& c, const Settings& settings, const Arrays& inputs,
+                           const Numerics& numerics, int threads) {
+  return (c.meets({"append"}) ? evaluate_appended : evaluate_softmax)(c, settings, inputs, numerics,
+                                                                      threads);
+}
+
+// The wrong reference that takes value(its index) for each element of an input.
+Evaluate with_input(const std::string& name, std::function<double(const Index&)> value) {
+  return [name, value = std::move(value)](const Case& c, Arrays inputs, const Numerics& numerics,
+                                          int threads) {
+    Array& x = inputs.at(name);
+    for (int64_t i = 0; i < x.size(); ++i) x.values[i] = value(unflatten(x.shape, i));
+    return evaluate_with(c, settings_of(c), inputs, numerics, threads);
+  };
+}
+
+void add_serving_mistakes(std::vector<Mistake>& all, const Case& c) {
+  add_ignored(all, c, {"attention_chunk", "topk", "q_scale", "rotary_dim", "lse_grad"});
+  if (c.meets({"tree"})) {
+    const auto by_index = [queries = sequence_lengths(c, "tq"), keys = sequence_lengths(c, "tk")](
+                              const Index& at) { return at[1] + keys[at[0]] - queries[at[0]]; };
+    all.push_back({"a window that follows a draft token's index, and not its position", c,
+                   with_input("tree_positions", by_index)});
+  }
+  for (const Operand* x : c.operands()) {
+    const double neutral = x->name == "topk_length" ? c.real("topk") : 1;
+    if (x->name != "topk_length" && !x->name.ends_with("_descale")) continue;
+    all.push_back({"a kernel that ignores " + x->name, c,
+                   with_input(x->name, [neutral](const Index&) { return neutral; })});
+  }
+  if (c.meets({"rotary_dim"})) {
+    const std::string other = c.meets({"rotary_interleaved"}) ? "no" : "yes";
+    all.push_back({"rotary_interleaved=" + other, c.with("rotary_interleaved", other)});
+  }
 }
 
 // The wrong reference whose causal diagonal lies `shift` keys further right.
@@ -36,8 +79,20 @@ Evaluate with_diagonal_at(int64_t shift) {
   return [shift](const Case& c, const Arrays& inputs, const Numerics& numerics, int threads) {
     Settings settings = settings_of(c);
     settings.right = shift;
-    return evaluate_softmax(c, settings, inputs, numerics, threads);
+    return evaluate_with(c, settings, inputs, numerics, threads);
   };
+}
+
+// A list counts as no cheaper than all the keys, since a plain kernel may turn it into a mask.
+double serving_work(const Case& c) {
+  if (!c.meets({"tree", "topk", "append"})) return 0;
+  const double queries = c.real("b") * c.real("tq");
+  const double width = c.real("d") + c.real("dv");
+  const double listed = std::min(c.real("topk") * c.real("index_block"), 2 * c.real("tk"));
+  const double tree = c.meets({"tree"}) ? 16 * queries * c.real("tk") : 0;
+  const double cache = c.meets({"append"}) ? 32 * c.real("b") * c.real("tk") * width : 0;
+  return tree + c.real("hkv") * (cache + queries * (32 * c.real("topk") +
+                                                    2 * listed * width / c.real("sample")));
 }
 
 // Inputs with which all the keys that a query sees have one weight.
@@ -55,10 +110,12 @@ struct SoftmaxAttention : Operator {
 
   [[nodiscard]] Expectations evaluate(const Case& c, const Arrays& inputs, const Numerics& numerics,
                                       int threads) const override {
-    return evaluate_softmax(c, settings_of(c), inputs, numerics, threads);
+    Pairs(c, settings_of(c), inputs).require_possible();
+    return evaluate_with(c, settings_of(c), inputs, numerics, threads);
   }
 
   [[nodiscard]] double number(const Case& c, const Option& option) const override {
+    if (option.name == "v_scale") return value_scale(c);
     return option.name == "scale" ? scale(c) : Operator::number(c, option);
   }
 
@@ -68,7 +125,7 @@ struct SoftmaxAttention : Operator {
     const double spare = (std::ceil(c.real("tk") / page) * page - c.real("tk")) * c.real("b");
     const double probes = c.real("dropout") > 0 ? std::ceil(c.real("tk") / c.real("dv")) : 0;
     return softmax_work(probes > 0 ? c.without("sample") : c) * (1 + probes / 2) +
-           8 * spare * c.real("hkv") * (c.real("d") + c.real("dv"));
+           8 * spare * c.real("hkv") * (c.real("d") + c.real("dv")) + serving_work(c);
   }
 
   [[nodiscard]] std::vector<int64_t> future(const Case& c, const Operand& operand,
@@ -97,6 +154,7 @@ struct SoftmaxAttention : Operator {
     add_ignored(all, c,
                 {"window_left", "window_right", "softcap", "alibi", "sinks", "mask", "bias",
                  "k_scale", "v_scale"});
+    add_serving_mistakes(all, c);
     return all;
   }
 
@@ -105,7 +163,8 @@ struct SoftmaxAttention : Operator {
     if (c.text("splits") != "1") all.push_back(with_option(c, "splits", "1"));
     if (c.text("splits") != "5") all.push_back(with_option(c, "splits", "5"));
     const int64_t last = c.integer("tq") - 1;
-    if (last > 0 && c.text("causal") != "top_left" && c.text("lengths_q") == "full" &&
+    const bool stands_alone = !c.meets({"tree", "append", "descales=block"});
+    if (last > 0 && stands_alone && c.text("causal") != "top_left" && c.text("lengths_q") == "full" &&
         c.text("lengths_k") != "same") {
       all.push_back({"decode", "with the last query decoded alone",
                      [part = c.with("tk", c.text("tk")).with("tq", 1).with("grad", "none"), last](

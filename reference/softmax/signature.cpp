@@ -9,32 +9,11 @@
 namespace attncheck {
 namespace {
 
-Option number(std::string name, std::vector<std::string> choices, double least, double most) {
-  return {.name = std::move(name),
-          .choices = std::move(choices),
-          .numeric = true,
-          .least = least,
-          .most = most,
-          .opt_in = true};
-}
-
-Option whole_number(std::string name, std::vector<std::string> choices, double least, double most) {
-  Option option = number(std::move(name), std::move(choices), least, most);
-  option.whole = true;
-  return option;
-}
-
 Option window(std::string side) {
-  Option option = whole_number(std::move(side),
+  Option option = whole_option(std::move(side),
                                {"-1", "0", "1", "7", "15", "16", "31", "63", "64", "100", "256"},
                                -1, INT32_MAX);
   option.counts_tokens = true;
-  return option;
-}
-
-Option descale(const std::string& tensor) {
-  Option option = number(tensor + "_scale", {"1", "0.75", "0.046875", "3"}, 1e-30, 1e30);
-  option.needs = {tensor + ".dtype=fp8"};
   return option;
 }
 
@@ -57,6 +36,27 @@ Operand by_head(std::string name, const std::string& option, const char* maker) 
 }
 
 }  // namespace
+
+Option number_option(std::string name, std::vector<std::string> choices, double least, double most) {
+  return {.name = std::move(name),
+          .choices = std::move(choices),
+          .numeric = true,
+          .least = least,
+          .most = most,
+          .opt_in = true};
+}
+
+Option whole_option(std::string name, std::vector<std::string> choices, double least, double most) {
+  Option option = number_option(std::move(name), std::move(choices), least, most);
+  option.whole = true;
+  return option;
+}
+
+Option scale_option(const std::string& tensor, std::string need) {
+  Option option = number_option(tensor + "_scale", {"1", "0.75", "0.046875", "3"}, 1e-30, 1e30);
+  option.needs = {std::move(need)};
+  return option;
+}
 
 Signature attention_signature(std::string name) {
   return {.name = std::move(name),
@@ -105,12 +105,12 @@ Signature softmax_signature() {
                {"scale", {"default", "1", "0.3", "0.03", "0", "-0.2"}, true},
                window("window_left"),
                window("window_right"),
-               number("softcap", {"0", "0.5", "2", "15", "30", "50"}, 0, 1e6),
+               number_option("softcap", {"0", "0.5", "2", "15", "30", "50"}, 0, 1e6),
                {.name = "alibi", .choices = {"none", "standard", "random"}, .opt_in = true},
                {.name = "sinks", .choices = {"no", "yes"}, .opt_in = true}};
   add_mask_and_bias(s, {"none", "full", "per_batch", "keys", "causal"},
                     {"none", "full", "per_head", "per_batch", "shared"});
-  s.options.push_back(number("dropout", {"0", "0.1", "0.17", "0.5", "0.9"}, 0, 0.99));
+  s.options.push_back(number_option("dropout", {"0", "0.1", "0.17", "0.5", "0.9"}, 0, 0.99));
   Operand keep = by_pair("keep", {"b", "tq", "hq", "tk"}, "dropout");
   keep.role = Role::observed;
   keep.dtype = "bool";
@@ -118,13 +118,14 @@ Signature softmax_signature() {
                                        by_head("sinks", "sinks", "sink"), keep});
   add_sequences(s, {{"tq", "_q"}, {"tk", "_k"}});
   s.options.insert(s.options.end(),
-                   {whole_number("splits", {"0", "1", "2", "3", "7", "16", "100"}, 0, 4096),
-                    descale("k"), descale("v")});
+                   {whole_option("splits", {"0", "1", "2", "3", "7", "16", "100"}, 0, 4096),
+                    scale_option("k", "k.dtype=fp8"), scale_option("v", "v.dtype=fp8")});
   for (const std::string name : {"o", "q", "k", "v", "bias", "sinks"})
     s.add_gradient("d" + name, name);
   s.constraints +=
       " k.dtype=q8_0,q4_0->d%32=0 v.dtype=q8_0,q4_0->dv%32=0"
       " k.dtype=fp8,q8_0,q4_0->grad=none v.dtype=fp8,q8_0,q4_0->grad=none";
+  add_serving(s);
   return s;
 }
 

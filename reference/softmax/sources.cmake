@@ -1,5 +1,6 @@
 target_sources(attncheck_reference PRIVATE
-  softmax/operator.cpp softmax/pairs.cpp softmax/signature.cpp
+  softmax/append.cpp softmax/operator.cpp softmax/pairs.cpp softmax/serving_signature.cpp
+  softmax/signature.cpp softmax/tiling/eight_bits.cpp
   softmax/tiling/backward.cpp softmax/tiling/dot_products.cpp softmax/tiling/evaluation.cpp
   softmax/tiling/forward.cpp softmax/tiling/input_matrix.cpp softmax/tiling/products.cpp
   softmax/tiling/quantised_query.cpp softmax/tiling/results.cpp softmax/tiling/rough_product.cpp

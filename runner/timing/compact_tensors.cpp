@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "fixtures/pages.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/storage.hpp"
 #include "harness/arena.hpp"
@@ -14,13 +15,15 @@ namespace attncheck::inline runner {
 RowFinder::RowFinder(const Case& c, const Operand& operand) {
   if (!is_rearranged(c, operand)) return;
   lengths_ = sequence_lengths(c, operand.dimensions[1]);
-  if (c.text("varlen") != "packed") return;
+  if (is_paged(c, operand)) paged_ = paged_rows(c);
+  if (paged_ || c.text("varlen") != "packed") return;
   starts_.resize(lengths_.size());
   std::exclusive_scan(lengths_.begin(), lengths_.end(), starts_.begin(), int64_t{0});
 }
 
 std::optional<Index> RowFinder::operator()(Index at) const {
   if (!lengths_.empty() && at[1] >= lengths_[at[0]]) return std::nullopt;
+  if (paged_) return paged_(at);
   return starts_.empty() ? at : Index{0, starts_[at[0]] + at[1], at[2], at[3]};
 }
 

@@ -10,7 +10,7 @@
 
 namespace attncheck::inline runner {
 
-// Where a row, as references count them, is stored. For any tensor but a cache.
+// Where a row, as references count them, is stored.
 class RowFinder {
  public:
   RowFinder(const Case& c, const Operand& operand);
@@ -20,6 +20,7 @@ class RowFinder {
  private:
   std::vector<int64_t> lengths_;  // empty: all are in use
   std::vector<int64_t> starts_;   // empty: they are not packed
+  std::function<Index(Index)> paged_;
 };
 
 // The inputs as kernels are given them. Zeros run faster than real data, so the upstream gradient

@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from attncheck._binding import SIZES, TUPLES, Binding
+from attncheck._declare import Unsupported
+from attncheck._serving import TAILS
 from attncheck._worker.expressible import Expressible, is_same
 from attncheck._worker.frameworks import Framework
-from attncheck._worker.layout import Shapes
+from attncheck._worker.layout import Shapes, as_served
 
 # At its default such an option is the kernel's choice, so its parameter keeps its own default.
 _KERNELS_CHOICE = ("splits",)
+_INDICES = ("indices", "topk_length", "tree_positions")  # beside those that say where sequences lie
 
 
 class Arguments:
@@ -39,6 +42,10 @@ class Arguments:
         self._numbers = {name: option["number"] for name, option in self._options.items()}
         packed = self._options.get("varlen", {}).get("text") == "packed"
         self.tensors = shapes.of(arrays.request["tensors"], packed, self._is_set("page"))
+        split = int(self._numbers["dv"]) if "k_pe" in binding.bound else 0
+        as_served(self.tensors, binding.serving, self._is_set("page"), split)
+        if self._is_set("append") and not arrays.sees_memory:
+            raise Unsupported(f"an array of {arrays.name} cannot be appended to in place")
         self.seed = int(self._numbers["seed"])
         self.is_random = any(map(self._is_set, self._operator.random))
 
@@ -51,7 +58,7 @@ class Arguments:
         return {name: self._value(name) for name in self._binding.bound}
 
     def _value(self, name: str) -> Any:
-        if name in self._operator.inputs:
+        if name in self._operator.inputs or name in TAILS:
             return self._tensor(name)
         if name in self._operator.options:
             return self._option(name)
@@ -72,10 +79,12 @@ class Arguments:
             case "b_seq_len":
                 lengths = self._lengths("_q")
                 return None if lengths is None else self._arrays.from_numpy(lengths)
+            case "cu_seqlens_k_new":
+                return self._tensor("cu_seqlens_q") if self._is_set("append") else None
             case "kv_quant_mode":
                 default = self._binding.bound[name].default
                 return type(default).FP8_PER_TENSOR if self._has_fp8_cache() else default
-        return None  # q_descale, as no query is fp8; and the module, which by_parameter makes
+        return None  # the module, which by_parameter makes
 
     def _tensor(self, name: str) -> Any:
         binding, arrays = self._binding, self._arrays
@@ -87,13 +96,19 @@ class Arguments:
         used = name.replace("cu_seqlens", "seqused")
         if used != name and used in self.tensors and used in binding.bound:
             return None
+        # One parameter may take the lengths before an append, and else those of the whole cache.
+        if name == "seqused_k" and "seqused_before" in self.tensors:
+            if binding.bound[name] is binding.bound.get("seqused_before"):
+                return None
+        if name in ("q_descale", "q_block_descale") and not self._is_set("fp8_query"):
+            return None
         tensor = arrays.tensor(self.tensors[name])
         if name == "mask" and "module" in binding.bound:
             batch = int(self._numbers["b"])
             return _transformers().additive(tensor, batch, arrays.request["dtype"])
         if binding.spelling(name) == "b_start_loc":
             tensor = tensor[:-1]
-        is_index = self._operator.tensors[name]["role"] == "index"
+        is_index = name in _INDICES or name in self._operator.with_role("index")
         return arrays.widened(tensor) if is_index and self._shapes.has_wide_indices else tensor
 
     def _buffer(self, name: str) -> Any:
@@ -108,12 +123,15 @@ class Arguments:
 
     def _option(self, name: str) -> object:
         option, text = self._operator.options[name], self._options[name]["text"]
+        if name == "kv_layout":
+            return "HND" if self._is_set(name) else "NHD"
         if not option["numeric"]:
             return text if self._expressible.true_value(name) == "by_name" else self._is_set(name)
         parameter, number = self._binding.bound[name], self._numbers[name]
         if self._binding.spelling(name).endswith("_descale"):
             scales = np.full([int(self._numbers[x]) for x in ("b", "hkv")], number, np.float32)
-            return self._arrays.from_numpy(scales) if self._has_fp8_cache() else None
+            is_fp8 = self._is_set("fp8_query") if name == "q_scale" else self._has_fp8_cache()
+            return self._arrays.from_numpy(scales) if is_fp8 else None
         if name == "window_left" and (own := self._binding.window_own_keys) is not None:
             if number >= 0:
                 return int(number) + own

@@ -31,7 +31,7 @@ class Expressible:
     def __init__(self, binding: Binding, layout: Layout) -> None:
         declared = binding.declared
         self._binding = binding
-        self._bound = binding.bound
+        self._bound = binding.serving.implied | binding.bound
         self._operator = operator = binding.operator
         self._declared = declared
         self._fixed = dict(self._read_fixed())
@@ -49,6 +49,7 @@ class Expressible:
             for name in self._on
             for need in operator.options[name]["needs"]
         ]
+        implied += ["fp8"] * ("descales" in self._on)
         caches = _words(declared.get("cache_dtypes", " ".join(implied)))
         self.options = [*self._on, *dict.fromkeys(caches)]
         # The options that it is told of, by a value or by a tensor.
@@ -63,6 +64,7 @@ class Expressible:
             *self._mamba_states(),
             *self._combinations(),
             *self._shapes(layout),
+            *binding.serving.conditions,
             *(binding.library.conditions if "window_left" in operator.options else []),
         ]
         # As in Mamba, the state of return_last_state has no gradient.
@@ -94,6 +96,12 @@ class Expressible:
         operator, bound = self._operator, self._bound
         if name in self._fixed:
             return not is_same(self._fixed[name], operator.default(name))
+        if name in self._binding.serving.options:
+            return self._binding.serving.options[name]
+        if name == "freed":
+            return self._is_on("page") and any(map(self._is_on, ("window_left", "attention_chunk")))
+        if name == "lists":
+            return self._is_on("topk")
         if name == "varlen":
             return bool(self._varlens())
         if name == "transposed_state" and self._has_mamba_states:
@@ -166,6 +174,8 @@ class Expressible:
         if not layout.has_batch:
             packs = "varlen" in self._on and "packed" in self._varlens()
             yield "varlen=packed" if packs else "b=1"
+        if not layout.has_tokens and "tq" in self._operator.dimensions:
+            yield "tq=1 lengths_q=full varlen!=packed"
         if layout.merges or stacked:
             yield "contiguous=1"
         if stacked:

@@ -1,4 +1,4 @@
-"""Reads a declared layout, such as bhtd, thd or bt(3hd), and gives tensors their shapes in it."""
+"""Reads a declared layout, such as bhtd, thd, bhd or bt(3hd), and gives tensors their shapes in it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 from attncheck._declare import UsageError
 from attncheck._operator import Operator
+from attncheck._serving import TAILS, Serving
 from attncheck._worker.frameworks import Tensor, shown_shape, with_axes
 
 _STACK = "3"  # the axis along which qkv or kv holds its tensors
@@ -23,6 +24,8 @@ class Layout:
             raise UsageError(f"{text} is no layout, as bhtd, thd, bt(hd) and bt3hd are")
         self.has_batch = "b" in plain
         plain = plain if self.has_batch else "b" + plain
+        self.has_tokens = plain != "bhd"  # a decoding kernel's Q may have no such axis
+        plain = plain if self.has_tokens else "bthd"
         if _STACK not in plain:  # as FlashAttention has it
             plain = plain.replace("h", _STACK + "h")
         self._groups = [x.strip("()") for x in re.findall(r"\(\w+\)|\w", plain)]
@@ -45,6 +48,28 @@ def _is_dense(spec: Tensor) -> bool:
     inner = [math.prod(spec["shape"][i + 1 :]) for i in range(len(spec["shape"]))]
     steps = zip(spec["shape"], spec["strides"], inner, strict=True)
     return all(size == 1 or stride == dense for size, stride, dense in steps)
+
+
+def _channels(spec: Tensor, name: str, first: int, end: int) -> Tensor:
+    """Those channels of a tensor. Of a dense one they are a dense copy, else a view."""
+    axis = spec["axes"].index("d")
+    shape = [end - first if i == axis else size for i, size in enumerate(spec["shape"])]
+    offset = spec["offset"] + first * spec["strides"][axis]
+    part = {**spec, "name": name, "shape": shape, "offset": offset}
+    shown = dict(zip(spec["axes"], shape, strict=True))
+    copy = {**part, "parts": [part], "axis": 0, "shown": shown, "whole": spec}
+    return copy if _is_dense(spec) else part
+
+
+def as_served(tensors: dict[str, Tensor], serving: Serving, paged: bool, split: int) -> None:
+    """Drops the axes that its caches lack, and cuts Q and K after `split` channels, unless 0."""
+    absent = "t" * (serving.pool_of_tokens and paged) + "h" * bool(split)
+    for name in ("k", "v") if absent else ():
+        tensors[name] = with_axes(tensors[name], re.sub(f"[{absent}]", "", tensors[name]["axes"]))
+    for tail, name in TAILS.items() if split else ():
+        whole = tensors[name]
+        tensors[tail] = _channels(whole, tail, split, whole["shape"][whole["axes"].index("d")])
+        tensors[name] = _channels(whole, name, 0, split)
 
 
 class Shapes:
@@ -82,6 +107,8 @@ class Shapes:
         )
         if not has_batch and not (paged and operand["cache"]):
             spec = with_axes(spec, spec["axes"].replace("b", ""))
+        if not self.inputs.has_tokens and operand["dimensions"][1:2] == ["tq"]:
+            spec = with_axes(spec, spec["axes"].replace("t", ""))
         layout = self._output if name == self._operator.outputs[0] else self.inputs
         if layout.order != self.inputs.order:
             was_dense = _is_dense(spec)

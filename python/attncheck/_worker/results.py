@@ -39,6 +39,12 @@ class Results:
         self.outputs = [tensors[name] for name in binding.operator.outputs if name in tensors]
         self.gradients = [t for t in tensors.values() if t["of"] and not t["input"]]
         self._upstream = {t["of"]: t for t in tensors.values() if t["of"] and t["input"]}
+        if "lse" in self._upstream:  # it is one more output, as far as autograd goes
+            if "lse" not in tensors or binding.declared.get("lse_base", "e") != "e":
+                raise Unsupported("lse_grad needs the declaration lse, and the base e")
+            axes = "".join(x for x in self._lse or "" if x in tensors["lse"]["axes"])
+            self.outputs.append(with_axes(tensors["lse"], axes))
+            self._upstream["lse"] = with_axes(self._upstream["lse"], axes)
         self.dtypes: dict[str, str] = {}  # of what was stored
 
     def split(self, result: object, buffer: Any) -> tuple[list[Any], Any]:
@@ -56,7 +62,11 @@ class Results:
             if value is None and needs and self._binding.bound.keys().isdisjoint(needs):
                 raise Unsupported(f"it returns no {spec['name']}")
             self._require_fit(value, spec)
-        second = next(values)
+        second = outputs[-1] if "lse" in self._upstream else next(values)
+        # FlashMLA's sparse functions return the largest score before the LSE.
+        if self._binding.serving.lacks_v and "indices" in self._binding.bound:
+            third = next(values)
+            second = third if self._arrays.is_tensor(third) else second
         return outputs, second if self._arrays.is_tensor(second) else None
 
     def store(self, specs: Sequence[Tensor], values: Sequence[Any]) -> None:
@@ -125,5 +135,10 @@ class Results:
                 f"and should have [{', '.join(spec.get('shown', spec['axes']))}] = "
                 f"{shown_shape(spec)}"
             )
-        if self._arrays.dtype(value) not in _DTYPES:
-            raise BadResult(f"{name} has the dtype {self._arrays.dtype(value)}")
+        # Nothing tells a function the case's dtype when all its inputs are fp8.
+        dtype = self._arrays.dtype(value)
+        if self._tensors.get("q", {}).get("dtype") == "fp8":
+            if dtype not in ("float32", "float64", self._arrays.request["dtype"]):
+                raise Unsupported(f"beside an fp8 q, it returns {dtype}")
+        if dtype not in _DTYPES:
+            raise BadResult(f"{name} has the dtype {dtype}")

@@ -59,6 +59,13 @@ ATTNCHECK_HOST_DEVICE inline Scalar delta_of(const QueryState<double>& query,
       Scalar{.variance = query.lse.variance, .systematic = (query.terms + width) * step});
 }
 
+// The LSE's derivative by a score is that score's weight, so its gradient comes off Δ.
+ATTNCHECK_HOST_DEVICE inline Scalar through_lse(Scalar delta, double d_lse) {
+  delta.systematic += 2 * kEpsilon * (abs(delta.value) + abs(d_lse));
+  delta.value -= d_lse;
+  return delta;
+}
+
 // scale · P (dP − Δ). Along a query's line the error of Δ is one and the same, and `query_gradient`
 // adds its variance to the sum instead.
 template <class T>

@@ -63,6 +63,8 @@ Dots dot_products(const InputMatrix& a, Range lines, const InputMatrix& b, const
     x.spell_out().update([](int64_t, int64_t, Packed dot) { return tf32_operands(dot); });
   }
   add_operand_errors(x, a, lines, b, columns, scale, numerics);
+  if (a.int8_variance + b.int8_variance > 0) add_int8_scores(x, a, b, scale);
+  if (numerics.fp8_tile_sums) add_short_sums(x, a, lines, b, columns, scale);
   if (numerics.scores && scale != 0) {
     x.spell_out().update(
         [=](int64_t, int64_t, Packed dot) { return stored_scores(dot, scale, work); });

@@ -41,4 +41,9 @@ Dots dot_products(const InputMatrix& a, Range lines, const InputMatrix& b, const
 void add_q8_query(Dots& s, const Grid& q, Range lines, const Grid& k, const Columns& columns,
                   double scale, DType key);
 
+// What the roundings `int8_scores` and `fp8_tile_sums` add to the scores.
+void add_int8_scores(Dots& s, const InputMatrix& a, const InputMatrix& b, double scale);
+void add_short_sums(Dots& s, const InputMatrix& a, Range lines, const InputMatrix& b,
+                    const Columns& columns, double scale);
+
 }  // namespace attncheck::softmax

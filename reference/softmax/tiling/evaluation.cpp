@@ -21,6 +21,22 @@ int64_t tile_lines(int64_t length) { return std::clamp<int64_t>(800'000 / (lengt
 
 bool makes_scores(const std::string& name) { return name == "q" || name == "k"; }
 
+// What multiplies each row of Q, K or V: a number, and a tensor for each head or each block.
+struct Descale {
+  double number = 1;
+  const Array* by_head = nullptr;   // [b, hkv]
+  const Array* by_block = nullptr;  // [b, blocks, heads]
+  int64_t block = 1;
+
+  [[nodiscard]] bool is_one() const {
+    return number == 1 && by_head == nullptr && by_block == nullptr;
+  }
+  [[nodiscard]] double of(const Index& row, int64_t kv_head) const {
+    if (by_block != nullptr) return (*by_block)[{row[0], row[1] / block, row[2], 0}];
+    return by_head != nullptr ? (*by_head)[{row[0], kv_head}] : number;
+  }
+};
+
 struct Part {
   Place place;
   Slice slice;
@@ -47,21 +63,31 @@ class Evaluation {
         queries_(c.integer("tq")),
         sample_(c.integer("sample")),
         kv_heads_(c.integer("hkv")),
-        group_(c.integer("hq") / kv_heads_) {
+        group_(c.integer("hq") / kv_heads_),
+        latent_(c.meets({"mla"})),
+        slices_of_head_(pairs_.gathers() ? (queries_ + sample_ - 1) / sample_ : 1),
+        most_keys_(pairs_.gathers() ? c.integer("topk") * c.integer("index_block") : c.integer("tk")) {
     for (const Operand* operand : c.operands()) {
       formats_[operand->name] = info(c.dtype(*operand)).format;
+    }
+    for (const auto& [name, number] : std::map<std::string, double>{
+             {"q", settings.q_scale}, {"k", settings.k_scale}, {"v", settings.v_scale}, {"do", 1}}) {
+      Descale& descale = descales_[name] = {.number = number};
+      if (formats_.contains(name + "_descale")) descale.by_head = &inputs.at(name + "_descale");
+      if (!formats_.contains(name + "_block_descale")) continue;
+      descale.by_block = &inputs.at(name + "_block_descale");
+      descale.block = c.integer("descale_block");
     }
   }
 
   Expectations run(int threads) && {
-    const int64_t slices = std::ssize(pairs_.queries) * kv_heads_;
-    const Index& keys = inputs_.at("k").shape;
-    const int64_t rows = group_ * ((queries_ + sample_ - 1) / sample_);
+    const int64_t slices = std::ssize(pairs_.queries) * kv_heads_ * slices_of_head_;
+    const int64_t rows = group_ * (pairs_.gathers() ? 1 : (queries_ + sample_ - 1) / sample_);
     if (threads == 1 ||
-        (rows * keys[1] < kFewPairs && slices >= 2 * int64_t{threads} && !results_.shares_bias())) {
+        (rows * most_keys_ < kFewPairs && slices >= 2 * int64_t{threads} && !results_.shares_bias())) {
       parallel_for(slices, threads, [&](int64_t i) { evaluate({i, i + 1}, 1); });
     } else {
-      const int64_t elements = (rows + keys[1] + 64) * (keys[3] + inputs_.at("v").shape[3] + 64);
+      const int64_t elements = (rows + most_keys_ + 64) * (inputs_.at("k").shape[3] + inputs_.at("v").shape[3] + 64);
       const int64_t wave = std::max<int64_t>(kWaveElements / elements, 1);
       for (int64_t i = 0; i < slices; i += wave) evaluate({i, std::min(i + wave, slices)}, threads);
     }
@@ -84,20 +110,26 @@ class Evaluation {
     return factor;
   }
 
-  void fill(InputMatrix& factor, const std::string& name, const Place& place, bool by_query,
-            double scale = 1) const {
+  void fill(InputMatrix& factor, const std::string& name, const Place& place, bool by_query) const {
     Grid& rows = factor.value;
     if (!rows) return;
-    const Array& input = inputs_.at(name);
+    const Array& input = inputs_.at(latent_ && name == "v" ? "k" : name);
+    const Descale& descale = descales_.at(name);
     for (int64_t row = 0; row < rows.rows(); ++row) {
       rows[row][rows.packs() - 1] = Pack{};
-      rows.row(row) =
-          scale * Eigen::ArrayXd::Map(&input[place.locate(row, by_query)], rows.columns());
+      const Index at = place.locate(row, by_query);
+      rows.row(row) = descale.of(at, place.kv_head) * Eigen::ArrayXd::Map(&input[at], rows.columns());
     }
     const bool scores = makes_scores(name);
     const OperandStep* step = scores ? settings_.step : nullptr;
-    describe(factor, scale == 1 ? formats_.at(name) : kFp32, numerics_, scores,
-             step != nullptr ? step->element_variance() : 0);
+    const double rotated = scores ? settings_.rotation_variance : 0;
+    describe(factor, descale.is_one() ? formats_.at(name) : kFp32, numerics_, scores,
+             step != nullptr ? step->element_variance() : rotated);
+    if (scores && numerics_.int8_scores) {
+      const int64_t heads = by_query ? group_ : 1;
+      describe_int8(factor, input, place.b, (by_query ? pairs_.queries : pairs_.keys)[place.b],
+                    {place.kv_head * heads, (place.kv_head + 1) * heads}, !by_query, numerics_.work);
+    }
     fill_rough_forms(factor);
     if (step != nullptr) factor.shared_errors = step->shared_errors(factor);
   }
@@ -108,14 +140,30 @@ class Evaluation {
     return cast ? variance_of(numerics_.work) : 0;
   }
 
+  // Of a sequence, every query that is checked. Where keys are gathered, one of them, with the keys
+  // of its list that its window reaches.
+  [[nodiscard]] Place place_of(int64_t index) const {
+    const int64_t head = index / slices_of_head_;
+    Place place{.b = head / kv_heads_, .kv_head = head % kv_heads_, .group = group_};
+    if (!pairs_.gathers()) {
+      for (int64_t i = 0; i < pairs_.queries[place.b]; ++i) {
+        if (is_sampled(i, queries_, sample_)) place.tokens.push_back(i);
+      }
+    } else if (const int64_t token = queries_ - 1 - index % slices_of_head_ * sample_;
+               token < pairs_.queries[place.b]) {
+      const Query query = pairs_.query(place.b, token, place.kv_head * group_);
+      place.tokens = {token};
+      place.keys = pairs_.listed(place.b, token, place.kv_head);
+      std::erase_if(place.keys, [&](int64_t key) { return !query.sees(key); });
+    }
+    return place;
+  }
+
   // Its factors and queries are still to be filled in.
   [[nodiscard]] Part outline(int64_t index) const {
-    Place place{.b = index / kv_heads_, .kv_head = index % kv_heads_, .group = group_};
-    for (int64_t i = 0; i < pairs_.queries[place.b]; ++i) {
-      if (is_sampled(i, queries_, sample_)) place.tokens.push_back(i);
-    }
+    Place place = place_of(index);
     const int64_t per_head = std::ssize(place.tokens);
-    const int64_t keys = pairs_.keys[place.b];
+    const int64_t keys = pairs_.gathers() ? std::ssize(place.keys) : pairs_.keys[place.b];
     return {std::move(place),
             {.q = reserve("q", group_ * per_head),
              .k = reserve("k", keys),
@@ -136,20 +184,31 @@ class Evaluation {
     auto& [place, slice, after] = part;
     if (step == 0) fill(slice.q, "q", place, true);
     if (step == 1) fill(slice.d_o, "do", place, true);
-    if (step == 2) fill(slice.k, "k", place, false, settings_.k_scale);
+    if (step == 2) fill(slice.k, "k", place, false);
     if (step != 3) return;
-    fill(slice.v, "v", place, false, settings_.v_scale);
+    fill(slice.v, "v", place, false);
     slice.states.resize(place.queries());
     slice.queries.reserve(place.queries());
     for (int64_t row = 0; row < place.queries(); ++row) {
       const Index at = place.locate(row, true);
-      slice.queries.push_back(pairs_.query(at[0], at[1], at[2]));
+      Query& query = slice.queries.emplace_back(pairs_.query(at[0], at[1], at[2]));
+      if (!pairs_.gathers()) continue;
+      query.begin = 0;
+      query.end = std::ssize(place.keys);
     }
     results_.guess_output(slice, place);
   }
 
   void along_queries(Part& part, std::vector<OrderedJob>& jobs, size_t after) {
     const int64_t count = part.slice.per_head;
+    // One token's heads fill the tiles, where there may be 128 of them.
+    if (count == 1 && (latent_ || pairs_.gathers())) {
+      return each_tile(group_, part.slice.k.value.rows(), [&](Range rows) {
+        jobs.push_back({after, [=, this, &part] {
+                          results_.add(query_tile(part.slice, rows), part.place, rows);
+                        }});
+      });
+    }
     // Rows that add to one row of dbias must do so in a fixed order.
     const int64_t together = results_.shares_bias() ? group_ : 1;
     for (int64_t head = 0; head < group_; head += together) {
@@ -206,7 +265,11 @@ class Evaluation {
   int64_t sample_;
   int64_t kv_heads_;
   int64_t group_;
+  bool latent_;             // V is the first channels of K
+  int64_t slices_of_head_;  // for each KV head of each sequence
+  int64_t most_keys_;       // of a slice
   std::map<std::string, Format> formats_;
+  std::map<std::string, Descale> descales_;
 };
 
 }  // namespace
@@ -239,9 +302,11 @@ std::vector<int64_t> softmax_future(const Case& c, const Settings& settings, con
   auto firsts = sequence_lengths(c, "tk");
   for (size_t b = 0; b < firsts.size(); ++b) {
     const int64_t position = query + (settings.top_left ? 0 : firsts[b] - queries[b]);
-    firsts[b] = operand.role == Role::query
-                    ? query
-                    : std::clamp<int64_t>(position + settings.right, 0, firsts[b]);
+    // A draft token sees none that comes after it in the call, whatever their positions.
+    const int64_t end = c.meets({"tree"}) ? position : reach_of(settings, position - 1).second;
+    // Keys that are appended count from the first of them.
+    const int64_t before = operand.dimensions[1] == "tq" ? firsts[b] - queries[b] : 0;
+    firsts[b] = operand.role == Role::query ? query : std::clamp<int64_t>(end, 0, firsts[b]) - before;
   }
   return firsts;
 }

@@ -75,8 +75,12 @@ bool find_deltas(Slice& slice, Range rows, const std::vector<LineSums>& sums, Su
     const Line exact = o[i];
     Pack value{};
     for (int64_t c = 0; c < packs; ++c) value += d_o[c] * exact.value[c];
+    const double d_lse = slice.queries[rows.begin + i].d_lse;
     query.delta.value = sum_of(value);
-    if (!slice.numerics.bounds) continue;
+    if (!slice.numerics.bounds) {
+      query.delta.value -= d_lse;
+      continue;
+    }
 
     const Rounded stored =
         storing.round([&](int64_t c) { return Packed{.value = exact.value[c]}; });
@@ -88,6 +92,7 @@ bool find_deltas(Slice& slice, Range rows, const std::vector<LineSums>& sums, Su
     query.delta =
         delta_of(query, {sum_of(errors.variance), sum_of(errors.sigma), sum_of(errors.systematic)},
                  double(width), slice.numerics.step);
+    if (d_lse != 0) query.delta = through_lse(query.delta, d_lse);
   }
   return max_of(largest) > slice.stored.max;
 }
@@ -103,6 +108,7 @@ void forward(Slice& slice, Tile& tile, QueryTile& result) {
     QueryState<double>& query = slice.states[rows.begin + i];
     query = softmax_line(tile.s[i], tile.packs(), slice.sink_score(rows.begin + i), slice.numerics,
                          rounder.line());
+    if (slice.numerics.fp8_weights) rounder.set_min_normal(fp8_weight_floor(format, query));
     if (slice.has_fixed_shift())
       query.underflow = underflow_factor(slice.settings.fixed_shift, query.lse.value);
     sums[i] = add_weights(tile, i, rounder.round(), underflow_step(format) * query.underflow, o);

@@ -74,7 +74,7 @@ void describe(InputMatrix& factor, const Format& own, const Numerics& numerics, 
   factor.rescaled = rescaled && numerics.scaled_query;
   if (factor.rescaled) factor.alike = share_of_alike_neighbours(factor.value);
   measure(factor);
-  if (inexact) factor.copies = count_copies(factor.value);
+  if (inexact || (rescaled && numerics.int8_scores)) factor.copies = count_copies(factor.value);
   factor.overflows = (cast && factor.largest > work.max) || (to_key && factor.largest > key.max);
 }
 

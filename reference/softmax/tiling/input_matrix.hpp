@@ -15,6 +15,7 @@ struct InputMatrix {
   std::vector<double> norm2;   // Σ size² of each row
   std::vector<double> copies;  // of each row, where a cast makes equal rows err alike; else empty
   double cast_variance = 0;    // relative
+  double int8_variance = 0;    // absolute, of each element; see describe_int8
   bool rescaled = false;
   double alike = 0;    // where rescaled: the share of neighbouring channels with the same digits
   double largest = 0;  // size
@@ -39,5 +40,10 @@ struct InputMatrix {
 // of the kernel's and no inputs.
 void describe(InputMatrix& factor, const Format& own, const Numerics& numerics, bool rescaled,
               double computed);
+
+// Adds what quantising it to int8 does. It holds rows of `whole`, of the sequence `b`, which has that
+// many tokens, and of those heads. `centred`: the kernel may first take off the mean over the tokens.
+void describe_int8(InputMatrix& factor, const Array& whole, int64_t b, int64_t tokens, Range heads,
+                   bool centred, const Format& work);
 
 }  // namespace attncheck::softmax

@@ -55,7 +55,7 @@ Results::Results(const Case& c, const Pairs& pairs, bool bounds, int threads) : 
     bytes += element_count(shape) * int64_t{sizeof(double)};
   };
   for (const Operand* operand : c.operands()) {
-    if (operand->is_input()) continue;
+    if (operand->is_input() || !operand->updates.empty()) continue;
     const Index shape = c.shape(*operand);
     Expected& expected = all_[operand->name];
     plan(expected.value, shape);

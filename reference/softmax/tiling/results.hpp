@@ -8,17 +8,18 @@
 
 namespace attncheck::softmax {
 
-// One KV head of one sequence.
+// One KV head of one sequence, or of one token whose keys are gathered.
 struct Place {
   int64_t b;
   int64_t kv_head;
   int64_t group;                // its query heads
   std::vector<int64_t> tokens;  // the queries that are checked
+  std::vector<int64_t> keys;    // where they are gathered
 
   [[nodiscard]] int64_t queries() const { return group * std::ssize(tokens); }
   // Where a row of a slice's factor lies in its tensor.
   [[nodiscard]] Index locate(int64_t row, bool by_query) const {
-    if (!by_query) return {b, row, kv_head, 0};
+    if (!by_query) return {b, keys.empty() ? row : keys[row], kv_head, 0};
     const int64_t count = std::ssize(tokens);
     return {b, tokens[row % count], kv_head * group + row / count, 0};
   }

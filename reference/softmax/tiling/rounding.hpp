@@ -36,6 +36,8 @@ class Rounder {
   Rounded round() {
     return round([x = line()](int64_t j) { return x[j]; });
   }
+  // For the next lines, where the smallest normal number is relative to the line's largest element.
+  void set_min_normal(double min_normal) { format_.min_normal = min_normal; }
   [[nodiscard]] bool overflows() const { return largest_ > format_.max; }
 
  private:

@@ -3,6 +3,7 @@
 // dK = c dSᵀ Q. A tile holds whole lines of the sum that it forms, so that ties can be counted.
 #pragma once
 
+#include "reference/softmax/bounds/eight_bits.hpp"
 #include "reference/softmax/bounds/options.hpp"
 #include "reference/softmax/pairs.hpp"
 #include "reference/softmax/tiling/rounding.hpp"
@@ -32,7 +33,10 @@ struct Slice {
     return sink(queries[row].sink, sink_variance);
   }
   // Of P and dS.
-  [[nodiscard]] Format weight_format() const { return numerics.weights ? numerics.work : kFp32; }
+  [[nodiscard]] Format weight_format() const {
+    if (numerics.fp8_weights) return fp8_weight_format(numerics);
+    return numerics.weights ? numerics.work : kFp32;
+  }
   // For lines of P or dS, which tf32 may also truncate.
   [[nodiscard]] Rounder weight_rounder(int64_t length, const Format& format) const {
     return {length, format, numerics.tf32_operands ? variance_of(kTf32) : 0, numerics.bounds};
@@ -55,7 +59,7 @@ struct KeyTile {
   Sums dv;
 };
 
-// The rows lie within one head.
+// The rows lie within one head, or are those of one token.
 QueryTile query_tile(Slice& slice, Range rows);
 // Needs every query_tile first.
 KeyTile key_tile(const Slice& slice, Range keys);

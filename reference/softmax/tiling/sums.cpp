@@ -1,6 +1,7 @@
 // Forms long sums, and the products that their errors need.
 #include "reference/softmax/tiling/sums.hpp"
 
+#include "reference/softmax/bounds/eight_bits.hpp"
 #include "reference/softmax/bounds/long_sums.hpp"
 
 namespace attncheck::softmax {
@@ -87,6 +88,12 @@ Sums Summation::sum(Partials where) const {
   }
   if (numerics_.half_sums || numerics_.block_sums) {
     round_running_sums(sums, span, numerics_.half_sums ? 1 : kBlockSumTerms, work);
+  }
+  if (numerics_.fp8_tile_sums) {  // there is no backward pass, so x is P
+    const Grid size = times(x_, b_.value, columns_, b_.channels(), b_.form(Form::size));
+    sums.update([&](int64_t i, int64_t c, Packed sum) {
+      return short_value_sum(sum, size[i][c], span[i][c], terms_[i], numerics_.fp8_long_sums);
+    });
   }
   if (numerics_.fp16_value_sums && where == Partials::anywhere) {
     round_running_sums(sums, span, 1, kFp16);

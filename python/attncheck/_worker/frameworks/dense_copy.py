@@ -39,6 +39,8 @@ class DenseCopy:
         for part, copy in self._pairs():
             part[...] = copy
         first, last, arena = self._parts[0], self._parts[-1], self._arrays.arena
+        if "whole" in self.spec:  # it holds some of that tensor's channels
+            first = last = self.spec["whole"]
         begin = first["start"] + first["offset"] * self._itemsize
         end = last["start"] + last["span"] * self._itemsize
         arena[begin - _GUARD : begin] = self.memory[:_GUARD]

@@ -1,0 +1,139 @@
+"""Binds the parameters of serving kernels whose meaning depends on the function's other ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from inspect import Parameter
+
+from attncheck._libraries import Meanings
+
+# The parts of Q and K that follow their first dv channels, where a function takes them apart.
+TAILS = {"q_pe": "q", "k_pe": "k"}
+_SPLIT = {
+    "q": ("q_nope",),
+    "q_pe": ("q_pe", "q_rope"),
+    "k": ("ckv_cache", "ckv"),
+    "k_pe": ("kpe_cache", "kpe", "k_pe"),
+}
+_LATENT_CACHES = ("kv", "kv_cache", "kv_c_and_k_pe_cache", "blocked_k")
+_CSR = {
+    "page_indptr": ("page_indptr", "paged_kv_indptr", "kv_page_indptr", "kv_indptr", "indptr"),
+    "page_indices": ("page_indices", "paged_kv_indices", "kv_page_indices", "kv_indices", "indices"),
+}
+_MASKS = ("tree_mask", "custom_mask", "mask", "attn_mask")
+
+
+class Serving:
+    """Amends `bound`, for an operator that has these options.
+
+    `options` says of an opt-in option whether the function reads it, where no parameter of its name
+    does. `implied` has the tensors that it is told by others. Cases must meet the `conditions`.
+    """
+
+    def __init__(
+        self, named: Mapping[str, Parameter], bound: dict[str, Parameter], library: Meanings
+    ) -> None:
+        self._named, self._bound, self._library = named, bound, library
+        self.options: dict[str, bool] = {}
+        self.implied: dict[str, Parameter] = {}
+        self.conditions: list[str] = []
+        self.lacks_v = False  # it finds V in K
+        self.pool_of_tokens = False  # a cache is [slots, h, d]
+
+    def bind(self) -> None:
+        self._bind_new_tokens()
+        self._bind_latent_cache()
+        self._bind_pages()
+        self._bind_tree()
+        self._bind_descales()
+        self._require("indices", "topk!=0")
+
+    def _first(self, *spellings: str) -> Parameter | None:
+        return next((self._named[x] for x in spellings if x in self._named), None)
+
+    def _all(self, spellings: Mapping[str, tuple[str, ...]]) -> dict[str, Parameter]:
+        """A parameter for each of the names, or else nothing."""
+        found = {name: p for name, words in spellings.items() if (p := self._first(*words))}
+        return found if len(found) == len(spellings) else {}
+
+    def _require(self, name: str, condition: str) -> bool:
+        """A function that has no default for that tensor always gets it."""
+        required = name in self._bound and self._bound[name].default is Parameter.empty
+        self.conditions += [condition] * required
+        return required
+
+    def _bind_new_tokens(self) -> None:
+        """Beside k_cache and v_cache, k and v are the new tokens."""
+        bound = self._bound
+        bound |= self._all(
+            {
+                "k": ("k_cache", "key_cache"),
+                "v": ("v_cache", "value_cache"),
+                "k_new": ("k_new", "k"),
+                "v_new": ("v_new", "v"),
+                "seqused_before": ("seqused_before", "cache_seqlens"),
+            }
+        )
+        self._require("k_new", "append=yes")
+        if "k_new" in bound and (offsets := self._first("cu_seqlens_k_new")):
+            bound["cu_seqlens_k_new"] = offsets
+
+    def _bind_latent_cache(self) -> None:
+        bound = self._bound
+        if split := self._all(_SPLIT):
+            bound |= split
+            self.conditions += ["dv<d", "hkv=1"]
+        elif "v" not in bound and "size:dv" in bound:
+            if "k" not in bound and (cache := self._first(*_LATENT_CACHES)):
+                bound["k"] = cache
+        else:
+            return
+        if "k" in bound:
+            self.lacks_v = self.options["mla"] = True
+            self.conditions.append("mla=yes")
+
+    def _bind_pages(self) -> None:
+        bound = self._bound
+        if csr := self._all(_CSR):
+            for name in ("cu_seqlens_k", "indices"):
+                if bound.get(name) in csr.values():
+                    del bound[name]
+            bound |= csr
+            self.implied = dict.fromkeys(("block_table", "seqused_k"), csr["page_indptr"])
+            # With no other word of the lengths, an entry can only be a token.
+            self.pool_of_tokens = bound.keys().isdisjoint(("last_page_len", "seqused_k"))
+            if self._require("page_indptr", "csr=yes"):
+                self.conditions += ["page=1" if self.pool_of_tokens else "page!=0"]
+            elif "block_table" not in bound:
+                self.conditions += ["page!=0->csr=yes", *["page<=1"] * self.pool_of_tokens]
+        self.options["csr"] = bool(csr)
+        paged = bool(csr) or "block_table" in bound
+        self.options["pool_start"] = paged and self._library.takes_any_pool and "k_pe" not in bound
+        if not paged:
+            bound.pop("kv_layout", None)
+
+    def _bind_tree(self) -> None:
+        bound = self._bound
+        positions, mask = self._first("tree_positions", "positions"), self._first(*_MASKS)
+        if positions and mask:
+            bound |= {"tree_positions": positions, "tree_mask": mask}
+        elif "tree_mask" in bound:
+            self.conditions += ["tree!=none->window_left=-1", "tree!=none->attention_chunk=0"]
+        self.options["tree"] = "tree_mask" in bound
+        always = self._require("tree_positions" if positions else "tree_mask", "tree!=none")
+        for name in ("mask", "bias"):
+            if name in bound and bound[name] is bound.get("tree_mask"):
+                self.conditions.append(f"tree!=none->{name}=none")
+                self.options |= {name: False} if always else {}
+
+    def _bind_descales(self) -> None:
+        bound = self._bound
+        by_head = {"k_descale", "v_descale"} <= bound.keys() and not self._library.reads_one_descale
+        by_block = {"k_block_descale", "v_block_descale"} <= bound.keys()
+        self.options["descales"] = by_head or by_block
+        self.options["fp8_query"] = not bound.keys().isdisjoint(("q_scale", "q_block_descale"))
+        if not self._require("k_block_descale", "descales=block") and by_head != by_block:
+            self.conditions.append(f"descales!={'block' if by_head else 'head'}")
+        for kind, name in (("head", "q_descale"), ("block", "q_block_descale")):
+            if self.options["descales"] and self.options["fp8_query"] and name not in bound:
+                self.conditions.append(f"descales={kind}->fp8_query=no")
