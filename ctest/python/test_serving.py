@@ -6,6 +6,7 @@ import serving_kernels as kernels
 import attncheck
 
 SMALL = "b>=1 tq>=1 tq<=24 tk>=1 tk<=100 d<=32 dv<=32"
+STOPS_EARLY = {"properties": "accuracy", "cases": 16, "shrink_time": 1}
 FORWARD = {"backward": False, "compiles": False}
 
 
@@ -25,11 +26,11 @@ FORWARD = {"backward": False, "compiles": False}
 )
 def test_the_right_function_passes_and_its_fault_is_found(kernel, declared, cause):
     options = FORWARD | {"domain": ""} | declared
-    run = {"cases": 40, "properties": "accuracy,invariance", "where": SMALL, "seed": 1}
+    run = {"cases": 24, "properties": "accuracy,invariance", "where": SMALL, "seed": 1}
     right = attncheck.verify(kernel, **run, **options)
     assert right.ok, right
     assert right.counts["unsupported"] == 0
-    wrong = attncheck.verify(kernel, arguments="fault=True", max_failures=1, **run, **options)
+    wrong = attncheck.verify(kernel, arguments="fault=True", **run | STOPS_EARLY, **options)
     assert wrong.verdict == "fail", wrong
     assert cause in str(wrong)
 

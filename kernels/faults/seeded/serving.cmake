@@ -32,7 +32,7 @@ caught(accuracy "softmax_attention tq=1 tk=65 d=32 dv=16 dtype=bf16 page=64 unus
 edit(serving/attend.hpp "if (seen) {" [[
     const bool latent = p_.k.view.data == p_.v.view.data && p_.pages.size > 0 && !p_.indices.present();
     const int length = query_.keys.length;
-    if (latent && key < 0 && length % p_.pages.size != 0) {
+    if (latent && key >= length && length % p_.pages.size != 0) {
       stage(length, staged);
     } else if (seen) {]])
 

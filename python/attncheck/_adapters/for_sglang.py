@@ -75,7 +75,13 @@ def _extend(function: Callable[..., Any]) -> Callable[..., Any]:
             mask_indptr = kv_indptr.new_tensor([0, *map(len, rows)]).cumsum(0)
         tensors = q, k[new], v[new], out, k, v, qo_indptr, kv_indptr - qo_indptr, cached
         options = mask, causal, mask_indptr, max_seqlen_q, 1.0, 1.0, scale, softcap
-        function(*tensors, *options, sliding_window_size=sliding_window_size, sinks=sinks)
+        function(
+            *tensors,
+            *options,
+            sliding_window_size=sliding_window_size,
+            sinks=sinks,
+            window_kv_offsets=torch.zeros_like(qo_indptr),  # no prefix is cut to its window
+        )
 
     return extend
 

@@ -44,6 +44,8 @@ class Arguments:
         self.tensors = shapes.of(arrays.request["tensors"], packed, self._is_set("page"))
         split = int(self._numbers["dv"]) if "k_pe" in binding.bound else 0
         as_served(self.tensors, binding.serving, self._is_set("page"), split)
+        if self._is_set("mla"):  # as a view does, V spans all of K's storage
+            self.tensors["v"] = {**self.tensors["v"], "span": self.tensors["k"]["span"]}
         if self._is_set("append") and not arrays.sees_memory:
             raise Unsupported(f"an array of {arrays.name} cannot be appended to in place")
         self.seed = int(self._numbers["seed"])
