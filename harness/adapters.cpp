@@ -24,14 +24,15 @@ std::vector<Adapter> list_adapters() {
       {"flash_attn:fa4_deterministic", "the same, with deterministic=True"},
       {"flash_attn:fa4_varlen", "its flash_attn_varlen_func: packed, padded and paged (GPU)"},
   };
-  all.insert(all.end(),
-             {{"vllm:decode", "vLLM's Triton decode_attention_fwd: paged, split-KV, MLA"},
-              {"sglang:decode", "SGLang's Triton decode_attention_fwd: a pool of tokens, split-KV"},
-              {"sglang:extend", "its extend_attention_fwd: a cached prefix, and draft trees"},
-              {"flashinfer:batch_prefill", "FlashInfer's BatchPrefillWithPagedKVCacheWrapper (GPU)"},
-              {"flashinfer:batch_decode", "its BatchDecodeWithPagedKVCacheWrapper (GPU)"},
-              {"flashinfer:mla", "its BatchMLAPagedAttentionWrapper (GPU)"},
-              {"flash_mla:decode", "FlashMLA's dense flash_mla_with_kvcache (GPU)"}});
+  all.insert(
+      all.end(),
+      {{"vllm:decode", "vLLM's Triton decode_attention_fwd: paged, split-KV, MLA"},
+       {"sglang:decode", "SGLang's Triton decode_attention_fwd: a pool of tokens, split-KV"},
+       {"sglang:extend", "its extend_attention_fwd: a cached prefix, and draft trees"},
+       {"flashinfer:batch_prefill", "FlashInfer's BatchPrefillWithPagedKVCacheWrapper (GPU)"},
+       {"flashinfer:batch_decode", "its BatchDecodeWithPagedKVCacheWrapper (GPU)"},
+       {"flashinfer:mla", "its BatchMLAPagedAttentionWrapper (GPU)"},
+       {"flash_mla:decode", "FlashMLA's dense flash_mla_with_kvcache (GPU)"}});
   for (const std::string family :
        {"linear_attn", "retention", "simple_gla", "gla", "hgrn", "delta_rule", "gated_delta_rule",
         "kda", "rwkv6", "rwkv7", "gsa"}) {
@@ -51,8 +52,9 @@ std::span<const Adapter> adapters() {
 
 bool is_meant_as_adapter(const std::string& name) {
   return std::ranges::count(adapters(), name, &Adapter::name) > 0 ||
-         std::ranges::any_of(std::array{"torch:", "jax:", "fla:", "flash_attn:fa4", "vllm:", "sglang:"},
-                             [&](const char* start) { return name.starts_with(start); });
+         std::ranges::any_of(
+             std::array{"torch:", "jax:", "fla:", "flash_attn:fa4", "vllm:", "sglang:"},
+             [&](const char* start) { return name.starts_with(start); });
 }
 
 }  // namespace attncheck::inline harness

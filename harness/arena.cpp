@@ -187,9 +187,8 @@ void Arena::check_input(const Slot& slot, std::vector<Finding>& findings) const 
   RowReader kept = rows(slot);
   if (slot.result != nullptr) {
     kept = [before = kept, now = rows_in(slot.placement, storage(slot)),
-            is_new = appended_rows(call_.c, *slot.operand)](const Index& at, std::span<double> row) {
-      (is_new(at) ? now : before)(at, row);
-    };
+            is_new = appended_rows(call_.c, *slot.operand)](
+               const Index& at, std::span<double> row) { (is_new(at) ? now : before)(at, row); };
   }
   const auto change = slot.placement.first_change(kept, storage(slot), threads_);
   if (!change) return;

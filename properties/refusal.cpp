@@ -10,7 +10,8 @@
 namespace attncheck::inline properties {
 namespace {
 
-// Masks, indices and infinities stay: they say which keys a query sees, and a kernel may refuse that.
+// Masks, indices and infinities stay: they say which keys a query sees, and a kernel may refuse
+// that.
 Arrays other_numbers(const Call& call, int threads) {
   const Case moderate = with_moderate_values(call.c).with("seed", call.c.integer("seed") ^ 1);
   Arrays inputs = *call.inputs;

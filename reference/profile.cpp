@@ -96,9 +96,9 @@ std::vector<std::string> looser_profiles(const std::string& profile) {
     names.push_back(stands_alone ? std::string(addition) : extended);
   };
   for (const char* addition :
-       {"truncating_sums", "polynomial_exp", "tensor_core", "default", "unscaled_fp8_weights", "fp8_long_sums", "tf32", "rounded_sum",
-        "scaled_query", "scores", "unfused", "block_sums", "q8_query", "half_accumulate",
-        "default+bf16_operands", "unfused+bf16_operands"}) {
+       {"truncating_sums", "polynomial_exp", "tensor_core", "default", "unscaled_fp8_weights",
+        "fp8_long_sums", "tf32", "rounded_sum", "scaled_query", "scores", "unfused", "block_sums",
+        "q8_query", "half_accumulate", "default+bf16_operands", "unfused+bf16_operands"}) {
     offer(addition);
   }
   return names;

@@ -227,7 +227,8 @@ TEST_P(Formula, AgreesWithTheFastReferenceOnDrawnCases) {
     }
   }));
   for (const Option& option : signature.options) {
-    EXPECT_TRUE(option.uncommon || met.contains(option.name)) << "no case of several tiles had " << option.name;
+    EXPECT_TRUE(option.uncommon || met.contains(option.name))
+        << "no case of several tiles had " << option.name;
   }
 }
 

@@ -21,16 +21,18 @@ Case with(const std::string& keys) { return parse_case("softmax_attention grad=n
 Array stored(const Case& c, const char* name) { return to_stored(c, c.operand(name), {}, NAN); }
 
 test::Ran repro(const std::string& keys, const std::string& flags) {
-  return test::attncheck({"repro", with(keys).line(), "--device", "host", "--kernel", "serving",
-                          "--profile", flags});
+  return test::attncheck(
+      {"repro", with(keys).line(), "--device", "host", "--kernel", "serving", "--profile", flags});
 }
 
 TEST(Pages, TheCsrTableNamesThePagesOfTheBlockTable) {
-  const Case c = with("b=3 tq=1 tk=40 d=4 page=16 csr=yes varlen=padded lengths_k=33/0/16 pool_start=65");
+  const Case c =
+      with("b=3 tq=1 tk=40 d=4 page=16 csr=yes varlen=padded lengths_k=33/0/16 pool_start=65");
   EXPECT_THAT(stored(c, "page_indptr").values, ElementsAre(0, 3, 3, 4));
   EXPECT_THAT(stored(c, "last_page_len").values, ElementsAre(1, 0, 16));
   const auto blocks = stored(c, "block_table").values;
-  EXPECT_THAT(stored(c, "page_indices").values, ElementsAre(blocks[0], blocks[1], blocks[2], blocks[6]));
+  EXPECT_THAT(stored(c, "page_indices").values,
+              ElementsAre(blocks[0], blocks[1], blocks[2], blocks[6]));
   EXPECT_GE(std::ranges::min(blocks), 2);  // 65 elements take two pages of 64
 }
 
@@ -87,7 +89,9 @@ TEST(Lists, AnImpossibleInputIsRefusedWithItsPlace) {
       return operator_of(c).evaluate(c, inputs, numerics_for(c, "default"), 1);
     };
   };
-  const auto refused = [](const char* words) { return ThrowsMessage<UsageError>(HasSubstr(words)); };
+  const auto refused = [](const char* words) {
+    return ThrowsMessage<UsageError>(HasSubstr(words));
+  };
   EXPECT_THAT(spoil("indices", {1, 2, 0, 1}, 9), refused("indices[b=1 t=2 h=0 d=1] is 9"));
   EXPECT_THAT(spoil("indices", {1, 2, 0, 1}, 8), refused("repeated=once or repeated=twice"));
   EXPECT_THAT(spoil("topk_length", {0, 1}, 3), refused("topk_length[b=0 t=1] is 3"));
@@ -102,7 +106,8 @@ TEST(Cases, KeysThatDoNotFitSayWhy) {
            {"append=yes rotary_dim=32", "d=16 is outside d>=rotary_dim"},
            {"append=yes rotary_dim=7", "not a multiple of 2"},
            {"page=1 pool_start=68719476736", "more than 2^31 slots"}}) {
-    EXPECT_THAT([&keys = keys] { with("tq=2 d=16 " + keys); }, ThrowsMessage<UsageError>(HasSubstr(words)));
+    EXPECT_THAT([&keys = keys] { with("tq=2 d=16 " + keys); },
+                ThrowsMessage<UsageError>(HasSubstr(words)));
   }
 }
 

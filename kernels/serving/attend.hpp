@@ -110,21 +110,25 @@ class Attention {
   }
 
  private:
-  ATTNCHECK_DEVICE Row row_of(int key) const { return p_.pages.row(query_.keys, key, query_.kv_head); }
+  ATTNCHECK_DEVICE Row row_of(int key) const {
+    return p_.pages.row(query_.keys, key, query_.kv_head);
+  }
 
   ATTNCHECK_DEVICE float descale(const Input& x, int key) const {
     return x.descale(query_.keys.index, key, query_.kv_head, query_.kv_head);
   }
 
   ATTNCHECK_DEVICE void stage(int key, float* staged) const {
-    p_.v.each(row_of(key), [&, factor = descale(p_.v, key)](int c, float x) { staged[c] = factor * x; });
+    p_.v.each(row_of(key),
+              [&, factor = descale(p_.v, key)](int c, float x) { staged[c] = factor * x; });
   }
 
   ATTNCHECK_DEVICE float score_of(int key) const {
     float product = 0;
     p_.k.each(row_of(key), [&](int c, float x) { product += q_[c] * x; });
     const float score = rounded_product(p_.scale, descale(p_.k, key) * product);
-    return multiply_add(score, 0, score);  // An overflow becomes NaN, and so is not taken as hidden.
+    return multiply_add(score, 0,
+                        score);  // An overflow becomes NaN, and so is not taken as hidden.
   }
 
   const Problem& p_;

@@ -28,8 +28,8 @@ ATTNCHECK_KERNEL void append_kernel(Problem p) {
 // A warp for each query of each head.
 ATTNCHECK_KERNEL void attend_kernel(Problem p) {
   const int64_t rest = block_index().x / p.hq;
-  const Query query =
-      p.query(rest / p.queries.most, static_cast<int>(rest % p.queries.most), block_index().x % p.hq);
+  const Query query = p.query(rest / p.queries.most, static_cast<int>(rest % p.queries.most),
+                              block_index().x % p.hq);
   if (query.token >= query.queries.length) return;
   Attention attention(p, query);
   if (p.indices.present()) {
@@ -60,7 +60,8 @@ const char* forward(const attncheck_call* call) {
   if (tokens == 0) return nullptr;
   Queue queue{.stream = call->stream, .schedule = call->schedule};
   if (p.k_new.present()) launch(queue, append_kernel, {.grid = {tokens * p.hkv}}, p);
-  launch(queue, attend_kernel, {.grid = {tokens * p.hq}, .shared_bytes = Attention::shared_bytes(p)}, p);
+  launch(queue, attend_kernel,
+         {.grid = {tokens * p.hq}, .shared_bytes = Attention::shared_bytes(p)}, p);
   return queue.error;
 }
 
@@ -70,14 +71,16 @@ std::vector<const attncheck_kernel*> serving_kernels() {
   static const attncheck_kernel kernel{
       .version = ATTNCHECK_INTERFACE_VERSION,
       .name = "serving",
-      .summary = "MLA, lists of keys, draft trees, fp8 and appending to a cache; a warp for each query",
+      .summary =
+          "MLA, lists of keys, draft trees, fp8 and appending to a cache; a warp for each query",
       .op = "softmax_attention",
       .device = ATTNCHECK_DEVICE_NAME,
       .profile = "fp32+fp8_weights",
       .domain = "d<=576 dv<=576 repeated=no,twice",
       .options =
           "window_left window_right sinks varlen page csr kv_layout freed pool_start "
-          "attention_chunk tree mla topk index_block topk_length lists repeated fp8 k_scale v_scale "
+          "attention_chunk tree mla topk index_block topk_length lists repeated fp8 k_scale "
+          "v_scale "
           "fp8_query q_scale descales descale_block append rotary_dim rotary_interleaved",
       .deterministic = "all",
       .batch_invariant = "all",

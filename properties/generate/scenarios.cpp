@@ -148,11 +148,11 @@ Case far_optional_input(Draw& draw, int64_t n) {
 }
 
 // Beside the rounding of P to fp8, a short accumulator shows only at a real context's length, and
-// where V has a mean.
+// where V has a mean and the scores are small, as with `largest`.
 Case long_fp8_sum(Draw& draw, int64_t /*turn*/) {
   draw.budget = kLargeBudget;
   draw.require("fp8_query=yes");
-  return draw.plain_case(1, 16).with("tk", 1 << 17).with("inputs", "offset");
+  return draw.plain_case(1, 16).with("tk", 1 << 18).with("inputs", "largest");
 }
 
 // DeepSeek's heads, whole or as one of eight GPUs has them.

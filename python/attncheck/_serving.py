@@ -18,7 +18,13 @@ _SPLIT = {
 _LATENT_CACHES = ("kv", "kv_cache", "kv_c_and_k_pe_cache", "blocked_k")
 _CSR = {
     "page_indptr": ("page_indptr", "paged_kv_indptr", "kv_page_indptr", "kv_indptr", "indptr"),
-    "page_indices": ("page_indices", "paged_kv_indices", "kv_page_indices", "kv_indices", "indices"),
+    "page_indices": (
+        "page_indices",
+        "paged_kv_indices",
+        "kv_page_indices",
+        "kv_indices",
+        "indices",
+    ),
 }
 _MASKS = ("tree_mask", "custom_mask", "mask", "attn_mask")
 

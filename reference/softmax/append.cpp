@@ -32,8 +32,9 @@ class Rotation {
         row[channel] = a + b;
         largest_ = std::max(largest_, std::abs(a) + std::abs(b));
         if (errors == nullptr) return;
-        errors[channel] = 2 * arithmetic_.u() * (std::abs(a) + std::abs(b) + arithmetic_.min_normal) +
-                          2 * kFp32.min_normal;
+        errors[channel] =
+            2 * arithmetic_.u() * (std::abs(a) + std::abs(b) + arithmetic_.min_normal) +
+            2 * kFp32.min_normal;
       };
       const double x = row[first];
       const double y = row[second];
@@ -104,7 +105,8 @@ Expectations evaluate_appended(const Case& c, const Settings& settings, const Ar
   rotated.rotation_variance = rotation.variance(numerics.work);
   Expectations all = evaluate_softmax(c, rotated, seen, numerics, threads);
   (all["k_after"] = exactly(std::move(k))).systematic = std::move(k_errors);
-  for (auto& [name, expected] : all) expected.may_overflow |= rotation.largest() > numerics.work.max;
+  for (auto& [name, expected] : all)
+    expected.may_overflow |= rotation.largest() > numerics.work.max;
   all["v_after"] = exactly(std::move(seen.at("v")));
   return all;
 }

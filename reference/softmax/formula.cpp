@@ -78,7 +78,8 @@ void append(const Case& c, Arrays& in, int64_t b, Arrays& out) {
     Array& cache = in.at(name);
     const int64_t width = cache.shape[3];
     for (int64_t h = 0; h < c.integer("hkv"); ++h) {
-      head_of(cache, b, h, tk, width).bottomRows(tq) = head_of(in.at(name + "_new"), b, h, tq, width);
+      head_of(cache, b, h, tk, width).bottomRows(tq) =
+          head_of(in.at(name + "_new"), b, h, tq, width);
       for (int64_t j = tk - tq; j < tk && name == "k"; ++j) rotate(c, in, j, &cache[{b, j, h}]);
       head_of(out.at(name + "_after"), b, h, tk, width) = head_of(cache, b, h, tk, width);
     }
@@ -103,7 +104,8 @@ void attend(const Case& c, const Arrays& in, int64_t b, int64_t h, Arrays& out) 
 
   const Matrix q = descaled(c, in, "q", b, h, kv, tq, d);   // [tq, d]
   const Matrix k = descaled(c, in, "k", b, kv, kv, tk, d);  // [tk, d]
-  const Matrix v = c.text("mla") == "yes" ? k.leftCols(dv) : descaled(c, in, "v", b, kv, kv, tk, dv);
+  const Matrix v =
+      c.text("mla") == "yes" ? k.leftCols(dv) : descaled(c, in, "v", b, kv, kv, tk, dv);
 
   // Query i stands at the position p, and key j lies p − j behind it.  [tq, tk]
   const int64_t first_position = c.text("causal") == "top_left" ? 0 : tk - tq;
@@ -111,8 +113,10 @@ void attend(const Case& c, const Arrays& in, int64_t b, int64_t h, Arrays& out) 
   const auto position = [&](int64_t j) {  // the last tq keys are the tree's own tokens
     return tree && j >= tk - tq ? in.at("tree_positions")[{b, j - (tk - tq)}] : double(j);
   };
-  const Grid p = Grid::NullaryExpr(tq, tk, [&](int64_t i, int64_t) { return position(first_position + i); });
-  const Grid behind = p - Grid::NullaryExpr(tq, tk, [&](int64_t, int64_t j) { return position(j); });
+  const Grid p =
+      Grid::NullaryExpr(tq, tk, [&](int64_t i, int64_t) { return position(first_position + i); });
+  const Grid behind =
+      p - Grid::NullaryExpr(tq, tk, [&](int64_t, int64_t j) { return position(j); });
 
   // 1 to 3. The scores.  [tq, tk]
   Grid s = scale * (q * k.transpose()).array();
@@ -160,8 +164,8 @@ void attend(const Case& c, const Arrays& in, int64_t b, int64_t h, Arrays& out) 
   d_probs.leftCols(tk) = (d_o * v.transpose()).array() * kept;
   Eigen::ArrayXd delta = (probs * d_probs).rowwise().sum();  // [tq]
   if (c.text("lse_grad") == "yes") delta -= head_of(in.at("dlse"), b, h, tq, 1).array().col(0);
-  const Grid ds = probs * (d_probs.colwise() - delta);             // [tq, tk + 1]
-  const Matrix d_qk = scale * cap_derivative * ds.leftCols(tk);    // [tq, tk]
+  const Grid ds = probs * (d_probs.colwise() - delta);           // [tq, tk + 1]
+  const Matrix d_qk = scale * cap_derivative * ds.leftCols(tk);  // [tq, tk]
 
   // The heads and sequences that share a tensor add up its gradient.
   const auto add = [&](const char* name, int64_t head, const Matrix& term) {

@@ -54,6 +54,20 @@ Evaluate with_input(const std::string& name, std::function<double(const Index&)>
   };
 }
 
+// The wrong reference whose output may have lost up to half of its size, as a sum does that
+// truncates. Under `fp8_long_sums` itself, the bound of so long a sum is too wide for a hint.
+Expectations with_shrunken_output(const Case& c, const Arrays& inputs, const Numerics& numerics,
+                                  int threads) {
+  Expectations all = evaluate_with(c, settings_of(c), inputs, numerics, threads);
+  Expected& o = all.at("o");
+  o.guess = {};
+  for (int64_t i = 0; i < o.systematic.size(); ++i) {
+    o.systematic.values[i] += std::abs(o.value.values[i]) / 4;
+    o.value.values[i] *= 0.75;
+  }
+  return all;
+}
+
 void add_serving_mistakes(std::vector<Mistake>& all, const Case& c) {
   add_ignored(all, c, {"attention_chunk", "topk", "q_scale", "rotary_dim", "lse_grad"});
   if (c.meets({"tree"})) {
@@ -71,6 +85,13 @@ void add_serving_mistakes(std::vector<Mistake>& all, const Case& c) {
   if (c.meets({"rotary_dim"})) {
     const std::string other = c.meets({"rotary_interleaved"}) ? "no" : "yes";
     all.push_back({"rotary_interleaved=" + other, c.with("rotary_interleaved", other)});
+  }
+  constexpr int64_t kLongSum = 4096;  // keys, from which a short accumulator loses a percent
+  if (c.meets({"fp8_query"}) && c.integer("tk") >= kLongSum) {
+    all.push_back(
+        {"a sum of P V that loses some of its size, as a short accumulator does; if that is "
+         "meant, add fp8_long_sums to the profile",
+         c, with_shrunken_output});
   }
 }
 
@@ -164,8 +185,8 @@ struct SoftmaxAttention : Operator {
     if (c.text("splits") != "5") all.push_back(with_option(c, "splits", "5"));
     const int64_t last = c.integer("tq") - 1;
     const bool stands_alone = !c.meets({"tree", "append", "descales=block"});
-    if (last > 0 && stands_alone && c.text("causal") != "top_left" && c.text("lengths_q") == "full" &&
-        c.text("lengths_k") != "same") {
+    if (last > 0 && stands_alone && c.text("causal") != "top_left" &&
+        c.text("lengths_q") == "full" && c.text("lengths_k") != "same") {
       all.push_back({"decode", "with the last query decoded alone",
                      [part = c.with("tk", c.text("tk")).with("tq", 1).with("grad", "none"), last](
                          const RunKernel& run, const Arrays& inputs, Arrays& results) {

@@ -129,8 +129,8 @@ void Pairs::require_possible_list(int64_t b, int64_t token, int64_t kv_head) con
   const int64_t count = (keys[b] + block_ - 1) / block_;
   const auto list = entries(b, token, kv_head);
   const auto refuse = [&](size_t i, const std::string& cause) {
-    return UsageError(
-        fmt::format("indices[b={} t={} h={} d={}] is {}, {}", b, token, kv_head, i, list[i], cause));
+    return UsageError(fmt::format("indices[b={} t={} h={} d={}] is {}, {}", b, token, kv_head, i,
+                                  list[i], cause));
   };
   for (size_t i = 0; i < list.size(); ++i) {
     if (list[i] < -1 || list[i] >= double(count)) {
@@ -143,8 +143,9 @@ void Pairs::require_possible_list(int64_t b, int64_t token, int64_t kv_head) con
   std::ranges::sort(sorted);
   const auto twice = std::adjacent_find(std::ranges::upper_bound(sorted, -1), sorted.end());
   if (twice == sorted.end()) return;
-  throw refuse(std::ranges::find(list, *twice) - list.begin(),
-               "which that list has again: say how it counts, with repeated=once or repeated=twice");
+  throw refuse(
+      std::ranges::find(list, *twice) - list.begin(),
+      "which that list has again: say how it counts, with repeated=once or repeated=twice");
 }
 
 void Pairs::require_possible() const {

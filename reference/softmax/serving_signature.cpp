@@ -36,7 +36,8 @@ void add_input(Signature& s, Operand x) {
 
 // Each of the clauses binds where the premise holds.
 void require(Signature& s, const char* premise, const char* clauses) {
-  for (const auto& clause : split(clauses)) s.constraints += fmt::format(" {}->{}", premise, clause);
+  for (const auto& clause : split(clauses))
+    s.constraints += fmt::format(" {}->{}", premise, clause);
 }
 
 void add_pools(Signature& s) {
@@ -50,7 +51,8 @@ void add_pools(Signature& s) {
 }
 
 void add_positions(Signature& s) {
-  add(s, whole_option("attention_chunk", {"0", "1", "7", "16", "33", "100", "256", "64"}, 0, INT32_MAX));
+  add(s, whole_option("attention_chunk", {"0", "1", "7", "16", "33", "100", "256", "64"}, 0,
+                      INT32_MAX));
   add(s, choice("tree", {"none", "random", "flat"}));
   s.derived.push_back({.name = "all_heads", .axis = Axis::head, .of = "hq", .per = "hq"});
   add_input(s, {.name = "tree_positions",
@@ -101,8 +103,10 @@ void add_fp8(Signature& s) {
   add(s, scale_option("q", "fp8_query"));
   add(s, choice("descales", {"tensor", "head", "block"}));
   add(s, whole_option("descale_block", {"128", "1", "16", "64"}, 1, 1 << 20), {"descales=block"});
-  s.derived.push_back({.name = "q_blocks", .axis = Axis::token, .of = "tq", .per = "descale_block"});
-  s.derived.push_back({.name = "k_blocks", .axis = Axis::token, .of = "tk", .per = "descale_block"});
+  s.derived.push_back(
+      {.name = "q_blocks", .axis = Axis::token, .of = "tq", .per = "descale_block"});
+  s.derived.push_back(
+      {.name = "k_blocks", .axis = Axis::token, .of = "tk", .per = "descale_block"});
   for (const std::string name : {"q", "k", "v"}) {
     const bool query = name == "q";
     const std::string maker = query ? "query_descale" : "descale";

@@ -37,7 +37,8 @@ Operand by_head(std::string name, const std::string& option, const char* maker) 
 
 }  // namespace
 
-Option number_option(std::string name, std::vector<std::string> choices, double least, double most) {
+Option number_option(std::string name, std::vector<std::string> choices, double least,
+                     double most) {
   return {.name = std::move(name),
           .choices = std::move(choices),
           .numeric = true,

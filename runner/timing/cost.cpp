@@ -52,19 +52,27 @@ Attended attended(const Case& c) {
   const std::string causal = option_or(c, "causal", "none");
   const int64_t left = reach("window_left");
   const int64_t right = causal == "none" ? reach("window_right") : 0;
+  const int64_t chunk = std::stoll(option_or(c, "attention_chunk", "0"));
+  // Padding in a list counts as keys.
+  const int64_t listed =
+      c.meets({"topk"}) ? c.integer("topk") * c.integer("index_block") : INT32_MAX;
   const auto queries = sequence_lengths(c, query_axis(c));
   const auto keys = sequence_lengths(c, key_axis(c));
   Attended all;
   for (size_t b = 0; b < queries.size(); ++b) {
     const int64_t first = causal == "top_left" ? 0 : keys[b] - queries[b];
     int64_t seen = 0;
+    int64_t reached = 0;
     for (int64_t position = first; position < first + queries[b]; ++position) {
-      const int64_t begin = std::clamp<int64_t>(position - left, 0, keys[b]);
-      const int64_t end = std::clamp<int64_t>(position + right + 1, begin, keys[b]);
-      all.pairs += double(end - begin);
-      all.keys += double(end - std::max(begin, seen));
+      const int64_t start = chunk > 0 ? position - (position % chunk + chunk) % chunk : 0;
+      const int64_t stop = chunk > 0 ? start + chunk : keys[b];
+      const int64_t begin = std::clamp<int64_t>(std::max(position - left, start), 0, keys[b]);
+      const int64_t end = std::clamp<int64_t>(std::min(position + right + 1, stop), begin, keys[b]);
+      all.pairs += double(std::min(end - begin, listed));
+      reached += end - std::max(begin, seen);
       seen = end;
     }
+    all.keys += double(std::min(reached, queries[b] * listed));
   }
   return all;
 }
@@ -107,7 +115,9 @@ double used_bytes(const Case& c, const Operand& x) {
 std::vector<const Operand*> tensors_of(const Case& c, bool backward, bool with_statistic) {
   auto all = c.operands();
   std::erase_if(all, [&](const Operand* x) {
-    return (x->is_backward() && !backward) || (x->role == Role::statistic && !with_statistic);
+    const bool takes_no_memory = c.host_of(*x) != nullptr || (x->cache && !x->updates.empty());
+    return takes_no_memory || (x->is_backward() && !backward) ||
+           (x->role == Role::statistic && !with_statistic);
   });
   return all;
 }

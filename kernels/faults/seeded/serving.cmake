@@ -13,7 +13,7 @@ caught(accuracy "softmax_attention tq=4 tk=16 d=16 dtype=fp16 window_left=7 tree
 edit(serving/problem.hpp "if (!positions.present() || key < query.prefix) return key;" "return key;")
 
 fault(fp8_accumulator_stays_short serving "beside an fp8 Q, the sum of P V is cut to 13 fraction bits after every tile")
-caught(accuracy "softmax_attention tq=1 tk=131072 d=16 dtype=bf16 fp8_query=yes grad=none inputs=offset k.dtype=fp8 v.dtype=fp8")
+caught(accuracy "softmax_attention tq=1 tk=131072 d=16 dtype=bf16 fp8_query=yes grad=none inputs=largest k.dtype=fp8 v.dtype=fp8")
 edit(serving/attend.hpp "output_[c] = output;"
      "output_[c] = p_.q.fp8 ? host::float_of(host::bits_of(output) & ~0x3ffU) : output;")
 

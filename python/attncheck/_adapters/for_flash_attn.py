@@ -50,7 +50,8 @@ def adapter(name: str, device: str) -> Callable[..., Any]:
     return declare(
         op="softmax_attention",
         domain=_DOMAIN,
-        fixed="" if major in (10, 11) else "splits=0",
+        # It loads whole tiles, and promises nothing for the pages behind a window.
+        fixed="freed=data" if major in (10, 11) else "freed=data splits=0",
         refusals="|".join(_REFUSALS),
         profile=_profile(major, minor),
         lse="bht",

@@ -70,7 +70,9 @@ def _extend(function: Callable[..., Any]) -> Callable[..., Any]:
         new = torch.cat([x[len(x) - n :] for x, n in zip(slots, queries, strict=True)]).long()
         mask = mask_indptr = None
         if tree_mask is not None:
-            rows = [x[0, :n, :m].flatten() for x, n, m in zip(tree_mask, queries, keys, strict=True)]
+            rows = [
+                x[0, :n, :m].flatten() for x, n, m in zip(tree_mask, queries, keys, strict=True)
+            ]
             mask = torch.cat(rows)
             mask_indptr = kv_indptr.new_tensor([0, *map(len, rows)]).cumsum(0)
         tensors = q, k[new], v[new], out, k, v, qo_indptr, kv_indptr - qo_indptr, cached
@@ -87,6 +89,8 @@ def _extend(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def adapter(name: str, device: str) -> Callable[..., Any]:
-    module = library_module(f"sglang.kernels.ops.attention.{name}_attention", device, is_triton=True)
+    module = library_module(
+        f"sglang.kernels.ops.attention.{name}_attention", device, is_triton=True
+    )
     kernel = (_decode if name == "decode" else _extend)(getattr(module, f"{name}_attention_fwd"))
     return declare(backward=False, compiles=True)(kernel)

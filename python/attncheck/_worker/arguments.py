@@ -99,9 +99,9 @@ class Arguments:
         if used != name and used in self.tensors and used in binding.bound:
             return None
         # One parameter may take the lengths before an append, and else those of the whole cache.
-        if name == "seqused_k" and "seqused_before" in self.tensors:
-            if binding.bound[name] is binding.bound.get("seqused_before"):
-                return None
+        shared = name == "seqused_k" and binding.bound[name] is binding.bound.get("seqused_before")
+        if shared and self._is_set("append"):
+            return None
         if name in ("q_descale", "q_block_descale") and not self._is_set("fp8_query"):
             return None
         tensor = arrays.tensor(self.tensors[name])

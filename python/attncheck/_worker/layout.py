@@ -1,4 +1,4 @@
-"""Reads a declared layout, such as bhtd, thd, bhd or bt(3hd), and gives tensors their shapes in it."""
+"""Reads a declared layout, such as bhtd, thd or bt(3hd), and gives tensors their shapes in it."""
 
 from __future__ import annotations
 

@@ -137,8 +137,8 @@ class Results:
             )
         # Nothing tells a function the case's dtype when all its inputs are fp8.
         dtype = self._arrays.dtype(value)
-        if self._tensors.get("q", {}).get("dtype") == "fp8":
-            if dtype not in ("float32", "float64", self._arrays.request["dtype"]):
-                raise Unsupported(f"beside an fp8 q, it returns {dtype}")
+        is_fp8 = self._tensors.get("q", {}).get("dtype") == "fp8"
+        if is_fp8 and dtype not in ("float32", "float64", self._arrays.request["dtype"]):
+            raise Unsupported(f"beside an fp8 q, it returns {dtype}")
         if dtype not in _DTYPES:
             raise BadResult(f"{name} has the dtype {dtype}")

@@ -1,4 +1,5 @@
-// "Eight-bit operands" of docs/error-model.md: fp8 weights, Hopper's short accumulator, int8 scores.
+// "Eight-bit operands" of docs/error-model.md: fp8 weights, Hopper's short accumulator, int8
+// scores.
 #pragma once
 
 #include "reference/softmax/bounds/dot_products.hpp"
@@ -24,8 +25,8 @@ ATTNCHECK_HOST_DEVICE inline double fp8_weight_floor(const Format& format,
   return format.min_normal * exp(-query.log_sum);
 }
 
-// A score over d channels, in which no running sum and no product exceeds `largest`. Products of one
-// sign are all cut the same way, by half a step on average.
+// A score over d channels, in which no running sum and no product exceeds `largest`. Products of
+// one sign are all cut the same way, by half a step on average.
 template <class T>
 ATTNCHECK_HOST_DEVICE Uncertain<T> short_dot_product(Uncertain<T> dot, T largest, double d) {
   const double cuts = d + d / kShortStepTerms + 1;
@@ -34,9 +35,9 @@ ATTNCHECK_HOST_DEVICE Uncertain<T> short_dot_product(Uncertain<T> dot, T largest
   return dot;
 }
 
-// Σ P V, whose terms add up to `size` in absolute value. Within a tile, each term loses at most a step
-// of that tile's share of `size`. If the sum `stays_short`, it loses a step of `span` too. No term
-// loses more than itself.
+// Σ P V, whose terms add up to `size` in absolute value. Within a tile, each term loses at most a
+// step of that tile's share of `size`. If the sum `stays_short`, it loses a step of `span` too. No
+// term loses more than itself.
 template <class T>
 ATTNCHECK_HOST_DEVICE Uncertain<T> short_value_sum(Uncertain<T> sum, T size, T span, double terms,
                                                    bool stays_short) {

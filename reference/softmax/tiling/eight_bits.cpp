@@ -10,7 +10,9 @@ void describe_int8(InputMatrix& factor, const Array& whole, int64_t b, int64_t t
                    bool centred, const Format& work) {
   if (tokens == 0) return;
   const int64_t width = whole.shape[3];
-  const auto row = [&](int64_t t, int64_t h) { return Eigen::ArrayXd::Map(&whole[{b, t, h}], width); };
+  const auto row = [&](int64_t t, int64_t h) {
+    return Eigen::ArrayXd::Map(&whole[{b, t, h}], width);
+  };
   Eigen::ArrayXd mean = Eigen::ArrayXd::Zero(width);
   for (int64_t t = 0; centred && t < tokens; ++t) mean += row(t, heads.begin) / double(tokens);
   double largest = 0;
@@ -47,7 +49,8 @@ void add_short_sums(Dots& s, const InputMatrix& a, Range lines, const InputMatri
                     const Columns& columns, double scale) {
   const int64_t d = a.value.columns();
   Grid squares(lines.size(), d);
-  each_pack(squares, [&](int64_t i, int64_t c) { squares[i][c] = square(a.value[lines.begin + i][c]); });
+  each_pack(squares,
+            [&](int64_t i, int64_t c) { squares[i][c] = square(a.value[lines.begin + i][c]); });
   const Grid energy = times_transposed(squares, {0, lines.size()}, b.value, columns, b.channels(),
                                        square(scale), {.kind = Form::squared_size});
   Grid sums = Grid::zeros(lines.size(), columns.size());

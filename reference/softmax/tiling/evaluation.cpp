@@ -66,12 +66,15 @@ class Evaluation {
         group_(c.integer("hq") / kv_heads_),
         latent_(c.meets({"mla"})),
         slices_of_head_(pairs_.gathers() ? (queries_ + sample_ - 1) / sample_ : 1),
-        most_keys_(pairs_.gathers() ? c.integer("topk") * c.integer("index_block") : c.integer("tk")) {
+        most_keys_(pairs_.gathers() ? c.integer("topk") * c.integer("index_block")
+                                    : c.integer("tk")) {
     for (const Operand* operand : c.operands()) {
       formats_[operand->name] = info(c.dtype(*operand)).format;
     }
-    for (const auto& [name, number] : std::map<std::string, double>{
-             {"q", settings.q_scale}, {"k", settings.k_scale}, {"v", settings.v_scale}, {"do", 1}}) {
+    for (const auto& [name, number] : std::map<std::string, double>{{"q", settings.q_scale},
+                                                                    {"k", settings.k_scale},
+                                                                    {"v", settings.v_scale},
+                                                                    {"do", 1}}) {
       Descale& descale = descales_[name] = {.number = number};
       if (formats_.contains(name + "_descale")) descale.by_head = &inputs.at(name + "_descale");
       if (!formats_.contains(name + "_block_descale")) continue;
@@ -83,11 +86,12 @@ class Evaluation {
   Expectations run(int threads) && {
     const int64_t slices = std::ssize(pairs_.queries) * kv_heads_ * slices_of_head_;
     const int64_t rows = group_ * (pairs_.gathers() ? 1 : (queries_ + sample_ - 1) / sample_);
-    if (threads == 1 ||
-        (rows * most_keys_ < kFewPairs && slices >= 2 * int64_t{threads} && !results_.shares_bias())) {
+    if (threads == 1 || (rows * most_keys_ < kFewPairs && slices >= 2 * int64_t{threads} &&
+                         !results_.shares_bias())) {
       parallel_for(slices, threads, [&](int64_t i) { evaluate({i, i + 1}, 1); });
     } else {
-      const int64_t elements = (rows + most_keys_ + 64) * (inputs_.at("k").shape[3] + inputs_.at("v").shape[3] + 64);
+      const int64_t elements =
+          (rows + most_keys_ + 64) * (inputs_.at("k").shape[3] + inputs_.at("v").shape[3] + 64);
       const int64_t wave = std::max<int64_t>(kWaveElements / elements, 1);
       for (int64_t i = 0; i < slices; i += wave) evaluate({i, std::min(i + wave, slices)}, threads);
     }
@@ -118,7 +122,8 @@ class Evaluation {
     for (int64_t row = 0; row < rows.rows(); ++row) {
       rows[row][rows.packs() - 1] = Pack{};
       const Index at = place.locate(row, by_query);
-      rows.row(row) = descale.of(at, place.kv_head) * Eigen::ArrayXd::Map(&input[at], rows.columns());
+      rows.row(row) =
+          descale.of(at, place.kv_head) * Eigen::ArrayXd::Map(&input[at], rows.columns());
     }
     const bool scores = makes_scores(name);
     const OperandStep* step = scores ? settings_.step : nullptr;
@@ -128,7 +133,8 @@ class Evaluation {
     if (scores && numerics_.int8_scores) {
       const int64_t heads = by_query ? group_ : 1;
       describe_int8(factor, input, place.b, (by_query ? pairs_.queries : pairs_.keys)[place.b],
-                    {place.kv_head * heads, (place.kv_head + 1) * heads}, !by_query, numerics_.work);
+                    {place.kv_head * heads, (place.kv_head + 1) * heads}, !by_query,
+                    numerics_.work);
     }
     fill_rough_forms(factor);
     if (step != nullptr) factor.shared_errors = step->shared_errors(factor);
@@ -306,7 +312,8 @@ std::vector<int64_t> softmax_future(const Case& c, const Settings& settings, con
     const int64_t end = c.meets({"tree"}) ? position : reach_of(settings, position - 1).second;
     // Keys that are appended count from the first of them.
     const int64_t before = operand.dimensions[1] == "tq" ? firsts[b] - queries[b] : 0;
-    firsts[b] = operand.role == Role::query ? query : std::clamp<int64_t>(end, 0, firsts[b]) - before;
+    firsts[b] =
+        operand.role == Role::query ? query : std::clamp<int64_t>(end, 0, firsts[b]) - before;
   }
   return firsts;
 }

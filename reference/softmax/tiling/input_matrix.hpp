@@ -41,8 +41,9 @@ struct InputMatrix {
 void describe(InputMatrix& factor, const Format& own, const Numerics& numerics, bool rescaled,
               double computed);
 
-// Adds what quantising it to int8 does. It holds rows of `whole`, of the sequence `b`, which has that
-// many tokens, and of those heads. `centred`: the kernel may first take off the mean over the tokens.
+// Adds what quantising it to int8 does. It holds rows of `whole`, of the sequence `b`, which has
+// that many tokens, and of those heads. `centred`: the kernel may first take off the mean over the
+// tokens.
 void describe_int8(InputMatrix& factor, const Array& whole, int64_t b, int64_t tokens, Range heads,
                    bool centred, const Format& work);
 
