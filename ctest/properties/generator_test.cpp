@@ -52,7 +52,9 @@ TEST(Generator, CombinesOptInOptions) {
 TEST(Generator, GivesEveryScenarioATurnWithinItsPeriod) {
   std::set<std::string_view> reached;
   for (const char* name : {"softmax_attention", "gla"}) {
-    const Kernel kernel{.op = &find_operator(name), .device = "cuda", .options = split(kOptions)};
+    const Kernel kernel{.op = &find_operator(name),
+                        .device = "cuda",
+                        .options = split(kOptions + std::string(" fp8_query mla pool_start"))};
     for (const Scenario& x : scenarios()) {
       const Where anywhere;
       const Draw draw(kernel, anywhere, rc::Random(), x.first, 0);

@@ -82,6 +82,26 @@ def fp8(q, k, v, q_descale=None, k_descale=None, v_descale=None, fault=False):
     return torch.stack([attend(*x, weigh=weigh)[0] for x in tensors])
 
 
+def short_sum(products):
+    """Along the last axis, as Hopper's fp8 tensor cores add: 32 in a step, cut to 14 bits."""
+    total = products.new_zeros(*products.shape[:-1], 1)
+    for step in products.split(32, -1):
+        terms = torch.cat([total, step], -1)
+        unit = torch.exp2(terms.abs().amax(-1, keepdim=True).clamp(min=1e-30).log2().floor() - 13)
+        total = ((terms / unit).trunc() * unit).sum(-1, keepdim=True)
+    return total[..., 0]
+
+
+def on_hopper(q, k, v, q_scale=1.0, k_scale=1.0, v_scale=1.0, fault=False):
+    """With its fault, the sum of P V never moves to fp32. There are no groups of heads."""
+    q, k, v = (x.double().transpose(1, 2) for x in (q, k, v))
+    s = short_sum(q[..., None, :] * k[:, :, None]) * q_scale * k_scale * q.shape[-1] ** -0.5
+    p = (s - s.amax(-1, keepdim=True)).exp()
+    products = to_fp8(p)[..., None, :] * v.mT[:, :, None]
+    o = sum(map(short_sum, [products] if fault else products.split(128, -1)))
+    return (o * v_scale / p.sum(-1, keepdim=True)).transpose(1, 2).float(), s.logsumexp(-1).float()
+
+
 def int8(q, k, v, fault=False):
     """As SageAttention: K loses its mean, and each head of Q and K has a step of its own."""
 

@@ -66,6 +66,18 @@ def test_int8_scores_must_be_declared():
     assert attncheck.repro(kernels.int8, case, **declared({})).verdict == "fail"
 
 
+def test_a_short_accumulator_is_allowed_within_a_tile_and_beyond_it_once_declared():
+    def verdict(keys, profile, fault):
+        case = f"softmax_attention d=32 grad=none fp8_query=yes {FP8} {keys}"
+        more = {"lse": "bht", "profile": profile, "arguments": f"fault={fault}"}
+        return attncheck.repro(kernels.on_hopper, case, **declared(more)).verdict
+
+    assert verdict("tq=4 tk=150 inputs=peaked", "default", False) == "pass"
+    assert verdict("tq=4 tk=150 inputs=peaked", "fp32+fp8_weights", False) == "fail"
+    assert verdict("tq=1 tk=8192 inputs=largest", "default", True) == "fail"
+    assert verdict("tq=1 tk=8192 inputs=largest", "default+fp8_long_sums", True) != "fail"
+
+
 def test_an_adapter_without_its_gpu_gives_no_verdict(command):
     status, text = command("attncheck verify flashinfer:mla --device host")
     assert status == 3

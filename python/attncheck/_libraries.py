@@ -43,7 +43,7 @@ def meanings(module: str, parameters: Mapping[str, inspect.Parameter]) -> Meanin
         found.declarations |= {"layout": "thd", "lse": "bth"}
     if package == "fla" and "block_indices" in parameters:
         found.declarations["fixed"] = "causal=bottom_right"
-        found.conditions.append("tk=tq varlen!=none->lengths_k=same")
+        found.conditions.append("tq<=tk")
     if layout := _layout_in(parameters.get("tensor_layout")):
         found.declarations["layout"] = "b" + layout
     if package == "flashinfer" and _layout_in(parameters.get("kv_layout")) == "thd":

@@ -44,6 +44,7 @@ def _decode(function: Callable[..., Any]) -> Callable[..., Any]:
 def _extend(function: Callable[..., Any]) -> Callable[..., Any]:
     @declare(
         layout="thd",
+        fixed="freed=data",  # a server leaves the slots that it has freed out of kv_indices
         # The queries are the last keys of their sequences.
         domain=f"{_DOMAIN} tq<=tk lengths_k=full,same tree!=none->causal!=none",
     )

@@ -17,12 +17,16 @@ _DOMAIN = (
     # A sequence has its own token, and only the path for groups of heads reads a latent cache.
     " lengths_k!=drawn mla=yes->hkv=1 mla=yes->hq>=2 mla=yes->dv=32,64,128,256,512"
 )
+# Without groups of heads, each product q·k is rounded to 16 bits, which errs as a rounded Q does.
+_PROFILE = "default+scaled_query"
 
 
 def adapter(name: str, device: str) -> Callable[..., Any]:
     module = library_module("vllm.v1.attention.ops.triton_decode_attention", device, is_triton=True)
 
-    @declare(layout="bhd", lse="bht", domain=_DOMAIN, backward=False, compiles=True)
+    @declare(
+        layout="bhd", lse="bht", domain=_DOMAIN, profile=_PROFILE, backward=False, compiles=True
+    )
     def decode(
         q: Any,
         k_cache: Any,
