@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "fixtures/text.hpp"
 #include "properties/generate/cost.hpp"
 #include "properties/generate/features.hpp"
 #include "properties/ordinary.hpp"
@@ -75,8 +76,18 @@ Case grown(Case c, const FeatureClass& size, Draw& draw, double budget) {
   return c;
 }
 
+// Without the uncommon options that the kernel does not take, which would only lengthen the cycles.
+std::vector<Feature> features_for(const Draw& draw) {
+  auto features = features_of(draw.signature);
+  for (const Option& x : draw.signature.options) {
+    if (!x.uncommon || contains(draw.kernel.options, x.name)) continue;
+    std::erase_if(features[1], [&](const FeatureClass& each) { return each.name == x.name; });
+  }
+  return features;
+}
+
 Case draw_case(Draw& draw) {
-  const auto& features = features_of(draw.signature);
+  const auto features = features_for(draw);
   const auto lengths = cycle_lengths(features);
   // A spare turn gets any class, and so does one whose class the conditions seem to rule out.
   const auto due = [&](size_t i) -> const FeatureClass& {

@@ -56,6 +56,10 @@ std::vector<Equivalent> Operator::equivalents(const Case& c) const {
   return sequence_equivalents(c);
 }
 
+std::string Operator::impossibility(const Case& /*c*/, const Arrays& /*inputs*/) const {
+  return "";
+}
+
 Array Operator::observe(const Case& /*c*/, const Arrays& /*inputs*/,
                         const RunKernel& /*run*/) const {
   throw std::logic_error(signature.name + " has an observed operand, but no `observe`");

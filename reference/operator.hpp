@@ -76,6 +76,9 @@ class Operator {
   [[nodiscard]] virtual std::vector<Mistake> mistakes(const Case& c) const;
   // By default, `sequence_equivalents` of equivalents.hpp.
   [[nodiscard]] virtual std::vector<Equivalent> equivalents(const Case& c) const;
+  // Why no caller could pass these inputs, such as an index out of range, with its place. Empty,
+  // as by default, if one could.
+  [[nodiscard]] virtual std::string impossibility(const Case& c, const Arrays& inputs) const;
   // Finds the operand whose role is `observed` by calling the kernel on inputs of its own. Only an
   // operator that has such an operand is asked.
   [[nodiscard]] virtual Array observe(const Case& c, const Arrays& inputs,

@@ -61,6 +61,16 @@ std::string steered_round(const Summary& summary) {
                      numbers.size() > 1 ? "s" : "", listed(numbers));
 }
 
+// Uncommon options are named only to a kernel that takes them.
+std::string never_varied(const Kernel& kernel, const Summary& summary) {
+  Lines keys = summary.never_varied();
+  for (const Option& x : kernel.op->signature.options) {
+    if (x.uncommon && !contains(kernel.options, x.name))
+      std::erase(keys, x.name + "=" + x.choices[0]);
+  }
+  return join(keys, " ");
+}
+
 std::string idle_properties(const Kernel& kernel, const Summary& summary) {
   Lines names = summary.inapplicable;
   // "never varied" already speaks of an option that the kernel lacks.
@@ -165,7 +175,7 @@ std::string format_summary(const Kernel& kernel, const Summary& summary, Detail 
                                 " differed between reruns" +
                                 (summary.cases.failed == 0 ? ", always within the bound" : ""));
   }
-  if (!failed) text += field("never varied", join(summary.never_varied(), " "));
+  if (!failed) text += field("never varied", never_varied(kernel, summary));
   text += format_unbounded(kernel, summary);
   text += format_uncovered(kernel, summary, detail);
   return text + (detail == Detail::full ? format_tables(kernel, summary) : "") + "\n";

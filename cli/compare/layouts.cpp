@@ -84,7 +84,9 @@ std::string add_sizes(Case& c, const NamedTensors& named, const Operand& operand
     }
     // What broadcasts is fitted once the other sizes are known.
     if (std::ranges::count(c.signature->derived, operand.dimensions[0], &Derived::name) > 0) break;
-    if (key == "draft_tokens") continue;
+    if (contains(names_of(c.signature->derived), key) &&
+        !contains(names_of(c.signature->options), key))
+      continue;
     if (const auto known = c.keys.emplace(key, size).first; known->second != size) {
       return fmt::format("{} has {}={}, which is {} elsewhere", shown, key, size, known->second);
     }

@@ -111,6 +111,10 @@ void adopt_optional(Case& given, NamedTensors& named) {
     if (!named.operands.contains(operand.name)) continue;
     const FileTensor& tensor = named.operands.at(operand.name);
     if (operand.cache && tensor.type == "fp8") given.keys.emplace(operand.name + ".dtype", "fp8");
+    if (!operand.in_fp8.empty() && tensor.type == "fp8") {
+      const auto need = split(operand.in_fp8[0], "=");
+      given.keys.emplace(need[0], need[1]);
+    }
     // Mamba-2's initial_states and final_states are [b, h, headdim, dstate].
     if (signature.name == "ssd" && !operand.transposed.empty() &&
         lower_case(tensor.name).find("states") != std::string::npos) {
@@ -123,6 +127,11 @@ void adopt_optional(Case& given, NamedTensors& named) {
     if (operand.role == Role::observed) {
       throw UsageError(
           fmt::format("{} needs its rate: add {}=RATE to the case", operand.name, need[0]));
+    }
+    if (operand.dimensions.back() == need[0] && !tensor.shape.empty()) {
+      given.keys[need[0]] =
+          canonical_value(signature, need[0], std::to_string(tensor.shape.back()));
+      continue;
     }
     given.keys[need[0]] = need.size() > 1 ? need[1] : option.choices[1];
   }

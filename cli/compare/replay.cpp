@@ -9,7 +9,6 @@
 #include "fixtures/text.hpp"
 #include "properties/generate/shrink.hpp"
 #include "reference/equivalents.hpp"
-#include "reference/states/pool.hpp"
 
 namespace attncheck {
 namespace {
@@ -79,7 +78,7 @@ Replayed shrink_by_slicing(const Setting& setting, const Replayed& failed) {
     for (const Starts& starts : anchors(best.dump.c, c)) {
       if (Clock::now() > deadline) return false;
       Arrays inputs = cut(best.dump, c, starts);
-      if (!pool_problem(c, inputs).empty()) continue;
+      if (!operator_of(c).impossibility(c, inputs).empty()) continue;
       Replayed part = replay_inputs(setting, pool, c, std::move(inputs));
       if (!fails_alike(part) || part.dump.c == best.dump.c) continue;
       for (const auto& [name, start] : starts) part.start[name] = best.start[name] + start;

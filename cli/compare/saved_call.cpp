@@ -12,7 +12,6 @@
 #include "fixtures/inputs.hpp"
 #include "fixtures/quantised.hpp"
 #include "fixtures/text.hpp"
-#include "reference/states/pool.hpp"
 #include "runner/runner.hpp"
 
 namespace attncheck {
@@ -171,7 +170,7 @@ DType dtype_of(const Case& given, const Operand& operand, const FileTensor& tens
     if (tensor.type == "int32" || tensor.type == "int64") return DType::int32;
     throw UsageError(fmt::format("{} is of type {}, and must be int32", tensor.name, tensor.type));
   }
-  if (operand.cache && tensor.type == "fp8") return DType::fp8;
+  if ((operand.cache || !operand.in_fp8.empty()) && tensor.type == "fp8") return DType::fp8;
   if (operand.cache && tensor.type == "bits8") {
     if (given.dtype(operand) == DType::fp8) return DType::fp8;
     throw UsageError(fmt::format(
@@ -300,7 +299,7 @@ Dump SavedCall::load(const Layout& as) const {
     if (!named.operands.contains(operand.name) || operand.role == Role::index) continue;
     const FileTensor& tensor = named.operands.at(operand.name);
     const DType dtype = dtypes[&operand] = dtype_of(given, operand, tensor);
-    if (dtypes.size() == 1) c.keys.emplace("dtype", info(dtype).name);
+    if (is_real(dtype)) c.keys.emplace("dtype", info(dtype).name);
     if (operand.role != Role::statistic && dtype != DType::boolean) {
       c.keys[operand.name + ".dtype"] = info(dtype).name;
     }
@@ -330,7 +329,8 @@ Dump SavedCall::load(const Layout& as) const {
     (operand->is_input() ? dump.inputs : dump.outputs.values)[operand->name] = std::move(array);
     if (!operand->is_input()) dump.outputs.dtypes[operand->name] = dtype;
   }
-  require_possible_pool(c, dump.inputs);
+  if (auto cause = operator_of(c).impossibility(c, dump.inputs); !cause.empty())
+    throw UsageError(cause);
   if (zero_unsampled(c, dump.inputs)) {
     throw UsageError(
         "with sample=N the upstream gradient must be 0 for the queries that are left out: add "

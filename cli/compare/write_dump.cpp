@@ -222,7 +222,10 @@ std::string write_dump(const std::string& path, const Dump& dump, const Kernel& 
       with_reference(tensors, whole, expected, layout, kernel.profile, command);
 
   std::string script = "# " + blank_seal(command) + "\n" + kScripts.at("script.py.in");
-  const auto formula = kScripts.find(c.signature->name + ".py.in");
+  // The script's own formula knows only the common options. Without it, the saved results serve.
+  const bool uncommon = std::ranges::any_of(
+      c.signature->options, [&](const Option& x) { return x.uncommon && c.meets({x.name}); });
+  const auto formula = uncommon ? kScripts.end() : kScripts.find(c.signature->name + ".py.in");
   const std::string mark = "# CASE AND FORMULA\n";
   script.replace(script.find(mark), mark.size(),
                  script_constants(path, c, kernel) + "\n" +

@@ -8,7 +8,6 @@
 #include <mutex>
 #include <numeric>
 
-#include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
 
@@ -74,10 +73,9 @@ FeatureClass near_multiprocessors(const std::string& batch, const Names& heads) 
 
 // A size that counts blocks of another, as a sequence's pages do. A kernel may keep a table of
 // them.
-FeatureClass many_blocks(const Signature& signature, const Derived& blocks) {
+FeatureClass many_blocks(const Derived& blocks, const Option& size) {
   constexpr int64_t kMany = 1024;
   constexpr int64_t kMost = 1 << 16;
-  const Option& size = find_named(signature.options, "option", blocks.per);
   return {fmt::format("{} over {}", blocks.name, kMany),
           [&](const Case& c) { return c.meets({size.name}) && c.integer(blocks.name) > kMany; },
           [&](Draw& draw, Case c) {
@@ -122,7 +120,9 @@ Feature sizes(const Signature& signature) {
   classes.push_back(sized(batch, {batch}, 65, kOpenEnded, kMostRows));
   classes.push_back(near_multiprocessors(batch, heads));
   for (const Derived& x : signature.derived) {
-    if (!x.per.empty()) classes.push_back(many_blocks(signature, x));
+    const auto size = std::ranges::find(signature.options, x.per, &Option::name);
+    if (size != signature.options.end() && size->needs.empty())
+      classes.push_back(many_blocks(x, *size));
   }
   if (!signature.ragged.empty()) classes.push_back(skewed_lengths(batch, lengths));
   if (heads.empty()) return classes;

@@ -70,6 +70,10 @@ class LinearOperator : public Operator {
     return firsts;
   }
 
+  [[nodiscard]] std::string impossibility(const Case& c, const Arrays& inputs) const override {
+    return pool_problem(c, inputs);
+  }
+
   [[nodiscard]] std::vector<Mistake> mistakes(const Case& c) const override {
     std::vector<Mistake> all{
         {"an output that reads the state on the wrong side of its token's step", c,

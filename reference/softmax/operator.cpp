@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fixtures/errors.hpp"
 #include "fixtures/quantised.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
@@ -194,6 +195,13 @@ struct SoftmaxAttention : Operator {
                      }});
     }
     return all;
+  }
+
+  [[nodiscard]] std::string impossibility(const Case& c, const Arrays& inputs) const override try {
+    if (c.meets({"topk", "tree"})) Pairs(c, settings_of(c), inputs).require_possible();
+    return "";
+  } catch (const UsageError& error) {
+    return error.what();
   }
 
   // Each probe gives `dv` keys a channel of their own, which is 0 just where the key is dropped.

@@ -195,6 +195,10 @@ struct CausalConv1d : Operator {
     return firsts;
   }
 
+  [[nodiscard]] std::string impossibility(const Case& c, const Arrays& inputs) const override {
+    return pool_problem(c, inputs);
+  }
+
   [[nodiscard]] std::vector<Mistake> mistakes(const Case& c) const override {
     std::vector<Mistake> all;
     add_ignored(all, c, {"activation", "bias", "has_initial_state"});

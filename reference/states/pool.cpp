@@ -31,9 +31,17 @@ Evaluate with_changed(const Evaluate& right, const std::string& name, double (*c
 void add_pool(Signature& signature, Operand state, Drafts drafts, const Needs& needs) {
   signature.options.insert(
       signature.options.end(),
-      {{.name = "pool", .choices = {"no", "yes"}, .opt_in = true, .needs = needs},
-       {.name = "pad_slot", .choices = {"none", "-1", "0"}, .opt_in = true, .needs = {"pool"}},
-       {.name = "drafts", .choices = {"no", "yes"}, .opt_in = true, .needs = {"pool"}}});
+      {{.name = "pool", .choices = {"no", "yes"}, .opt_in = true, .needs = needs, .uncommon = true},
+       {.name = "pad_slot",
+        .choices = {"none", "-1", "0"},
+        .opt_in = true,
+        .needs = {"pool"},
+        .uncommon = true},
+       {.name = "drafts",
+        .choices = {"no", "yes"},
+        .opt_in = true,
+        .needs = {"pool"},
+        .uncommon = true}});
   const bool own_slots = drafts == Drafts::in_own_slots;
   // Along Axis::batch, the part of a batch would get a part of the pool.
   signature.derived.insert(

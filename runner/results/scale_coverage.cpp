@@ -87,11 +87,14 @@ void ModelCoverage::add(const Result& compared) {
 
 std::vector<std::string> ModelCoverage::describe() const {
   if (cases_ == 0) return {};
-  return {fmt::format("{} at the heads of real models{}, with {:.0f}% of the output checked",
-                      counted(cases_, "case"), with_prompt_ ? "" : ", all of decoding",
-                      std::floor(100 * checked_ / elements_)),
-          fmt::format("{} of them at the head dim and options of {}, {} with {} tokens or more",
-                      exact_, counted(std::ssize(layers_), "layer"), long_, kLongContext)};
+  return {
+      fmt::format("{} at the heads of real models{}, with {:.0f}% of the output checked",
+                  counted(cases_, "case"), with_prompt_ ? "" : ", all of decoding",
+                  std::floor(100 * checked_ / elements_)),
+      exact_ == 0
+          ? "none of them at a model's own head dim and options"
+          : fmt::format("{} of them at the head dim and options of {}, {} with {} tokens or more",
+                        exact_, counted(std::ssize(layers_), "layer"), long_, kLongContext)};
 }
 
 }  // namespace attncheck::inline runner
