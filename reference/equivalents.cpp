@@ -51,7 +51,8 @@ Index corner(const Case& part, const std::map<std::string, int64_t>& start, cons
     if (derived != signature.derived.end() && whole[axis] > 1) {
       name = std::ranges::find(signature.dimensions, derived->axis, &Dimension::axis)->name;
     }
-    if (start.contains(name)) at[axis] = start.at(name);
+    if (start.contains(name))
+      at[axis] = std::min(start.at(name), whole[axis] - part.shape(operand)[axis]);
   }
   return at;
 }

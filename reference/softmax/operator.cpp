@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fixtures/errors.hpp"
 #include "fixtures/quantised.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/text.hpp"
@@ -231,6 +232,15 @@ struct SoftmaxAttention : Operator {
 };
 
 }  // namespace
+
+std::string impossible_index(const Case& c, const Arrays& inputs) {
+  try {
+    if (c.meets({"topk", "tree"})) Pairs(c, settings_of(c), inputs).require_possible();
+    return "";
+  } catch (const UsageError& error) {
+    return error.what();
+  }
+}
 
 const Operator& softmax_attention() {
   static const SoftmaxAttention op;
