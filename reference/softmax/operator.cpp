@@ -240,15 +240,6 @@ struct SoftmaxAttention : Operator {
 
 }  // namespace
 
-std::string impossible_index(const Case& c, const Arrays& inputs) {
-  try {
-    if (c.meets({"topk", "tree"})) Pairs(c, settings_of(c), inputs).require_possible();
-    return "";
-  } catch (const UsageError& error) {
-    return error.what();
-  }
-}
-
 const Operator& softmax_attention() {
   static const SoftmaxAttention op;
   return op;

@@ -7,8 +7,4 @@ namespace attncheck {
 
 const Operator& softmax_attention();
 
-// Why no caller could pass these lists of keys or these positions, with the place; else empty. A
-// case of another operator has none.
-std::string impossible_index(const Case& c, const Arrays& inputs);
-
 }  // namespace attncheck
