@@ -47,18 +47,30 @@ Case moved_into(const FeatureClass& wanted, const Case& c, Draw& draw, double bu
 }
 
 // Kernels also choose by products of sizes, such as the blocks of a launch or the bytes of K and V.
-// So the sizes that the case's class leaves free grow, each at a pace of its own, until the budget
-// is spent. The heads grow together, which keeps their groups.
+// So one or two sizes that the case's class leaves free grow until the budget is spent, and the
+// other lengths make room. The heads grow together, and keep their groups.
 Case grown(Case c, const FeatureClass& size, Draw& draw, double budget) {
   constexpr int kMostSteps = 48;
   const auto& dimensions = draw.signature.dimensions;
-  std::vector<const Dimension*> turns;
-  for (const Dimension& x : dimensions) {
-    if (x.axis == Axis::channel) continue;
-    turns.insert(turns.end(), draw.pick({0, 1, 2, 4}), &x);
-    c = c.with(x.name, c.integer(x.name));  // so that it follows no other
-  }
   const bool in_class = size.holds(c);
+  const auto take = [&](const Case& next) {
+    const bool fits = holds(draw.conditions(), next) && size.holds(next) == in_class &&
+                      cost_of(draw.kernel, next) <= budget;
+    if (fits) c = next;
+    return fits;
+  };
+  std::vector<const Dimension*> free;
+  for (const Dimension& x : dimensions) {
+    if (x.axis != Axis::channel) c = c.with(x.name, c.integer(x.name));  // it follows no other
+  }
+  for (const Dimension& x : dimensions) {
+    const bool with_others = x.axis == Axis::head && !free.empty() && free.back()->axis == x.axis;
+    if (x.axis == Axis::channel || with_others) continue;
+    if (x.axis != Axis::token || take(c.with(x.name, draw.between(1, kLongestDraft))))
+      free.push_back(&x);
+  }
+  std::vector<const Dimension*> turns{draw.pick(free)};
+  if (draw.one_in(2)) turns.push_back(draw.pick(free));
   for (int step = 0; step < kMostSteps && !turns.empty(); ++step) {
     const Dimension* due = draw.pick(turns);
     Case next = c.with(due->name, draw.near(2 * c.integer(due->name)));
@@ -66,12 +78,7 @@ Case grown(Case c, const FeatureClass& size, Draw& draw, double budget) {
       if (x.axis == Axis::head && due->axis == Axis::head)
         next = next.with(x.name, 2 * c.integer(x.name));
     }
-    if (holds(draw.conditions(), next) && size.holds(next) == in_class &&
-        next.integer(due->name) <= kLargestGrid && cost_of(draw.kernel, next) <= budget) {
-      c = next;
-    } else {
-      std::erase(turns, due);
-    }
+    if (next.integer(due->name) > kLargestGrid || !take(next)) std::erase(turns, due);
   }
   return c;
 }
