@@ -5,7 +5,7 @@
 #include "properties/models/models.hpp"
 #include "properties/ordinary.hpp"
 #include "properties/property.hpp"
-#include "runner/results/scale_coverage.hpp"
+#include "runner/results/coverage.hpp"
 
 namespace attncheck {
 namespace {
@@ -62,6 +62,22 @@ TEST(PairCoverage, CountsOnlyPairsThatOneCaseHad) {
   EXPECT_THAT(pairs.describe(), HasSubstr("11 of the 13 pairs"));
   EXPECT_THAT(pairs.missing(),
               ElementsAre("t=1 with: dtype=bf16", "t from 129 to 1024 with: dtype=fp16"));
+}
+
+TEST(Coverage, HasAGapWhereEveryCaseWithOneSettingWasWeak) {
+  for (const char* setting : {"causal=top_left", "causal=none", "softcap=2 causal=bottom_right"}) {
+    Coverage coverage;
+    const Case weak = parse_case(std::string("softmax_attention tq=99 d=32 grad=none ") + setting);
+    const Case other = weak.with("causal", "bottom_right").without("softcap");
+    for (int i = 0; i < 40; ++i) {
+      coverage.add({.c = other, .outcome = Outcome::pass});
+      coverage.add({.c = weak, .outcome = Outcome::pass, .weak = true});
+    }
+    EXPECT_THAT(coverage.gaps(),
+                ElementsAre(HasSubstr("every case with " + split(setting, "=")[0])));
+    coverage.add({.c = weak, .outcome = Outcome::pass});
+    EXPECT_THAT(coverage.gaps(), ElementsAre());
+  }
 }
 
 // A default run on a GPU has 160.

@@ -20,6 +20,18 @@ constexpr int64_t kEnoughCases = 30;
 // One case in so many: the least to compare, and the most to lose to a lack of memory.
 constexpr int64_t kShare = 10;
 
+// The options by which a kernel chooses its code, as in "causal=top_left" and "softcap".
+std::vector<std::string> settings_of(const Case& c, bool with_defaults) {
+  std::vector<std::string> settings;
+  for (const Option& option : c.signature->options) {
+    const std::string value = c.text(option.name);
+    const bool by_value = !option.opt_in && !option.numeric;
+    if (option.of_inputs || (value == option.choices[0] && !(by_value && with_defaults))) continue;
+    settings.push_back(option.name + (by_value ? "=" + value : ""));
+  }
+  return settings;
+}
+
 }  // namespace
 
 void Coverage::Counts::add(int64_t tokens, bool was_compared) {
@@ -62,6 +74,7 @@ void Coverage::add(const Result& result) {
   if (compared && c.has_backward()) gradients_.add(tokens_of(c), with_gradients);
   out_of_memory_ += result.outcome == Outcome::out_of_memory;
   weak_[c.text("dtype")] += result.weak;
+  for (const auto& setting : settings_of(c, true)) weak_settings_[setting] += result.weak;
 }
 
 void Coverage::add_compared(const Case& c, bool with_gradients) {
@@ -74,11 +87,8 @@ void Coverage::add_compared(const Case& c, bool with_gradients) {
     if (dimension.axis == Axis::token) shorter = std::min(shorter, size);
   }
   longest_both_ways_ = std::max(longest_both_ways_, shorter);
-  for (const Option& option : signature_->options) {
-    const std::string value = c.text(option.name);
-    if (option.of_inputs || value == option.choices[0]) continue;
-    options_.insert(option.name + (option.opt_in || option.numeric ? "" : "=" + value));
-  }
+  for (auto& setting : settings_of(c, false)) options_.insert(std::move(setting));
+  for (auto& setting : settings_of(c, true)) settings_.insert(std::move(setting));
   if (with_gradients) options_.insert("gradients");
 }
 
@@ -126,6 +136,13 @@ std::vector<std::string> Coverage::gaps() const {
         "every case in {} was weak: a guess would have passed it too. Declare a tighter profile, "
         "or leave that dtype out with --dtype",
         dtype));
+  }
+  for (const auto& [setting, count] : weak_settings_) {
+    if (count < kLeastLost || dtypes_.empty() || settings_.contains(setting)) continue;
+    gaps.push_back(fmt::format(
+        "every case with {} was weak: a guess would have passed it too. Declare a tighter profile, "
+        "or leave such cases out with --where",
+        setting));
   }
   return gaps;
 }

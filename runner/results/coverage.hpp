@@ -49,13 +49,15 @@ class Coverage {
   const Signature* signature_ = nullptr;
   std::set<std::string> dtypes_;
   SizeRanges sizes_;
-  int64_t longest_both_ways_ = 0;  // queries and keys in one case
-  std::set<std::string> options_;  // that were off their default
+  int64_t longest_both_ways_ = 0;   // queries and keys in one case
+  std::set<std::string> options_;   // that were off their default
+  std::set<std::string> settings_;  // the same, and the defaults of those that every kernel gets
 
   Counts outputs_;
   Counts gradients_;
   int64_t out_of_memory_ = 0;
   std::map<std::string, int64_t> weak_;  // by dtype
+  std::map<std::string, int64_t> weak_settings_;
 };
 
 }  // namespace attncheck::inline runner
