@@ -22,6 +22,7 @@ FORMATS = {
     torch.bfloat16: {"digits": 8, "min_normal": 2.0**-126, "max": 3.4e38},
 }
 SIZES = {"b": 2, "h": 2, "t": 32, "d": 16}
+KEYS = {name: str(size) for name, size in SIZES.items()}
 QKV = dict.fromkeys(["q", "k", "v", "returns"], "b h t d")
 Z = 7
 
@@ -36,7 +37,7 @@ def default_dtype():
 def tried(function, **description):
     formula = attncheck.formula(**QKV | description)(function)
     server = FormulaServer(formula, {"operators": [GLA]})
-    return formula, server.answer({"trial": SIZES}, None)
+    return formula, server.answer({"trial": KEYS}, None)
 
 
 def expected(function, inputs, dtype, rounding="weights", **description):
@@ -143,6 +144,18 @@ FORMULAS = {
     "norm": lambda q, k, v: (
         (q - q.mean(-1, keepdim=True)) * (k.var(-1, keepdim=True) + 1).rsqrt() + v
     ),
+    "masked relu": lambda q, k, v: ((s := q @ k.mT) * (s > 0)) @ v,
+    "layer norm": lambda q, k, v: F.layer_norm(q, [16], k[0, 0, 0], k[0, 0, 1]) + v,
+    "group norm": lambda q, k, v: F.group_norm(q, 2, k[0, 0, 0, :2], k[0, 0, 1, :2]) + v,
+    "deviation": lambda q, k, v: q / k.std(-1, keepdim=True) + torch.var_mean(v, 2, True, True)[1],
+    "odd norms": lambda q, k, v: k * q.norm(0, -1, True) + q + v.norm(-math.inf, -1, True),
+    "activations": lambda q, k, v: (
+        F.glu(torch.cat([q, k], -1)) + F.hardswish(k) + F.prelu(v, q[0, 0, 0, :2])
+    ),
+    "padding": lambda q, k, v: (
+        F.pad(q, (2, -2, 0, 0), "replicate") * k + F.pad(v, (0, 0, 3, -3), "reflect")
+    ),
+    "finite": lambda q, k, v: torch.where((s := q * k).isfinite(), s, 0) + v,
     **{x.__name__: x for x in (by_hand, by_max, in_place, rotary, indexed, stick_breaking)},
 }
 
@@ -223,6 +236,61 @@ def test_where_the_formula_gives_nan_nothing_is_checked_and_the_tensor_is_weak()
 
 
 @pytest.mark.parametrize(
+    "largest",
+    [
+        lambda x: x.amax(-1, keepdim=True),
+        lambda x: x.max(-1, keepdim=True).values,
+        lambda x: -(-x).min(-1, keepdim=True).values,
+        lambda x: x.max(),
+        lambda x: x.cummax(-1).values,
+        lambda x: x.norm(math.inf, -1, True),
+    ],
+)
+def test_the_gradient_of_a_maximum_may_go_to_a_near_tie_and_nowhere_else(largest):
+    def function(q, k, v):
+        return largest(q * k) * v
+
+    inputs = drawn()
+    inputs["q"][0, 0, 0, :3] = torch.tensor([9, 9 + 2.0**-20, 8])
+    inputs["k"][0, 0, 0, :3] = 3
+    want = expected(function, inputs, torch.float32)["dq"]
+    for place, is_allowed in ((0, True), (2, False)):
+        moved = with_gradients(function, inputs)["dq"]
+        inputs["q"][0, 0, 0, [place, 1]] = inputs["q"][0, 0, 0, [1, place]]
+        moved[0, 0, 0] = with_gradients(function, inputs)["dq"][0, 0, 0]
+        inputs["q"][0, 0, 0, [place, 1]] = inputs["q"][0, 0, 0, [1, place]]
+        assert (share(moved, want) < 1) == is_allowed
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, places, v: x.index_copy(2, places, v),
+        lambda x, places, v: x.scatter(2, places[:, None].expand_as(v), v),
+        lambda x, places, v: x.movedim(2, 0).index_put_([places], v.movedim(2, 0)).movedim(0, 2),
+    ],
+)
+@pytest.mark.parametrize("repeats", [False, True])
+def test_only_what_is_written_twice_with_different_values_loses_its_bound(write, repeats):
+    places, inputs = torch.arange(SIZES["t"]).flip(0), drawn()
+    places[1] = places[0 if repeats else 1]
+    inputs["v"][0, :, 1] = inputs["v"][0, :, 0]
+    want = expected(lambda q, k, v: write(q * k, places, v), inputs, torch.float32)
+    lost = torch.zeros(*SIZES.values(), dtype=torch.bool)
+    lost[1, :, places[0]] = repeats
+    assert want["o"].systematic.isinf().equal(lost)
+    assert want["o"].may_overflow == want["dv"].may_overflow == repeats
+
+
+def test_a_mask_that_rounding_can_change_keeps_the_bound():
+    inputs = drawn()
+    inputs["k"][0, 0, 0, 0] = inputs["q"][0, 0, 0, 0]
+    want = expected(lambda q, k, v: v * (q / 3 > k / 3), inputs, torch.float32)["o"]
+    assert not want.may_overflow
+    assert (Z * want.sigma > inputs["v"].abs()).nonzero().tolist() == [[0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(
     ("function", "words"),
     [
         (lambda q, k, v: (q @ k.mT).cumprod(-1) @ v, "error of cumprod cannot be bounded"),
@@ -238,6 +306,9 @@ def test_where_the_formula_gives_nan_nothing_is_checked_and_the_tensor_is_weak()
         (lambda q, k, v: None, "o is NoneType"),
         (lambda q, k, v: torch.empty_like(v), "NaNs on ordinary inputs"),
         (lambda q, k, v: q @ v, "RuntimeError"),
+        (lambda q, k, v: torch.no_grad()(torch.exp)(v), "no result has a gradient"),
+        (lambda q, k, v: torch.exp(q.detach(), out=torch.empty_like(v)), "out= cannot"),
+        (lambda q, k, v: v.take(torch.zeros_like(v).long()), "put, in the backward pass,"),
     ],
 )
 def test_a_formula_at_fault_is_refused_with_its_line(function, words):
@@ -245,6 +316,35 @@ def test_a_formula_at_fault_is_refused_with_its_line(function, words):
     assert reply["status"] == "usage"
     assert words in reply["message"]
     assert f"line {function.__code__.co_firstlineno}" in reply["message"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda v: v * math.nan, "NaNs"),
+        (lambda v: v * random.random(), "is random"),
+        (lambda v: torch.tensor(v.tolist()), "out of PyTorch"),
+        (lambda v: v.gather(-1, (v / 3).max(-1, True).indices) + v, "rounding can change"),
+    ],
+)
+def test_a_fault_under_any_option_is_refused_unless_where_rules_it_out(fault, words):
+    def message(is_faulty, where=""):
+        def function(q, k, v, w=None, causal=False, size=1, kind="a"):
+            return fault(v) if is_faulty(w, causal, size, kind) else v
+
+        reply = tried(function, w="h", size=[1, 4, 9], kind=["a", "b", "c"], where=where)[1]
+        assert reply["status"] == "ok" or words in reply["message"]
+        return reply.get("message", "").partition(",")[0]
+
+    assert message(lambda w, causal, size, kind: w is not None) == "with w=given"
+    assert message(lambda w, causal, size, kind: size == 9) == "with size=9"
+    assert "causal=yes" in message(lambda w, causal, size, kind: causal and w is not None)
+    assert not message(lambda w, causal, size, kind: size == 9, "size <= 4 and d%2=0")
+    assert not message(lambda w, causal, size, kind: kind == "c", "kind=a, b, dtype=fp16")
+    for where in ("kind=c->causal=yes", "kind=c->t>=64"):
+        assert "kind=c" in message(lambda w, causal, size, kind: kind == "c", where)
+    where = "kind=c -> causal!=none"
+    assert not message(lambda w, causal, size, kind: kind == "c" and not causal, where)
 
 
 @pytest.mark.parametrize(
@@ -272,6 +372,8 @@ def test_a_wrong_description_names_its_cause(description, words):
 def test_a_formula_that_mixes_sequences_gets_one_at_a_time():
     assert "b=1" in tried(lambda q, k, v: v.cumsum(0))[1]["signature"]["constraints"].split()
     assert "b=1" not in tried(lambda q, k, v: v.cumsum(2))[1]["signature"]["constraints"].split()
+    reply = tried(lambda q, k, v, shared=False, other=False: v.cumsum(0 if shared else 2))[1]
+    assert reply["signature"]["constraints"] == "b>=1 t>=1 shared=yes->b=1"
 
 
 def test_the_cost_follows_the_formulas_loops_and_matrices():
@@ -282,6 +384,13 @@ def test_the_cost_follows_the_formulas_loops_and_matrices():
     assert highest(by_hand, "elements") == 2
 
 
+class Steeper(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x)
+    setup_context = staticmethod(lambda context, inputs, output: None)
+    backward = staticmethod(lambda context, gradient: 2 * gradient)
+
+
 @pytest.mark.parametrize(
     ("score_mod", "mask_mod", "is_bias", "reads_batch"),
     [
@@ -289,6 +398,20 @@ def test_the_cost_follows_the_formulas_loops_and_matrices():
         (None, lambda b, h, i, j: b.new_ones((), dtype=torch.bool) & (i >= j), True, False),
         (lambda s, b, h, i, j: s + (j - i) * 0.25, lambda b, h, i, j: i >= j + b, True, True),
         (lambda s, b, h, i, j: s + (j - i) * 0.1, None, False, False),
+        (
+            lambda s, b, h, i, j: torch.where(i >= j, (j - i) + s.float(), -math.inf),
+            None,
+            True,
+            False,
+        ),
+        (lambda s, b, h, i, j: torch.where(s.abs() < 0.125, 0.0, s), None, False, False),
+        (lambda s, b, h, i, j: torch.where(i > j, s.detach(), s), None, False, False),
+        (lambda s, b, h, i, j: torch.where(i > j, 0.0, s), None, False, False),
+        (lambda s, b, h, i, j: s + ((s * 10).round() / 10 - s).detach(), None, False, False),
+        (lambda s, b, h, i, j: torch.no_grad()(torch.add)(s, 1), None, False, False),
+        (lambda s, b, h, i, j: Steeper.apply(s), None, False, False),
+        (lambda s, b, h, i, j: s + s, None, False, False),
+        (lambda s, b, h, i, j: i - s, None, False, False),
         (lambda s, b, h, i, j: 1000 * torch.tanh(s / 1000), None, False, False),
     ],
 )
@@ -300,3 +423,24 @@ def test_only_an_exact_addition_counts_as_a_bias(score_mod, mask_mod, is_bias, r
     assert (bias is not None, mods.read_the_batch()) == (is_bias, reads_batch)
     if is_bias:
         assert bias[0, 0, 3, 4] == -math.inf and bias[0, 0, 4, 4] == 0
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, causal: v if causal else q,
+        lambda q, k, v, causal: v if causal == True else q,  # noqa: E712
+        lambda q, k, v, causal=False: v,
+        lambda q, k, v, causal=None: v,
+    ],
+)
+def test_a_word_of_a_built_in_operator_cannot_be_taken_for_a_boolean(function):
+    own = attncheck.formula(**QKV, causal=["none", "top_left"])(lambda q, k, v, causal: v)
+    base = signature.declaration(own, description_of(own), {"gla": GLA})["signature"] | {
+        "name": "base"
+    }
+    base["options"][0] |= {"needs": [], "of_inputs": False}
+    base["operands"] = [x | {"narrow": []} for x in base["operands"]]
+    with pytest.raises(attncheck.UsageError, match=r'as in causal == "top_left"'):
+        server = FormulaServer(attncheck.formula(like="base")(function), {"operators": [base]})
+        raise attncheck.UsageError(server.answer({"trial": KEYS}, None).get("message"))

@@ -13,7 +13,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attncheck._formula.arithmetic import EPSILON, FP32_MAX, UNBOUNDED, Arithmetic, Tensor
-from attncheck._formula.signature import Json, is_flag, letters_of
+from attncheck._formula.signature import Json, is_a_word, is_flag, letters_of
 from attncheck._formula.tracing import Errors, Refused, Traits, Values, attach, estimate
 
 # The share of a row's variance that may repeat in other rows.
@@ -34,6 +34,25 @@ class Expected:
     may_overflow: bool = False
 
 
+class _Word(str):
+    """The value of a built-in option such as `causal`, of which even "none" would be true."""
+
+    option: Json
+
+    def __bool__(self) -> bool:
+        raise Refused(is_a_word(self.option))
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int):
+            raise Refused(is_a_word(self.option))
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
 def _largest(x: Tensor) -> float:
     return float(x.nan_to_num(0, 0, 0).abs().max())
 
@@ -46,6 +65,7 @@ class Definition:
         self.signature: Json = declared["signature"]
         self.operands = {x["name"]: x for x in self.signature["operands"]}
         self.results: list[str] = declared["results"]
+        self._is_borrowed = bool(declared["like"])
         self.parameters = inspect.signature(function).parameters
         # A product of two inputs goes into a function such as exp. The trial finds that out.
         self.has_scores = False
@@ -73,14 +93,26 @@ class Definition:
         has_channels = "d" in self.axes(name) and not self.is_gate(name)
         return operand["role"] == "upstream" or (is_real and has_channels)
 
+    def options_read(self) -> set[str]:
+        """Those that it is told, and those that bring a tensor which it takes or returns."""
+        tensors = [
+            self.operands[x] for x in (*self.parameters, *self.results) if x in self.operands
+        ]
+        return {*self.parameters, *(need.partition("=")[0] for x in tensors for need in x["needs"])}
+
     def arguments(self, inputs: Mapping[str, Tensor], options: Mapping[str, Json]) -> Json:
-        given = {}
+        given: Json = {}
         for option in self.signature["options"]:
             name, told = option["name"], options[option["name"]]
             if name not in self.parameters or name in self.operands:
                 continue
-            if not option["numeric"]:
-                given[name] = told["text"] == "yes" if is_flag(option) else told["text"]
+            if is_flag(option):
+                given[name] = told["text"] == "yes"
+            elif not option["numeric"] and self._is_borrowed:
+                given[name] = word = _Word(told["text"])
+                word.option = option
+            elif not option["numeric"]:
+                given[name] = told["text"]
             else:
                 kind = int if option["whole"] else float
                 given[name] = None if told["text"] == "None" else kind(told["number"])
@@ -128,6 +160,7 @@ class Evaluation:
         self._request = request
         self._inputs = inputs
         self._shapes = shapes
+        self._strict = strict
         self._by_token = [x for x in inputs if definition.is_data(x) and "t" in definition.axes(x)]
         repeats = any(map(self._repeats, self._by_token))
         self.model = Arithmetic(request, repeats, self._floor(), definition.has_scores)
@@ -243,6 +276,11 @@ class Evaluation:
         operands = self._definition.operands
         upstream = {operands[x]["of"]: y for x, y in self._inputs.items() if operands[x]["of"]}
         used = [name for name in upstream if results[name].requires_grad]
+        if self._strict and not used:
+            raise Refused(
+                f"{self._definition.place()}: no result has a gradient. Remove no_grad, "
+                "inference_mode or detach: a kernel without a backward pass is checked all the same"
+            )
         found = [None] * len(leaves)
         if used:
             ends, given = ([group[x] for x in used] for group in (results, upstream))
@@ -278,7 +316,7 @@ class Evaluation:
         if not wanted:
             return expected
 
-        errors.in_backward = True
+        errors.begin_backward(results.values())
         with mode:
             gradients = self._gradients(results, leaves)
         formats = self._request["formats"]

@@ -11,9 +11,6 @@ from attncheck._formula import formula
 
 Mod = Callable[..., Any]
 
-# Scores at which a score_mod must add one and the same number, to count as a bias.
-_PROBES = (-3000.7, -41.3, -1.7, -0.3, 0.2, 2.9, 57.1, 4000.3)
-
 
 class _NoBatch:
     """Stands for the batch index. Any use of it raises, but that which `and_masks` makes."""
@@ -63,18 +60,14 @@ class Mods:
         """What they add to any score, if that is one number which fp32 holds exactly; else None."""
         import torch
 
-        from attncheck._formula.tracing import Values, estimate
+        from attncheck._formula.bias import only_adds
+        from attncheck._formula.tracing import estimate
 
+        if self.score_mod and not only_adds(self.apply, shape):
+            return None
         with errors:
             bias = self.apply(torch.zeros(shape))
-        if estimate(bias).error is not None or not (bias < math.inf).all():
-            return None
-        for score in _PROBES if self.score_mod else ():
-            with Values():
-                changed = self.apply(torch.full(shape, score))
-            if not torch.allclose(changed, bias + score, rtol=1e-13, atol=1e-13):
-                return None
-        return bias
+        return bias if estimate(bias).error is None and (bias < math.inf).all() else None
 
 
 def mods_of(function: object) -> Mods | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 
 from attncheck._formula.arithmetic import Tensor
 
@@ -17,10 +18,14 @@ _MOVES = """
     repeat_interleave constant_pad_nd diag_embed fill zero masked_select masked_scatter index_copy
     index_fill select_scatter slice_scatter diagonal_scatter as_strided_scatter select_backward
     slice_backward diagonal_backward masked_scatter_backward _unsafe_index
+    replication_pad1d replication_pad2d replication_pad3d reflection_pad1d reflection_pad2d
+    reflection_pad3d
 """
 _GATHERS = """
     index_put _index_put_impl _unsafe_index_put index_add scatter scatter_add unfold_backward
-    embedding_dense_backward
+    embedding_dense_backward replication_pad1d_backward replication_pad2d_backward
+    replication_pad3d_backward reflection_pad1d_backward reflection_pad2d_backward
+    reflection_pad3d_backward
 """
 # They read no tensor's values.
 _FACTORIES = """
@@ -44,7 +49,8 @@ _RULES = {
     "softmax": "_softmax _safe_softmax",
     "item": "_local_scalar_dense",
     "pointwise": "log_sigmoid_forward log_sigmoid_backward gelu gelu_backward softplus_backward "
-    "elu_backward leaky_relu_backward hardtanh_backward mish_backward floor_divide",
+    "elu_backward leaky_relu_backward hardtanh_backward mish_backward floor_divide hardswish "
+    "hardswish_backward hardsigmoid_backward softshrink_backward hardshrink_backward _prelu_kernel",
 }
 _RULE_OF = {name: rule for rule, names in _RULES.items() for name in names.split()}
 
@@ -65,7 +71,7 @@ CANCELLING = _names(
 # They multiply their first operand with such a function.
 CANCELLING_FACTORS = _names(
     "gelu gelu_backward silu_backward mish_backward elu_backward log_sigmoid_backward "
-    "softplus_backward"
+    "softplus_backward hardswish hardswish_backward"
 )
 # For each function that has a pole at 0, which of its operands.
 POLES = {"reciprocal": 0, "rsqrt": 0, "log": 0, "log2": 0, "log10": 0, "div": 1}
@@ -86,9 +92,38 @@ def _variance(
 def _norm(
     x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, **_: object
 ) -> Tensor:
-    if order == math.inf:
-        return x.abs().amax(dim or (), keepdim)
+    if math.isinf(order):
+        return (torch.amax if order > 0 else torch.amin)(x.abs(), dim or (), keepdim)
+    if order == 0:
+        return x.ne(0).double().sum(dim, keepdim)
     return x.abs().pow(order).sum(dim, keepdim).pow(1 / order)
+
+
+def _variance_and_mean(x: Tensor, dim: Any = None, **keywords: Any) -> tuple[Tensor, Tensor]:
+    return _variance(x, dim, **keywords), _mean(x, dim, **keywords)
+
+
+def _normalised(x: Tensor, axes: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    variance, mean = _variance_and_mean(x, axes, correction=0, keepdim=True)
+    factor = (variance + eps).rsqrt()
+    return (x - mean) * factor, mean, factor
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Any) -> Tensor:
+    x = x if weight is None else x * weight.reshape(shape)
+    return x if bias is None else x + bias.reshape(shape)
+
+
+def _layer_norm(x: Tensor, shape: list[int], weight: Tensor, bias: Tensor, eps: float) -> Any:
+    y, mean, factor = _normalised(x, list(range(-len(shape), 0)), eps)
+    return _affine(y, weight, bias, shape), mean, factor
+
+
+def _group_norm(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Any:
+    *_, groups, eps = rest
+    y, mean, factor = _normalised(x.reshape(len(x), groups, -1), [-1], eps)
+    shape = [-1] + [1] * (x.dim() - 2)
+    return _affine(y.reshape(x.shape), weight, bias, shape), mean[..., 0], factor[..., 0]
 
 
 def _add_product(c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -98,9 +133,23 @@ def _add_product(c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float 
 
 
 # These are bounded as the operations that they are made of.
-_COMPOSITES: dict[str, Callable[..., Tensor]] = {
+_COMPOSITES: dict[str, Callable[..., Any]] = {
     "mean": _mean,
     "var": _variance,
+    "var_mean": _variance_and_mean,
+    "std": lambda *args, **keywords: _variance(*args, **keywords).sqrt(),
+    "native_layer_norm": _layer_norm,
+    "native_group_norm": _group_norm,
+    "glu": lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid(),
+    **{
+        name: decomposition_table[getattr(torch.ops.aten, name).default]
+        for name in (
+            "native_layer_norm_backward",
+            "native_group_norm_backward",
+            "glu_backward",
+            "_prelu_kernel_backward",
+        )
+    },
     "linalg_vector_norm": _norm,
     "addmm": _add_product,
     "baddbmm": _add_product,

@@ -43,6 +43,15 @@ def is_flag(option: Json) -> bool:
     return not option["numeric"] and option["choices"][1:] == ["yes"]
 
 
+def is_a_word(option: Json) -> str:
+    """For a formula that takes an option of a built-in operator for a boolean."""
+    name, choices = option["name"], option["choices"]
+    return (
+        f"with like, {name} is one of the words {', '.join(choices)}, and no boolean. Give it no "
+        f'default, and compare it, as in {name} == "{choices[-1]}"'
+    )
+
+
 def _option(name: str, choices: Sequence[str], **fields: object) -> Json:
     return {"name": name, "choices": list(choices), "numeric": False, "whole": False, **fields}
 
@@ -266,6 +275,13 @@ def _borrowed_signature(
     for name, parameter in parameters.items():
         if name not in known and parameter.default is parameter.empty:
             raise unknown_name(f"tensor or option of {base['name']}", name, known)
+    for option in base["options"]:
+        name = option["name"]
+        is_word = not (
+            option["numeric"] or is_flag(option) or any(x["name"] == name for x in inputs)
+        )
+        if is_word and name in parameters and parameters[name].default in (None, False, True):
+            raise UsageError(is_a_word(option))
     taken = {*results, *(name for name in known if name in parameters)}
     for x in operands:
         if x["name"] not in taken and not x["needs"] and x["role"] != "statistic":

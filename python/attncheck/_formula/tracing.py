@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from attncheck._formula import operations
+from attncheck._formula import choices, operations
 from attncheck._formula.arithmetic import (
     EPSILON,
     FP32_MAX,
@@ -37,6 +37,12 @@ _OVERFLOW_MARGIN_OF_SCORES = 64
 class Refused(Exception):
     """The formula does what cannot be bounded. The traceback has the line."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        # In the backward pass, the line is in the stack that autograd's anomaly mode has kept.
+        node = torch._C._current_autograd_node()
+        self.forward_stack: list[str] = node.metadata.get("traceback_", []) if node else []
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -56,6 +62,7 @@ class _Shadow:
     error: Tensor | None  # for booleans and integers: whether a kernel may have another value
     traits: Traits | None
     factors: tuple[Estimate, Estimate] | None = None  # of a product of two data tensors
+    rivals: choices.Rivals | None = None  # of a maximum
 
 
 _NO_SHADOW = _Shadow(None, None)
@@ -178,6 +185,7 @@ class Errors(Values):
         self.in_backward = False
         self.may_overflow = False
         self.is_lost = False  # nothing that is computed from now on has a bound
+        self.wrote_twice = False  # to one place, for which autograd has no true gradient
         self.saw_scores = False  # a product of two inputs went into a function such as exp
         self.decays: set[str] = set()  # the parameters that went into exp token by token
 
@@ -190,12 +198,21 @@ class Errors(Values):
         y = operation(*args, **kwargs)
         if rule == "factory":
             return y
+        self._bound(rule, operation, args, kwargs, y)
+        if rule in ("move", "gather") and not self.in_backward:
+            self._allow_any_order_of_writes(operation, args, y)
+        return y
+
+    def _bound(self, rule: str, operation: Any, args: Arguments, kwargs: Keywords, y: Any) -> None:
         operands = list(tensors_in(args))
         is_constant = all(_shadow(x).traits is None for x in operands)
+        if rule in ("add", "multiply", "divide", "negate"):
+            may_flip = any(not _is_real(x) and _shadow(x).error is not None for x in operands)
+            rule = "pointwise" if may_flip or not _is_real(y) else rule
         if is_constant and all(_shadow(x).error is None for x in operands):
             # Positions, masks and powers of 2 are exact in fp32 too.
             if all(not _is_real(x) or x.equal(x.float().double()) for x in tensors_in(y)):
-                return y
+                return
         elif rule not in ("select", "pointwise", "cast", "move") and not all(
             map(_is_real, operands)
         ):
@@ -203,12 +220,40 @@ class Errors(Values):
         if operations.name_of(operation) in operations.NONLINEAR and not self.in_backward:
             self._note_function(operands[0])
         call = functools.partial(operation, **kwargs)
-        if not _is_real(_first(y)) and rule in ("add", "multiply", "negate"):
-            rule = "pointwise"
         getattr(self, "_" + rule)(operation, call, args, y)
         if self._model.has("scores") and not is_constant and _is_real(y):
             self.may_overflow |= bool((y > self._limit).any())  # a mask may be far below 0
-        return y
+
+    def _allow_any_order_of_writes(self, operation: Any, args: Arguments, y: Tensor) -> None:
+        differs = choices.repeated_writes(operations.name_of(operation), args, y)
+        if differs is None:
+            return
+        self.wrote_twice |= _merged(args[2:]) is not None
+        if differs.any() and not _is_real(y):
+            self.is_lost = True
+        elif differs.any():
+            error = estimate(y).error
+            error = torch.zeros_like(y) if error is None else error
+            attach(y, error.masked_fill(differs, UNBOUNDED), _shadow(y).traits)
+
+    def begin_backward(self, results: Iterable[Tensor]) -> None:
+        self.in_backward = True
+        self.is_lost |= self.wrote_twice
+        for node, saved in choices.maxima_behind(results):
+            if rivals := _shadow(saved).rivals:
+                node.register_hook(functools.partial(self._allow_any_rival, rivals))
+
+    def _allow_any_rival(self, rivals: choices.Rivals, given: Arguments, got: Arguments) -> None:
+        """The gradient that a maximum got may be given to any operand that comes close to it."""
+        if given[0] is None or got[0] is None:
+            return
+        with _disable_current_modes():
+            error = self._model.jump(rivals(got[0].abs()))
+            if (carried := estimate(got[0]).error) is not None:
+                error += rivals(carried)
+            if (own := estimate(given[0]).error) is not None:
+                error += own
+            attach(given[0], error.clamp_(max=UNBOUNDED), _shadow(given[0]).traits)
 
     def _note_function(self, x: Tensor) -> None:
         if traits := _shadow(x).traits:
@@ -250,6 +295,8 @@ class Errors(Values):
             return
         if _merged(args) and all(not _is_real(x) for x in tensors_in([args, y])):
             return  # whether that is certain has been asked
+        if "out" in call.keywords:
+            raise Refused("a result that is written to out= cannot be followed: assign it instead")
         side = ", in the backward pass," if self.in_backward else ""
         raise Refused(f"the error of {operations.name_of(operation)}{side} cannot be bounded")
 
@@ -431,6 +478,11 @@ class Errors(Values):
             attach(y, None if is_exact else self._model.through(reduce, y, estimate(x)), traits)
         if isinstance(result, tuple) and not is_exact:
             attach(result[1], torch.ones_like(result[1], dtype=torch.bool), traits)
+        if traits and not name.startswith("log") and not self.in_backward:
+            reach = 0 if is_exact else self._model.reach(estimate(x).error)
+            rivals = choices.rivals(name, x, reach, args[1:])
+            for each in tensors_in(result):
+                _shadow(attach(each, estimate(each).error, traits)).rivals = rivals
 
     def _softmax(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
         """As exp(x - LSE), whose two errors do not cancel when a backward pass computes it anew."""
@@ -449,7 +501,8 @@ class Errors(Values):
         """Any function of single elements: moves each operand in turn as far as its error goes."""
         model, name, y = self._model, operations.name_of(operation), _first(result)
         traits = _merged(args, model.operand_unit)
-        if self.in_backward and name in ("eq", "ne"):  # it looks for the place of a maximum
+        # It looks for the place of a maximum, or for NaNs.
+        if name in ("eq", "ne") and (self.in_backward or args[0] is args[1]):
             return
         error = (
             self._own_rounding(name, args[0], y) if _is_real(y) else torch.zeros_like(y, dtype=bool)

@@ -6,6 +6,7 @@ import collections
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -45,7 +46,7 @@ class Trial:
         self._definition = definition
         signature = definition.signature
         self._sizes = {x["name"]: int(keys[x["name"]]) for x in signature["dimensions"]}
-        self._options = {}
+        self._options: dict[str, Json] = {}
         for option in signature["options"]:
             text = keys.get(option["name"], option["choices"][0])
             is_number = option["numeric"] and text not in ("default", "None")
@@ -55,16 +56,40 @@ class Trial:
             }
         self._present = [x for x in definition.operands.values() if self._has(x)]
 
+    def _meets(self, needs: list[str]) -> bool:
+        texts = {name: x["text"] for name, x in self._options.items()}
+        options = self._definition.signature["options"]
+        facts = {x["name"] for x in options if texts[x["name"]] != x["choices"][0]}
+        return not needs or not {*facts, *map("=".join, texts.items())}.isdisjoint(needs)
+
     def _has(self, operand: Json) -> bool:
-        options = {x["name"]: x["choices"][0] for x in self._definition.signature["options"]}
-        is_on = any(
-            self._options[x]["text"] != options[x] for x in operand["needs"] if x in options
-        )
-        return operand["role"] != "index" and (is_on or not operand["needs"])
+        return operand["role"] != "index" and self._meets(operand["needs"])
+
+    def can_make_inputs(self) -> bool:
+        """Only the runner can make those that must agree with others, as a list of keys must."""
+        return not any(x.get("dependent") for x in self._present)
+
+    def _size(self, name: str, sizes: Sizes) -> int:
+        """As fixtures/signature.hpp defines it."""
+
+        def number(word: str) -> int:
+            if word in self._options:
+                return int(self._options[word]["number"])
+            return int(word) if word.isdigit() else self._size(word, sizes)
+
+        if name in sizes:
+            return sizes[name]
+        if name in self._options:
+            return number(name)
+        x = next(x for x in self._definition.signature["derived"] if x["name"] == name)
+        if not self._meets(x["needs"]):
+            return 1
+        total = sum(math.prod(map(number, term.split("*"))) for term in x["of"].split("+"))
+        return math.ceil(total / (number(x["per"] or "1") or 1)) + int(x["plus"])
 
     def _shape(self, operand: Json, sizes: Sizes) -> list[int]:
-        names = operand["dimensions"]
-        return [sizes.get(names[i], 1) for i in self._definition.permutation(operand["name"])]
+        order = self._definition.permutation(operand["name"])
+        return [self._size(operand["dimensions"][i], sizes) for i in order]
 
     def _input(self, operand: Json, sizes: Sizes, random: Any) -> Tensor:
         shape, maker = self._shape(operand, sizes), operand["maker"]
@@ -94,8 +119,8 @@ class Trial:
         with Values(observe):
             return self._definition.call(self._definition.arguments(copies, self._options), shapes)
 
-    def require_soundness(self) -> None:
-        """Also tells the definition whether it has scores."""
+    def require_soundness(self) -> bool:
+        """Returns whether the formula has scores."""
         definition = self._definition
         inputs, shapes = self._case(self._sizes)
         with _StaysInPyTorch():
@@ -114,8 +139,15 @@ class Trial:
             "formats": dict.fromkeys(definition.operands, _FP32),
         }
         evaluation = Evaluation(definition, request, inputs, shapes, strict=True)
-        evaluation.run()
-        definition.has_scores = evaluation.errors.saw_scores
+        try:
+            evaluation.run()
+        except Refused:
+            # Once more in the slow mode that knows the line of an operation in the backward pass.
+            with warnings.catch_warnings(), torch.autograd.set_detect_anomaly(True, False):
+                warnings.simplefilter("ignore")
+                Evaluation(definition, request, inputs, shapes, strict=True).run()
+            raise
+        return evaluation.errors.saw_scores
 
     def keeps_sequences_apart(self) -> bool:
         """Whether a sequence has the same results alone, as the runner takes for granted."""

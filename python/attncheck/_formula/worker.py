@@ -18,6 +18,7 @@ from attncheck._formula.evaluation import Definition, Evaluation
 from attncheck._formula.signature import Json
 from attncheck._formula.tracing import Refused
 from attncheck._formula.trial import Trial
+from attncheck._formula.variants import variants
 
 _OWN_FOLDERS = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__)
 
@@ -33,7 +34,16 @@ def _failure(error: Exception) -> Json:
         return {"status": "internal", "message": "".join(traceback.format_exception(error))}
     cause = str(error) if isinstance(error, Refused) else f"{type(error).__name__}: {error}"
     lines = "".join(traceback.format_list(users[-3:])).rstrip()
+    if isinstance(error, Refused) and not users:
+        own = tuple(f'  File "{x}' for x in _OWN_FOLDERS)
+        lines = "".join([x for x in error.forward_stack if not x.startswith(own)][-1:])
     return {"status": "usage", "message": f"{cause}\n{lines}".rstrip()}
+
+
+def _premise(option: Json, value: str) -> str:
+    """A number stands for all but the default, since shrinking reaches unlisted ones."""
+    name, default = option["name"], option["choices"][0]
+    return f"{name}!={default}" if option["numeric"] and value != default else f"{name}={value}"
 
 
 class FormulaServer:
@@ -61,12 +71,29 @@ class FormulaServer:
             return _failure(error)
 
     def _try(self, keys: dict[str, str]) -> Json:
-        trial = Trial(self._definition, keys)
-        trial.require_soundness()
-        own = dict(self._declared["signature"])
-        if not trial.keeps_sequences_apart():
-            own["constraints"] += f" {own['dimensions'][0]['name']}=1"
-        found = {"signature": own, "has_scores": self._definition.has_scores}
+        definition, own = self._definition, dict(self._declared["signature"])
+        trial = Trial(definition, keys)
+        has_scores = trial.require_soundness()
+        one_sequence = f"{own['dimensions'][0]['name']}=1"
+        always_mixes = not trial.keeps_sequences_apart()
+        added = [one_sequence] * always_mixes
+        options = {x["name"]: x for x in own["options"]}
+        for change in variants(own, keys, definition.options_read()):
+            other = Trial(definition, keys | change)
+            if not other.can_make_inputs():
+                continue
+            values = {name: x for name, x in change.items() if name in options}
+            try:
+                other.require_soundness()
+            except Exception as error:
+                failure, case = _failure(error), " ".join(map("=".join, values.items()))
+                return failure | {"message": f"with {case}, {failure['message']}"}
+            if not (always_mixes or other.keeps_sequences_apart()):
+                premises = [_premise(options[name], x) for name, x in values.items()]
+                if not any(f"{x}->{one_sequence}" in added for x in premises):
+                    added.append("->".join([*premises, one_sequence]))
+        own["constraints"] = " ".join([own["constraints"], *added])
+        found = {"signature": own, "has_scores": has_scores}
         return {"status": "ok", **found, **trial.cost()}
 
     def _evaluate(self, request: Json, memory: mmap.mmap) -> Json:
