@@ -98,7 +98,7 @@ std::string format_unbounded(const Kernel& kernel, const Summary& summary) {
       if (causes.size() < kPatternsShown) causes.push_back(fmt::format("{} {}", times, pattern));
     }
     if (sorted.size() > kPatternsShown) causes.emplace_back("others");
-    if (too_large > 0) causes.push_back(fmt::format("{} too large or not finite", too_large));
+    if (too_large > 0) causes.push_back(fmt::format("{} too large or undefined", too_large));
     if (count == 0) continue;
     lines.push_back(fmt::format("{} in {} of {}: {}", operand.name, count, counted(cases, "case"),
                                 join(causes, ", ")));

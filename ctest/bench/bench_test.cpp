@@ -91,6 +91,10 @@ TEST(BenchSample, PassesRightKernelsOnTheirParts) {
                     .where = paired ? "b=2,3 tq>=1 tq<=24 tk<=40 d<=32 dv<=32 dropout=0" : "b=2,3"};
     for (const auto& [property, c] : draw_cases(kernel, plan, 3)) {
       if (tokens_in(c) == 0 || kernel.op->work(c) > 1e6) continue;
+      if (c.meets({"pool"})) {
+        EXPECT_THROW(Workload(c, kLeastSample).measure(kernel, pool), UsageError) << c.line();
+        continue;
+      }
       const Measurement m = Workload(c, kLeastSample).measure(kernel, pool);
       EXPECT_FALSE(is_failure(m)) << name << " at " << c.line() << ": " << m.reason;
       sampled += m.cell == Cell::timed && m.compared < 1;

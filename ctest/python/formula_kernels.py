@@ -66,3 +66,12 @@ def causal_attention(q, k, v):
     heads_first = (x.float().transpose(1, 2) for x in (q, k, v))
     o = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True)
     return o.transpose(1, 2).to(q.dtype)
+
+
+@attncheck.formula(v="b t h d", returns="b t h d", where="b<=2 h<=2 t<=8 d<=16")
+def negated(v, negate=True):
+    return -v if negate else v
+
+
+def negates_if_told(v, negate=False):
+    return -v if negate is True else v.clone()

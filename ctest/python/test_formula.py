@@ -66,6 +66,18 @@ def test_every_kind_of_parameter_reaches_a_kernel_in_this_process():
         assert covered in result.report.partition("covered")[2].partition("not ")[0]
 
 
+def test_a_boolean_whose_default_is_true_is_varied_and_passed():
+    def report(kernel, **declared):
+        settings = {"cases": 12, "properties": ["accuracy"], "profile": "default"}
+        op = formula_kernels.negated
+        result = attncheck.verify(kernel, op=op, in_process=True, **settings, **declared)
+        assert result.ok, result
+        return result.report
+
+    assert "negate=no" in report(formula_kernels.negates_if_told).partition("covered")[2]
+    report(formula_kernels.identity, fixed="negate=False")
+
+
 def test_a_failure_can_be_pasted_saved_and_read_without_the_formula(command, tmp_path):
     file = Path(shutil.copy(HERE / "formula_kernels.py", tmp_path / "my kernels.py"))
     kernel, op = f"'{file}:ignores_activation'", f"--op '{file}:gated_scores'"

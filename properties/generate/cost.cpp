@@ -2,6 +2,7 @@
 #include "properties/generate/cost.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "fixtures/inputs.hpp"
 
@@ -18,6 +19,18 @@ constexpr double kBackward = 3;
 constexpr double kKernelOnGpu = 1.0 / 256;  // a plain PyTorch function, which stores every score
 constexpr double kRecurrenceOnHost = 16;    // the host executor takes each small step by itself
 constexpr int64_t kQueriesInTile = 16;      // a kernel computes at least that many, even for one
+// To draw or judge one. It also bounds the memory of an operator that does little with each.
+constexpr double kElement = 32;
+
+double elements_of(const Case& c) {
+  double elements = 0;
+  for (const Operand* x : c.operands()) {
+    if (is_whole(c.dtype(*x))) continue;
+    const Index shape = c.shape(*x);
+    elements += std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies());
+  }
+  return elements;
+}
 
 }  // namespace
 
@@ -32,7 +45,8 @@ double cost_of(const Kernel& kernel, const Case& c) {
     run = run.with(queries, std::max(c.integer(queries), kQueriesInTile));
   }
   const double rate = !on_host ? kKernelOnGpu : recurrent ? kRecurrenceOnHost : 1;
-  return (kernel.op->work(c) + rate * kernel.op->work(run)) * (c.has_backward() ? kBackward : 1);
+  const double work = kernel.op->work(c) + rate * kernel.op->work(run);
+  return std::max(work * (c.has_backward() ? kBackward : 1), kElement * elements_of(c));
 }
 
 double budget_at_scale(const Draw& draw) {

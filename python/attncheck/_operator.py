@@ -6,6 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 
+def is_on_by_default(option: Mapping[str, Any]) -> bool:
+    """Whether it is a boolean whose default is True, which only a formula can have."""
+    return option["choices"] in (["yes", "no"], ["yes", "none"])
+
+
 class Operator:
     """fixtures/signature.hpp explains the entries of `options` and `tensors`."""
 

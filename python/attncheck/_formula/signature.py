@@ -11,6 +11,7 @@ from typing import Any
 
 from attncheck._declare import UsageError, unknown_name
 from attncheck._formula import Description
+from attncheck._operator import is_on_by_default
 
 Json = dict[str, Any]
 
@@ -40,7 +41,7 @@ def letters_of(signature: Json, operand: Json) -> str:
 
 
 def is_flag(option: Json) -> bool:
-    return not option["numeric"] and option["choices"][1:] == ["yes"]
+    return not option["numeric"] and (option["choices"][1:] == ["yes"] or is_on_by_default(option))
 
 
 def is_a_word(option: Json) -> str:
@@ -60,7 +61,8 @@ def _option_with(name: str, values: Sequence[Any]) -> Json:
     if len(values) < 2 or len(set(map(repr, values))) < len(values):
         raise UsageError(f"{name}={values}: give the default first, and then other values")
     if all(isinstance(x, bool) for x in values):
-        return _option(name, ["none" if name == "causal" else "no", "yes"])
+        off = "none" if name == "causal" else "no"
+        return _option(name, ["yes" if x else off for x in values])
     if all(isinstance(x, str) and re.fullmatch(r"[A-Za-z]\w*", x) for x in values):
         return _option(name, values)
     numbers = values[1:] if values[0] is None else values
@@ -207,8 +209,8 @@ def _options(
             continue
         elif name == "scale" and parameter.default is None:
             options.append(of_gla("scale"))
-        elif parameter.default is False:
-            options.append(_option_with(name, [False, True]))
+        elif isinstance(parameter.default, bool):
+            options.append(_option_with(name, [parameter.default, not parameter.default]))
         elif parameter.default is parameter.empty:
             raise UsageError(
                 f'its parameter {name} needs dimensions, as in {name}="b t h d", '

@@ -11,6 +11,7 @@ import numpy as np
 
 from attncheck._binding import SIZES, TUPLES, Binding
 from attncheck._declare import Unsupported
+from attncheck._operator import is_on_by_default
 from attncheck._serving import TAILS
 from attncheck._worker.expressible import Expressible, is_same
 from attncheck._worker.frameworks import Framework
@@ -127,6 +128,8 @@ class Arguments:
         option, text = self._operator.options[name], self._options[name]["text"]
         if name == "kv_layout":
             return "HND" if self._is_set(name) else "NHD"
+        if is_on_by_default(option):
+            return text == "yes"
         if not option["numeric"]:
             return text if self._expressible.true_value(name) == "by_name" else self._is_set(name)
         parameter, number = self._binding.bound[name], self._numbers[name]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from attncheck._binding import Binding
 from attncheck._declare import unknown_name
+from attncheck._operator import is_on_by_default
 from attncheck._worker.layout import Layout
 
 _WINDOWS = ("window_left", "window_right")
@@ -89,7 +90,10 @@ class Expressible:
             name, _, value = word.partition("=")
             if name not in self._operator.options:
                 raise unknown_name("option in fixed", name, self._operator.options)
-            if not self._operator.options[name]["numeric"] and value in ("True", "False"):
+            option = self._operator.options[name]
+            if is_on_by_default(option) and value in ("True", "False"):
+                value = option["choices"][value == "False"]
+            elif not option["numeric"] and value in ("True", "False"):
                 value = self.true_value(name) if value == "True" else self._operator.default(name)
             yield name, value
 
