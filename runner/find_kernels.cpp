@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "fixtures/phase.hpp"
+#include "fixtures/text.hpp"
 #include "runner/diagnose/learn.hpp"
 #include "runner/diagnose/probe.hpp"
 
@@ -41,7 +42,7 @@ std::vector<Kernel> find_kernels(const KernelRequest& request, const std::string
     if (!request.keep_worker) kernel.spare = nullptr;
     // The flags now hold what a single case needs of what was found.
     if (kernel.is_function) kernel.flags.emplace_back("--no-probe");
-    if (kernel.has_lse && kernel.has_backward &&
+    if (kernel.has_lse && kernel.has_backward && !contains(kernel.options, "lse_grad") &&
         std::ranges::count(kernel.op->signature.operands, Role::statistic, &Operand::role) > 0) {
       kernel.notes.emplace_back("the gradient through the LSE");
     }

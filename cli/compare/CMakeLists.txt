@@ -3,7 +3,7 @@ attncheck_embed(attncheck_cli unpacker ${PROJECT_SOURCE_DIR}/python/attncheck/_t
 attncheck_embed(attncheck_cli spellings ${PROJECT_SOURCE_DIR}/python/attncheck/spellings.json)
 
 target_sources(attncheck_cli PRIVATE
-  compare.cpp diagnose.cpp judge_outputs.cpp layouts.cpp names.cpp open_files.cpp
+  appended.cpp compare.cpp diagnose.cpp judge_outputs.cpp layouts.cpp names.cpp open_files.cpp
   optional_tensors.cpp options.cpp other_entries.cpp overflow.cpp replay.cpp saved_call.cpp seal.cpp
   watch.cpp write_dump.cpp)
 target_link_libraries(attncheck_cli PRIVATE attncheck_tensor_files)

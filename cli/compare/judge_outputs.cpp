@@ -32,6 +32,7 @@ JudgedOutputs judge_outputs(const Dump& dump, const Kernel& kernel, int threads)
   const Expectations expected = dump.evaluate(kernel.profile, threads);
   auto [tensors, findings, weak] = judge(dump.c, dump.outputs, expected, numerics, threads);
   const std::string diagnosis = diagnose_range(dump, expected, findings, kernel.profile, threads);
+  findings.insert(findings.end(), dump.stray_writes.begin(), dump.stray_writes.end());
   if (auto finding = judge_saved_mask(dump)) findings.push_back(std::move(*finding));
   return {{.kernel = kernel.name,
            .device = kernel.device,

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "cli/compare/appended.hpp"
 #include "cli/compare/optional_tensors.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/placement.hpp"
@@ -146,6 +147,7 @@ std::string add_layouts(const NamedTensors& named, const Case& given, const Orde
     partial = std::move(longer);
   }
   for (Layout& layout : partial) {
+    derive_key_lengths(layout.c, named);
     std::vector<std::string> words;
     words.reserve(layout.c.keys.size());
     for (const auto& [key, value] : layout.c.keys) words.push_back(key + "=" + value);

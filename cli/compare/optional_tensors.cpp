@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cli/compare/appended.hpp"
 #include "fixtures/errors.hpp"
+#include "fixtures/pages.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/storage.hpp"
 #include "fixtures/text.hpp"
@@ -14,15 +16,6 @@
 
 namespace attncheck {
 namespace {
-
-Array load_index(const FileTensor& tensor, size_t rank) {
-  if ((tensor.type != "int32" && tensor.type != "int64") || tensor.shape.size() != rank) {
-    throw UsageError(fmt::format("{} must be int32 or int64, with {} ax{}s", tensor.name, rank,
-                                 rank == 1 ? "i" : "e"));
-  }
-  const std::string axes = std::string("bd").substr(0, rank);
-  return load(tensor, axes, axes, DType::int32);
-}
 
 void settle(Case& c, const std::string& key, int64_t size, const FileTensor& tensor) {
   if (c.keys.emplace(key, std::to_string(size)).first->second != std::to_string(size)) {
@@ -57,6 +50,30 @@ void adopt_lengths(Case& c, const NamedTensors& named, const Ragged& ragged) {
       named.operands.contains("block_table") && &ragged == &c.signature->ragged.back();
   if (!counts || paged) c.keys.emplace(ragged.dimension, std::to_string(longest));
 }
+
+// Beside new tokens, FlashAttention's cache_seqlens does not count them.
+void rename_cache_seqlens(NamedTensors& named) {
+  const auto lengths = named.operands.find("seqused_k");
+  if (lengths == named.operands.end() || !named.operands.contains("k_new")) return;
+  if (last_word(lengths->second.name) != "cache_seqlens") return;
+  if (named.operands.emplace("seqused_before", lengths->second).second)
+    named.operands.erase(lengths);
+}
+
+void adopt_lengths_before(Case& c, const NamedTensors& named) {
+  const auto found = named.operands.find("seqused_before");
+  if (found == named.operands.end()) return;
+  const auto lengths = load_index(found->second, 1).values;
+  for (size_t b = 0; b < lengths.size(); ++b) {
+    if (lengths[b] >= 0 && lengths[b] <= INT32_MAX) continue;
+    throw UsageError(
+        fmt::format("{}[{}] is {}, which is no length", found->second.name, b, lengths[b]));
+  }
+  settle(c, "b", std::ssize(lengths), found->second);
+  c.keys.emplace("varlen", "padded");
+}
+
+bool is_rotary_table(const Operand& operand) { return contains(operand.needs, "rotary_dim"); }
 
 // transformers also takes its [b, tk] mask of ones and zeros as floats.
 bool is_padding_mask(const FileTensor& mask) {
@@ -104,12 +121,30 @@ bool is_boolean(const Array& array) {
   return std::ranges::all_of(array.values, [](double x) { return x == 0 || x == 1; });
 }
 
+Array load_index(const FileTensor& tensor, size_t rank) {
+  if ((tensor.type != "int32" && tensor.type != "int64") || tensor.shape.size() != rank) {
+    throw UsageError(fmt::format("{} must be int32 or int64, with {} ax{}s", tensor.name, rank,
+                                 rank == 1 ? "i" : "e"));
+  }
+  const std::string axes = std::string("bd").substr(0, rank);
+  return load(tensor, axes, axes, DType::int32);
+}
+
 void adopt_optional(Case& given, NamedTensors& named) {
   const Signature& signature = *given.signature;
   rename_additive_mask(signature, named);
+  rename_cache_seqlens(named);
   for (const Operand& operand : signature.operands) {
     if (!named.operands.contains(operand.name)) continue;
     const FileTensor& tensor = named.operands.at(operand.name);
+    if (is_page_table(operand) && operand.name != "block_table") {
+      throw UsageError(fmt::format(
+          "{} is part of a CSR page table, which cannot be read from a file: save the pages as "
+          "block_table [b, pages] and the lengths as seqused_k, and leave the CSR table out",
+          tensor.name));
+    }
+    if (is_rotary_table(operand) && tensor.shape.size() == 2)
+      settle(given, "rotary_dim", 2 * tensor.shape[1], tensor);
     if (operand.cache && tensor.type == "fp8") given.keys.emplace(operand.name + ".dtype", "fp8");
     if (!operand.in_fp8.empty() && tensor.type == "fp8") {
       const auto need = split(operand.in_fp8[0], "=");
@@ -136,6 +171,7 @@ void adopt_optional(Case& given, NamedTensors& named) {
     given.keys[need[0]] = need.size() > 1 ? need[1] : option.choices[1];
   }
   for (const Ragged& ragged : signature.ragged) adopt_lengths(given, named, ragged);
+  adopt_lengths_before(given, named);
 }
 
 bool is_saved_rearranged(const Case& c, const NamedTensors& named, const Operand& operand) {
@@ -146,7 +182,7 @@ bool is_saved_rearranged(const Case& c, const NamedTensors& named, const Operand
 
 Case with_saved_shape(const Case& c, const Operand& operand, const Index& saved) {
   if (operand.needs.at(0) == "pool") return with_pool_shape(c, operand, saved);
-  if (c.shape(operand) == saved) return c;
+  if (c.shape(operand) == saved || is_rotary_table(operand)) return c;
   const Option& option = find_named(c.signature->options, "option", operand.needs.at(0));
   for (const bool exact : {true, false}) {
     for (const auto& choice : std::span(option.choices).subspan(1)) {
@@ -162,6 +198,7 @@ Case with_saved_shape(const Case& c, const Operand& operand, const Index& saved)
 Array as_padded(const Case& c, const NamedTensors& named, const Operand& operand, Array saved) {
   const FileTensor& tensor = named.operands.at(operand.name);
   const Index shape = c.shape(operand);
+  if (is_rotary_table(operand)) saved = fit_rotary_table(c, operand, std::move(saved));
   if (!is_saved_rearranged(c, named, operand)) {
     if (saved.shape != shape && !(operand.is_input() && broadcasts(saved.shape, shape))) {
       throw UsageError(

@@ -11,6 +11,8 @@ bool is_boolean(const Array& array);
 
 // All of these throw UsageError.
 
+Array load_index(const FileTensor& tensor, size_t rank);
+
 // Switches on the options whose tensors are there, and takes the lengths from the index tensors.
 void adopt_optional(Case& given, NamedTensors& named);
 

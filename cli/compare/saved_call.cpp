@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "cli/compare/appended.hpp"
 #include "cli/compare/optional_tensors.hpp"
 #include "cli/compare/options.hpp"
 #include "cli/compare/other_entries.hpp"
@@ -224,6 +225,7 @@ void require_consistent(const Case& c, const NamedTensors& named) {
                                    c.text(dimension)));
     }
   }
+  require_queries_among_keys(c, named);
 }
 
 }  // namespace
@@ -233,6 +235,7 @@ SavedCall::SavedCall(const FileArguments& arguments, const std::string& op,
   if (arguments.files.empty()) throw UsageError("give a .safetensors, .npy, .npz or .pt file");
   for (const auto& word : arguments.files) files.add(word);
   Metadata metadata = take_own_entries(files);
+  is_own_dump = !metadata.empty();
   unused = select_entries(files, arguments.uses, arguments.ignored);
   if (metadata.contains("profile")) profile = metadata.at("profile");
   if (!asked_profile.empty()) profile = asked_profile;
@@ -310,11 +313,23 @@ Dump SavedCall::load(const Layout& as) const {
   for (const Operand* operand : c.operands()) {
     if (operand->role == Role::upstream) dump.inputs[operand->name] = Array(c.shape(*operand));
   }
+  const auto as_saved = [&](const Operand& x) {
+    return attncheck::load(named.operands.at(x.name), as.orders.at(x.name), c.axes(x),
+                           dtypes.at(&x));
+  };
+  // attncheck's own dumps have no index tensors, and zeros in an output's unused slots.
+  const bool shows_unused_slots =
+      !is_own_dump || std::ranges::any_of(c.signature->operands, [&](const Operand& x) {
+        return x.role == Role::index && named.operands.contains(x.name);
+      });
   for (const auto& [operand, dtype] : dtypes) {
     const FileTensor& tensor = named.operands.at(operand->name);
-    Array array =
-        as_padded(c, named, *operand,
-                  attncheck::load(tensor, as.orders.at(operand->name), c.axes(*operand), dtype));
+    Array array = as_padded(c, named, *operand, as_saved(*operand));
+    if (operand->cache && !operand->updates.empty() && shows_unused_slots) {
+      const Array before = as_saved(c.operand(operand->updates));
+      if (auto stray = find_stray_write(c, named, *operand, before, as_saved(*operand)))
+        dump.stray_writes.push_back(std::move(*stray));
+    }
     if (dtype == DType::boolean && !is_boolean(array)) {
       throw UsageError(
           fmt::format("{} is a mask, but holds values other than 0 and 1", tensor.name));

@@ -18,6 +18,7 @@ struct Dump {
   Case c;
   Arrays inputs;
   Outputs outputs;
+  std::vector<Finding> stray_writes;  // to slots of a cache that `outputs` does not hold
 
   [[nodiscard]] Expectations evaluate(const std::string& profile, int threads) const {
     return operator_of(c).evaluate(c, inputs, numerics_for(c, profile), threads);
@@ -42,6 +43,7 @@ struct SavedCall {
   std::vector<std::string> unused;   // the names of all entries that had no part in the case
   std::vector<std::string> unread;   // those of them that may matter: see other_entries.hpp
   bool has_idle_upstream = false;    // the files hold an upstream gradient, but no other gradient
+  bool is_own_dump = false;          // a file was written by attncheck
 };
 
 // Whether every value is one that the dtype has.

@@ -161,7 +161,8 @@ def merge_into(output, prefix_output, prefix_lse, suffix_output, suffix_lse, out
     """The LSEs are [h, rows]."""
     lses = torch.stack([prefix_lse.T, suffix_lse.T], 1)
     output[...], lse = merge_all(torch.stack([prefix_output, suffix_output], 1), lses)
-    output_lse[...] = lse.T
+    if output_lse is not None:
+        output_lse[...] = lse.T
 
 
 def merge_in_base_2(v_a, s_a, v_b, s_b):

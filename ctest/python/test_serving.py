@@ -1,7 +1,9 @@
 """Functions with the parameter names of serving libraries are bound, drawn for and judged."""
 
+import numpy as np
 import pytest
 import serving_kernels as kernels
+import torch
 
 import attncheck
 
@@ -59,6 +61,123 @@ def test_the_right_function_passes_and_the_wrong_one_fails(kernel, more, keys):
     assert right.ok, right
     wrong = attncheck.repro(kernel, case, arguments="fault=True", **declared(more))
     assert wrong.verdict == "fail", wrong
+
+
+def dense(q, k, v):
+    return torch.stack([kernels.attend(*x)[0] for x in zip(q, k, v, strict=True)]).to(q.dtype)
+
+
+def own_settings(q, k, v, topk=99, rotary_dim=99):
+    return dense(q, k, v) * (topk == rotary_dim == 99)
+
+
+def stacked(q, kv, head_dim_v=None):
+    return dense(q, *kv.unbind(2))
+
+
+PLAIN = "softmax_attention b=2 hq=2 tq=3 tk=20 d=32 dtype=fp16 grad=none"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "more"),
+    [
+        (own_settings, {}),
+        (stacked, {}),
+        (lambda q, kv, head_dim_v: stacked(q, kv), {"fixed": "mla=no"}),
+    ],
+)
+def test_a_serving_name_alone_keeps_its_other_meaning(kernel, more):
+    result = attncheck.repro(kernel, PLAIN, **declared(more))
+    assert result.ok, result
+
+
+@pytest.mark.parametrize(
+    ("kernel", "keys"),
+    [
+        (lambda q, k, v, tree_mask, positions=None: tree_mask[0], ""),
+        (lambda q, k, v, indices, topk_length: topk_length[0], "topk=5"),
+        (
+            lambda q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens: rotary_cos[0],
+            "append=yes",
+        ),
+    ],
+)
+def test_a_required_tensor_is_never_none(kernel, keys):
+    assert attncheck.repro(kernel, f"{PLAIN} {keys}", **declared({})).counts == {"unsupported": 1}
+
+
+def test_the_verdict_lists_as_not_covered_just_what_was_not():
+    run = {"cases": 2, "properties": "accuracy", "where": SMALL}
+    more = {"lse": "bht", "backward": True}
+    for fixed, listed in (("lse_grad=yes", False), ("lse_grad=no", True)):
+        result = attncheck.verify(kernels.with_lse, **run, **declared(more | {"fixed": fixed}))
+        assert ("the gradient through the LSE" in str(result)) == listed
+
+    def like_vllm(q, k, v, q_descale=None, k_descale=None, v_descale=None, kv_quant_mode=0):
+        return kernels.fp8(q, k, v, q_descale, k_descale, v_descale)
+
+    assert "one value throughout" in str(attncheck.verify(like_vllm, **run, **declared({})))
+
+
+@pytest.fixture
+def compare_append(command, tmp_path):
+    """Compares a right append with RoPE, after `change` has edited its tensors."""
+
+    def compare(change, paged=False):
+        torch.manual_seed(0)
+        (q, k_new, v_new), (k, v) = torch.randn(3, 2, 3, 2, 16), torch.randn(2, 2, 16, 2, 16)
+        angles, before = torch.randn(12, 4), torch.tensor([5, 9])
+        saved = {"q": q, "k": k, "v": v, "k_new": k_new, "v_new": v_new}
+        saved |= {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
+        saved = {name: x.half() for name, x in saved.items()}
+        q, k, v, *others = (x.clone() for x in saved.values())
+        o = kernels.with_kvcache(q, k, v, *others, before, rotary_interleaved=False)
+        saved |= {"o": o.half(), "k_after": k, "v_after": v, "cache_seqlens": before}
+        if paged:  # page 4 belongs to no sequence
+            saved["block_table"] = torch.tensor([[3, 2], [1, 0]])
+            for name in ("k", "v", "k_after", "v_after"):
+                saved[name] = saved[name].view(4, 8, 2, 16)[[3, 2, 1, 0, 0]]
+                saved[name][4] = torch.nan
+        change(saved)
+        np.savez(tmp_path / "call.npz", **{name: np.asarray(x) for name, x in saved.items()})
+        return command(f"attncheck compare {tmp_path}/call.npz --layout bthd")
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    ("paged", "slot", "place"), [(False, (0, 8), "[b=0 t=8 "), (True, (4, 1), "[page=4 t=1 ")]
+)
+def test_a_saved_append_must_leave_unused_slots_alone(paged, slot, place, compare_append):
+    status, text = compare_append(lambda saved: None, paged)
+    assert status == 0, text
+    status, text = compare_append(lambda saved: saved["v_after"][slot].fill_(7), paged)
+    assert status == 1
+    assert place in text
+
+
+@pytest.mark.parametrize(
+    ("tensors", "words"),
+    [
+        ({"seqused_before": [5, -4]}, "seqused_before[1] is -4"),
+        (
+            {"seqused_before": [5, 14]},
+            "makes 17 keys with the 3 new tokens, and the cache holds 16",
+        ),
+        ({"seqused_before": [5, 9], "seqused_k": [8, 11]}, "that sequence has 11 elsewhere"),
+        ({"seqused_k": [1, 12]}, "sequence 0 has 1 keys"),
+        ({"seqused_k": [8, 13]}, "has 12 rows, and sequence 1 needs the one for position 12"),
+        ({"seqused_k": [8, 12], "page_indices": [99]}, "page_indices is part of a CSR"),
+    ],
+)
+def test_an_impossible_saved_append_is_refused(tensors, words, compare_append):
+    def change(saved):
+        del saved["cache_seqlens"]
+        saved |= tensors
+
+    status, text = compare_append(change)
+    assert status == 2
+    assert words in text
 
 
 def test_int8_scores_must_be_declared():

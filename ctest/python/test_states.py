@@ -83,6 +83,113 @@ def test_only_a_padding_sequence_may_be_left_unwritten():
     assert failure_of(skips, POOL).tensor == "o"
 
 
+def and_returns_zeros(function):
+    @functools.wraps(function)
+    def wrong(**given):
+        function(**given)
+        return torch.zeros_like(given.get("out", given.get("output")))
+
+    return wrong
+
+
+def conv_into(x, conv_state, weight, conv_state_indices, out):
+    out[...] = kernels.conv_decode(x.clone(), conv_state, weight, None, None, conv_state_indices)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("function", "case"),
+    [
+        (conv_into, "causal_conv1d b=2 t=3 d=8 pool=yes"),
+        (kernels.merge_into, "lse_merge b=3 h=2 d=8"),
+        (kernels.state_update, "ssd b=2 h=2 t=1 d=8 pool=yes transposed_state=yes grad=none"),
+    ],
+)
+def test_a_tensor_returned_beside_out_is_judged_too(function, case):
+    assert attncheck.repro(function, case, **HERE).ok
+    assert "other values than it left in" in str(failure_of(and_returns_zeros(function), case))
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("clobbers", "overwrites its input"),
+        ("needs_buffer", "NoneType"),
+        ("returns_another", "other values than it left in output_lse"),
+    ],
+)
+def test_a_merge_is_held_to_its_inputs_and_its_optional_buffer(fault, words):
+    @functools.wraps(kernels.merge_into)
+    def wrong(**given):
+        kernels.merge_into(**given)
+        lse = given.get("output_lse")
+        if fault == "clobbers":
+            given["suffix_lse"].zero_()
+        if fault == "needs_buffer":
+            lse[...] = lse
+        return None, lse + 1 if fault == "returns_another" and lse is not None else None
+
+    case = "lse_merge b=3 h=2 d=8 seed=1"
+    assert attncheck.repro(kernels.merge_into, case, **HERE).ok
+    assert words in str(failure_of(wrong, case))
+
+
+def test_a_merged_lse_has_the_shape_of_a_parts():
+    def transposes(v, s):
+        o, lse = kernels.merge_all(v, s)
+        return o, lse.T
+
+    assert "lse has the shape [2, 3]" in str(failure_of(transposes, "lse_merge b=3 h=2 d=8"))
+
+
+@pytest.mark.parametrize("keys", ["drafts=yes", "has_initial_state=yes pad_slot=-1"])
+def test_a_convolution_gets_what_its_optional_parameters_offer(keys):
+    def ignores(
+        x,
+        conv_state,
+        weight,
+        conv_state_indices,
+        has_initial_state=None,
+        num_accepted_tokens=None,
+        pad_slot_id=None,
+    ):
+        if has_initial_state is not None:
+            conv_state[conv_state_indices[~has_initial_state]] = 0
+        return kernels.conv_decode(x, conv_state, weight, None, None, conv_state_indices, None, -9)
+
+    assert failure_of(ignores, f"causal_conv1d b=6 t=3 d=8 pool=yes {keys}")
+
+
+def test_required_counts_of_accepted_tokens_are_never_none():
+    def conv(x, conv_state, weight, conv_state_indices, num_accepted_tokens):
+        counts = num_accepted_tokens + 0
+        return kernels.conv_decode(x, conv_state, weight, None, None, conv_state_indices, counts)
+
+    case = "causal_conv1d b=2 t=3 d=8 pool=yes"
+    assert attncheck.repro(conv, case, **HERE).counts == {"unsupported": 1}
+    assert attncheck.repro(conv, f"{case} drafts=yes", **HERE).ok
+
+
+def test_a_convolution_of_one_token_is_probed_with_one():
+    def conv(x, conv_state, weight, conv_state_indices):
+        assert x.ndim == 2
+        return kernels.conv_decode(x, conv_state, weight, None, None, conv_state_indices, None, -1)
+
+    result = attncheck.verify(conv, cases=6, properties="accuracy", **HERE)
+    assert result.ok, result
+    assert result.counts["unsupported"] == 0
+
+
+def test_the_verdict_names_what_a_mamba_step_never_gets():
+    def step(state, x, dt, A, B, C, D, state_batch_indices, out, num_accepted_tokens=None):
+        kernels.state_update(state, x, dt, A, B, C, D, 0, None, False, state_batch_indices, -1, out)
+
+    run = {"cases": 4, "properties": "accuracy", "domain": "d<=16 dv<=16"}
+    text = str(attncheck.verify(step, op="ssd", **run, **HERE))
+    assert "num_accepted_tokens is never passed" in text
+    assert "D: it gets only zeros" in text
+
+
 def test_a_hint_names_the_other_convention():
     assert "LSEs in base 2" in str(failure_of(kernels.merge_in_base_2, "lse_merge b=3 d=8"))
     transposed = f"{POOL} transposed_state=yes"

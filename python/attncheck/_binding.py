@@ -72,6 +72,14 @@ _BESIDE_TENSORS = ("page", "gate_in_kernel", "topk", "rotary_dim")
 VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
+class BadResult(Exception):
+    """The function returned, but not what the operator gives."""
+
+
+def fixed_options(declared: Mapping[str, str]) -> dict[str, str]:
+    return dict(re.findall(r"(\w+)=([^\s,]+)", declared.get("fixed", "")))
+
+
 def implementation(function: Any) -> Any:
     """The code behind a decorator, a torch.nn.Module, or an autograd Function's `apply`."""
     function = inspect.unwrap(function)
@@ -162,7 +170,7 @@ class Binding:
             # Of k and k_cache, the one with a default is an addition to the other.
             if found := sorted(self._candidates(name), key=lambda p: p.default is not p.empty):
                 self.bound.setdefault(name, found[0])
-        self.serving = Serving(named, self.bound, self.library)
+        self.serving = Serving(named, self.bound, self.library, fixed_options(self.declared))
         if "mla" in operator.options:
             self.serving.bind()
         self.stacked = self._bind_stack()

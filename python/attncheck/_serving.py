@@ -27,6 +27,12 @@ _CSR = {
     ),
 }
 _MASKS = ("tree_mask", "custom_mask", "mask", "attn_mask")
+# Without the tensor before them, parameters of these names mean something else.
+_BESIDE = {
+    "indices": ("topk", "index_block", "topk_length"),
+    "k_new": ("rotary_cos", "rotary_sin"),
+    "rotary_cos": ("rotary_dim", "rotary_interleaved"),
+}
 
 
 class Serving:
@@ -37,9 +43,15 @@ class Serving:
     """
 
     def __init__(
-        self, named: Mapping[str, Parameter], bound: dict[str, Parameter], library: Meanings
+        self,
+        named: Mapping[str, Parameter],
+        bound: dict[str, Parameter],
+        library: Meanings,
+        fixed: Mapping[str, str],
     ) -> None:
         self._named, self._bound, self._library = named, bound, library
+        self._fixed = fixed
+        self.notes: list[str] = []  # what is not checked
         self.options: dict[str, bool] = {}
         self.implied: dict[str, Parameter] = {}
         self.conditions: list[str] = []
@@ -52,7 +64,12 @@ class Serving:
         self._bind_pages()
         self._bind_tree()
         self._bind_descales()
+        for tensor, names in _BESIDE.items():
+            for name in () if tensor in self._bound else names:
+                self._bound.pop(name, None)
         self._require("indices", "topk!=0")
+        self._require("topk_length", "topk!=0 topk_length=yes")
+        self._require("rotary_cos", "append=yes rotary_dim!=0")
 
     def _first(self, *spellings: str) -> Parameter | None:
         return next((self._named[x] for x in spellings if x in self._named), None)
@@ -86,12 +103,16 @@ class Serving:
 
     def _bind_latent_cache(self) -> None:
         bound = self._bound
+        if self._fixed.get("mla") in ("no", "False"):
+            return
         if split := self._all(_SPLIT):
             bound |= split
             self.conditions += ["dv<d", "hkv=1"]
         elif "v" not in bound and "size:dv" in bound:
             if "k" not in bound and (cache := self._first(*_LATENT_CACHES)):
-                bound["k"] = cache
+                # MLA cannot do without dv, and FlashAttention's kv is a stack of K and V.
+                stacks = cache is self._named.get("kv") and bound["size:dv"].default is None
+                bound |= {} if stacks and "mla" not in self._fixed else {"k": cache}
         else:
             return
         if "k" in bound:
@@ -126,7 +147,11 @@ class Serving:
         elif "tree_mask" in bound:
             self.conditions += ["tree!=none->window_left=-1", "tree!=none->attention_chunk=0"]
         self.options["tree"] = "tree_mask" in bound
-        always = self._require("tree_positions" if positions else "tree_mask", "tree!=none")
+        # A mask that serves other cases too may be required without a tree.
+        shared = any(bound.get(x) is bound.get("tree_mask") for x in ("mask", "bias") if x in bound)
+        always = self._require("tree_positions", "tree!=none") or (
+            not shared and self._require("tree_mask", "tree!=none")
+        )
         for name in ("mask", "bias"):
             if name in bound and bound[name] is bound.get("tree_mask"):
                 self.conditions.append(f"tree!=none->{name}=none")
@@ -134,7 +159,13 @@ class Serving:
 
     def _bind_descales(self) -> None:
         bound = self._bound
-        by_head = {"k_descale", "v_descale"} <= bound.keys() and not self._library.reads_one_descale
+        has_descales = {"k_descale", "v_descale"} <= bound.keys()
+        by_head = has_descales and not self._library.reads_one_descale
+        if has_descales and not by_head and "descales" not in self._fixed:
+            self.notes.append(
+                "descales that differ by sequence or head: it gets one value throughout, as in "
+                'vLLM; fixed="descales=head" checks those'
+            )
         by_block = {"k_block_descale", "v_block_descale"} <= bound.keys()
         self.options["descales"] = by_head or by_block
         self.options["fp8_query"] = not bound.keys().isdisjoint(("q_scale", "q_block_descale"))

@@ -144,6 +144,9 @@ std::vector<Case> plain_cases(const Kernel& kernel) {
       cases.push_back(c.with(dimension.name, c.text(dimension.name)).with(dimension.fallback, 1));
     }
   }
+  if (contains(kernel.options, "pool")) {  // and one that decodes from a pool takes one token
+    for (const Case& c : std::vector(cases)) cases.push_back(c.with("t", 1));
+  }
   std::erase_if(cases,
                 [&](const Case& c) { return !inconsistency(c).empty() || !kernel.takes(c); });
   if (!cases.empty()) return cases;

@@ -25,5 +25,10 @@ def is_at(x: Any, other: Any) -> bool:
     return hasattr(x, "data_ptr") and bool(x.data_ptr() == other.data_ptr())
 
 
+def agree(a: Any, b: Any) -> bool:
+    """Of one shape. A NaN equals another."""
+    return bool(((a == b) | ((a != a) & (b != b))).all())
+
+
 def first(result: Any) -> Any:
     return result[0] if isinstance(result, (tuple, list)) else result

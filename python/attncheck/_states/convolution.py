@@ -30,8 +30,11 @@ class Convolution(Translation):
         self.take("max_seqlen", "max_query_len")
         if self.is_required(self.names.get("cu_seqlens", "")):
             self.require("varlen=packed")
+        if self.is_required("has_initial_state") and not self.requires_drafts():
+            self.leave_out_drafts("it needs has_initial_state")
         if "has_initial_state" in self.own:  # libraries disagree on what None means
-            self.require("has_initial_state=yes")
+            premise = "drafts=no->" * ("num_accepted_tokens" in self.names)
+            self.require(f"{premise}has_initial_state=yes")
         self.hide("seq_lens_cpu", "cache_seqlens")
         return True
 
@@ -51,10 +54,8 @@ class Convolution(Translation):
 
         before = dense_copy(x) if self._decodes and out is None else None
         o = first(self.call(given))
-        if out is not None:
-            return out
         if not hasattr(o, "swapaxes") or len(o.shape) != len(given["x"].shape):
-            return o  # which is reported
+            return o  # which is reported, unless there is `out` to judge
         o = o.swapaxes(-1, -2) if swapped else o
         o = o if dropped is None else o[:, None] if dropped else o[None]
         if before is not None and is_at(o, x):  # it returned its result in x, as vLLM's does

@@ -41,8 +41,7 @@ class DeltaRule(Translation):
         if self.package in _SERVERS or self.names["state_indices"] != "state_indices":
             self.allow("transposed_state", "yes")
         if "num_spec_tokens" in self.own:  # FlashInfer's, whose drafts need more than the counts
-            self.names.pop("num_accepted_tokens", None)
-            self.hide("num_accepted_tokens")
+            self.leave_out_drafts("it has num_spec_tokens too")
         elif "num_accepted_tokens" in self.names and "inplace_final_state" in self.own:
             self.require("drafts=no->t<=1")  # vLLM's stores a state after every token
         return True
@@ -67,12 +66,21 @@ class StateUpdate(Translation):
             return False
         self.settle_layout("bthd")
         self.require("varlen!=packed->t=1")
+        # With one token, the count of accepted tokens is always 1.
+        if "cu_seqlens" in self.names:
+            self.require("drafts=yes->varlen=packed")
+        elif self.requires_drafts():
+            self.notes.append("more than one accepted token, since it takes no cu_seqlens")
+        else:
+            self.leave_out_drafts("it takes no cu_seqlens, and so gets one token at a time")
         if "out" in self.own:  # its default is None, which vLLM's and SGLang's do not take
             self.own["out"] = self.own["out"].replace(default=self.own["out"].empty)
         if self.op == "ssd":
             self.allow("transposed_state", "yes")
             self._zeros = [x for x in ("D", "dt_bias") if x in self.own]
             self.hide(*self._zeros)
+            if self._zeros:
+                self.notes.append(f"{' and '.join(self._zeros)}: it gets only zeros")
             return True
         self.take("u", "x")
         self.take("delta", "dt")
@@ -86,7 +94,6 @@ class StateUpdate(Translation):
     def run(self, given: dict[str, Any]) -> Any:
         _one_slot_each(given)
         packed = given.get("cu_seqlens") is not None
-        out = given.get("out")
         for name in ("u", "delta", "x", "dt", "B", "C", "z", "out"):
             if given.get(name) is not None:
                 given[name] = given[name][0] if packed else given[name][:, 0]
@@ -95,7 +102,7 @@ class StateUpdate(Translation):
             given["dt"] = expanded(given["dt"][..., None], given["x"].shape)
             given["A"] = expanded(rate[:, None, None], heads)
             given |= dict.fromkeys(self._zeros, expanded((rate * 0)[:, None], heads[:2]))
-        result = self.call(given)
-        if out is not None:
-            return out
-        return first(result)[None] if packed else first(result)[:, None]
+        o = first(self.call(given))
+        if not hasattr(o, "shape"):
+            return o  # `out` is judged, if there is one
+        return o[None] if packed else o[:, None]

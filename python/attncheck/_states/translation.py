@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from attncheck._binding import VARIADIC, _constants, _parameters, implementation
+from attncheck._binding import VARIADIC, _constants, _parameters, fixed_options, implementation
 from attncheck._declare import UsageError
 
 _EMPTY = inspect.Parameter.empty
@@ -32,7 +31,9 @@ class Translation(ABC):
         self.package = module.partition(".")[0]
         self.names: dict[str, str] = {}  # the function's, by the operator's
         self.constants: dict[str, object] = {}
-        self.fixed = dict(re.findall(r"(\w+)=([^\s,]+)", declared.get("fixed", "")))
+        self.fixed = fixed_options(declared)
+        self.notes: list[str] = []  # what is not checked
+        self.omits_buffers = False  # set for each call: optional buffers keep their default
         self._told: list[str] = []  # what the function has no parameter for
         self._hidden: set[str] = set()
         self.__attncheck_conditions__: list[str] = []
@@ -65,6 +66,14 @@ class Translation(ABC):
         """These keep their defaults, whatever the binding would make of them."""
         self._hidden.update(names)
 
+    def leave_out_drafts(self, cause: str) -> None:
+        if parameter := self.names.pop("num_accepted_tokens", None):
+            self.hide(parameter)
+            self.notes.append(f"drafts: {parameter} is never passed, since {cause}")
+
+    def requires_drafts(self) -> bool:
+        return self.is_required(self.names.get("num_accepted_tokens", ""))
+
     def require(self, *conditions: str) -> None:
         self.__attncheck_conditions__ += conditions
 
@@ -93,16 +102,18 @@ class Translation(ABC):
         self.give("disable_state_update", False)
         self.take("num_accepted_tokens", "num_accepted_tokens", "num_accept_tokens")
         self.take("cu_seqlens", "cu_seqlens", "query_start_loc")
-        self.require("pool=yes")
+        self.require("pool=yes", *["drafts=yes"] * self.requires_drafts())
 
         like_vllm = self.package == "vllm" or "inplace_final_state" in self.own
         pad: object = 0 if like_vllm else -1
         if parameter := next(filter(self.own.__contains__, _PAD_PARAMETERS), None):
-            pad = pad if self.is_required(parameter) else self.own[parameter].default
+            pad = self.own[parameter].default if self.own[parameter].default in (0, -1) else pad
             pad = _constants(self.declared.get("arguments", "")).get(parameter, pad)
         pad = self.fixed.get("pad_slot", str(pad))
         if parameter and pad in ("0", "-1"):
             self.give(parameter, int(pad))
+        if pad not in ("0", "-1", "none"):
+            self.notes.append(f"padding sequences, which it marks with {pad}")
         self.allow("pad_slot", "none", *[pad] * (pad in ("0", "-1")))
         return True
 

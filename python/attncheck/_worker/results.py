@@ -6,17 +6,14 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from attncheck._binding import Binding
+from attncheck._binding import BadResult, Binding
 from attncheck._declare import Unsupported
+from attncheck._states.arrays import agree
 from attncheck._worker.frameworks import Framework, Tensor, shown_shape, with_axes
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp32"}
 
 _COARSEST_FIRST = ("bf16", "fp16", "fp32")
-
-
-class BadResult(Exception):
-    """The function returned, but not what the operator gives."""
 
 
 def _flattened(result: object) -> Iterator[Any]:
@@ -90,7 +87,7 @@ class Results:
         if value is self._buffer:
             return
         a, b = self._arrays.cast(value, self._buffer.dtype), self._buffer
-        if not ((a == b) | ((a != a) & (b != b))).all():
+        if not agree(a, b):
             name = self._binding.spelling(self.outputs[0]["name"])
             raise BadResult(f"it returned other values than it left in {name}")
 

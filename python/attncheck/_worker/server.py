@@ -12,15 +12,16 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from attncheck._binding import Binding, ambiguity
+from attncheck._binding import BadResult, Binding, ambiguity
 from attncheck._declare import Unsupported, UsageError
+from attncheck._states.translation import Translation
 from attncheck._worker import compilation, exceptions
 from attncheck._worker.arguments import Arguments
 from attncheck._worker.exceptions import user_traceback
 from attncheck._worker.expressible import Expressible
 from attncheck._worker.frameworks import Backward, Framework, NoBackward
 from attncheck._worker.layout import Shapes
-from attncheck._worker.results import BadResult, Results
+from attncheck._worker.results import Results
 from attncheck._worker.stopwatch import Forwarded, Stopwatch
 
 Message = dict[str, Any]
@@ -134,6 +135,9 @@ class Server:
             yield "reruns beside another stream's work"
         if binding.stacked:
             yield f"calls with {binding.spelling(binding.stacked[0])} rewritten at the same address"
+        yield from binding.serving.notes
+        if isinstance(binding.function, Translation):
+            yield from binding.function.notes
         if binding.never_passed:
             yield "parameters never passed: " + ", ".join(binding.never_passed)
         yield from (f"{x}, which {ambiguity(x)}" for x in binding.never_passed if ambiguity(x))
@@ -226,6 +230,8 @@ class Server:
 
         timing, method = request.get("timing"), self._setup["timing_method"]
         watch = Stopwatch(arrays, forward, timing, method) if timing else None
+        if isinstance(self._binding.function, Translation):
+            self._binding.function.omits_buffers = arguments.seed % 2 == 1 and not timing
         if arguments.is_random:
             arrays.seed(arguments.seed)
         # A stopwatch poisons what each repeat leaves, outside the time.
