@@ -13,6 +13,16 @@
 namespace attncheck::inline runner {
 namespace {
 
+// The plain case has one token only if all longer ones raised. That is a limit, unless the
+// function has parameters for drafts or packed tokens, which promise more.
+void limit_to_one_token(Kernel& kernel, const Case& plain) {
+  const auto has = [&](const char* option) { return contains(kernel.options, option); };
+  if (kernel.declares_limits || !has("pool") || has("drafts") || has("varlen")) return;
+  if (plain.integer("t") != 1 || !kernel.takes(plain.with("t", 2))) return;
+  kernel.domain.push_back(parse_where(kernel.op->signature, "t=1").at(0));
+  kernel.notes.emplace_back("more than one token: it raised an exception on every longer case");
+}
+
 void examine(Kernel& kernel, const KernelRequest& request, const std::string& where) {
   const bool learns = request.learn && has_undeclared(kernel);
   if (!learns && !kernel.is_function) return;
@@ -23,6 +33,7 @@ void examine(Kernel& kernel, const KernelRequest& request, const std::string& wh
                             : find_plain_case(kernel, *kernel.spare, request.timeout, &refusal);
   if (kernel.is_function && plain) {
     const Phase limits("probing", "the limits of " + kernel.name);
+    limit_to_one_token(kernel, *plain);
     probe_limits(kernel, *kernel.spare, *plain, request.timeout);
   }
   if (kernel.is_function && !plain && !kernel.declares_limits && !refusal.empty())

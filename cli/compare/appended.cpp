@@ -85,7 +85,8 @@ std::optional<Finding> find_stray_write(const Case& c, const NamedTensors& named
   // Each slot's number, put through the page table, shows which of them the sequences use.
   Array numbers(shape);
   const int64_t width = shape[2] * shape[3];
-  for (int64_t i = 0; i < numbers.size(); ++i) numbers.values[i] = double(i / width + 1);
+  for (int64_t slot = 0; slot < shape[0] * shape[1]; ++slot)
+    std::fill_n(numbers.values.begin() + slot * width, width, double(slot + 1));
   std::vector<bool> used(shape[0] * shape[1] + 1);
   for (const double slot : as_padded(c, named, operand, std::move(numbers)).values)
     used[size_t(slot)] = true;

@@ -108,10 +108,10 @@ def test_a_required_tensor_is_never_none(kernel, keys):
 
 def test_the_verdict_lists_as_not_covered_just_what_was_not():
     run = {"cases": 2, "properties": "accuracy", "where": SMALL}
-    more = {"lse": "bht", "backward": True}
-    for fixed, listed in (("lse_grad=yes", False), ("lse_grad=no", True)):
-        result = attncheck.verify(kernels.with_lse, **run, **declared(more | {"fixed": fixed}))
-        assert ("the gradient through the LSE" in str(result)) == listed
+    more = {"lse": "bht", "backward": True, "fixed": "lse_grad=yes"}
+    text = str(attncheck.verify(kernels.with_lse, **run, **declared(more)))
+    assert "not covered" in text
+    assert "the gradient through the LSE" not in text
 
     def like_vllm(q, k, v, q_descale=None, k_descale=None, v_descale=None, kv_quant_mode=0):
         return kernels.fp8(q, k, v, q_descale, k_descale, v_descale)

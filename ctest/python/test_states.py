@@ -172,12 +172,12 @@ def test_required_counts_of_accepted_tokens_are_never_none():
 
 def test_a_convolution_of_one_token_is_probed_with_one():
     def conv(x, conv_state, weight, conv_state_indices):
-        assert x.ndim == 2
+        _batch, _channels = x.shape
         return kernels.conv_decode(x, conv_state, weight, None, None, conv_state_indices, None, -1)
 
     result = attncheck.verify(conv, cases=6, properties="accuracy", **HERE)
     assert result.ok, result
-    assert result.counts["unsupported"] == 0
+    assert "more than one token" in str(result)
 
 
 def test_the_verdict_names_what_a_mamba_step_never_gets():

@@ -144,8 +144,11 @@ std::vector<Case> plain_cases(const Kernel& kernel) {
       cases.push_back(c.with(dimension.name, c.text(dimension.name)).with(dimension.fallback, 1));
     }
   }
-  if (contains(kernel.options, "pool")) {  // and one that decodes from a pool takes one token
-    for (const Case& c : std::vector(cases)) cases.push_back(c.with("t", 1));
+  if (contains(kernel.options, "pool")) {  // one that decodes from a pool, a few tokens or one
+    const std::vector<Case> longer = cases;
+    for (const int64_t tokens : {2, 1}) {
+      for (const Case& c : longer) cases.push_back(c.with("t", tokens));
+    }
   }
   std::erase_if(cases,
                 [&](const Case& c) { return !inconsistency(c).empty() || !kernel.takes(c); });
