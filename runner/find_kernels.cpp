@@ -6,11 +6,22 @@
 #include <algorithm>
 
 #include "fixtures/phase.hpp"
+#include "fixtures/text.hpp"
 #include "runner/diagnose/learn.hpp"
 #include "runner/diagnose/probe.hpp"
 
 namespace attncheck::inline runner {
 namespace {
+
+// The plain case has one token only if all longer ones raised. That is a limit, unless the
+// function has parameters for drafts or packed tokens, which promise more.
+void limit_to_one_token(Kernel& kernel, const Case& plain) {
+  const auto has = [&](const char* option) { return contains(kernel.options, option); };
+  if (kernel.declares_limits || !has("pool") || has("drafts") || has("varlen")) return;
+  if (plain.integer("t") != 1 || !kernel.takes(plain.with("t", 2))) return;
+  kernel.domain.push_back(parse_where(kernel.op->signature, "t=1").at(0));
+  kernel.notes.emplace_back("more than one token: it raised an exception on every longer case");
+}
 
 void examine(Kernel& kernel, const KernelRequest& request, const std::string& where) {
   const bool learns = request.learn && has_undeclared(kernel);
@@ -22,6 +33,7 @@ void examine(Kernel& kernel, const KernelRequest& request, const std::string& wh
                             : find_plain_case(kernel, *kernel.spare, request.timeout, &refusal);
   if (kernel.is_function && plain) {
     const Phase limits("probing", "the limits of " + kernel.name);
+    limit_to_one_token(kernel, *plain);
     probe_limits(kernel, *kernel.spare, *plain, request.timeout);
   }
   if (kernel.is_function && !plain && !kernel.declares_limits && !refusal.empty())
@@ -41,7 +53,7 @@ std::vector<Kernel> find_kernels(const KernelRequest& request, const std::string
     if (!request.keep_worker) kernel.spare = nullptr;
     // The flags now hold what a single case needs of what was found.
     if (kernel.is_function) kernel.flags.emplace_back("--no-probe");
-    if (kernel.has_lse && kernel.has_backward &&
+    if (kernel.has_lse && kernel.has_backward && !contains(kernel.options, "lse_grad") &&
         std::ranges::count(kernel.op->signature.operands, Role::statistic, &Operand::role) > 0) {
       kernel.notes.emplace_back("the gradient through the LSE");
     }
