@@ -9,7 +9,8 @@ import torch
 
 from attncheck._formula import operations
 from attncheck._formula.arithmetic import Tensor
-from attncheck._formula.tracing import Arguments, Keywords, Values, tensors_in
+from attncheck._formula.shadows import tensors_in
+from attncheck._formula.tracing import Arguments, Keywords, Values
 
 
 def _has_score(x: object) -> bool:

@@ -13,8 +13,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attncheck._formula.arithmetic import EPSILON, FP32_MAX, UNBOUNDED, Arithmetic, Tensor
+from attncheck._formula.shadows import Traits, attach, estimate
 from attncheck._formula.signature import Json, is_a_word, is_flag, letters_of
-from attncheck._formula.tracing import Errors, Refused, Traits, Values, attach, estimate
+from attncheck._formula.tracing import Errors, Refused, Values
 
 # The share of a row's variance that may repeat in other rows.
 _COHERENCE = 1 / 8

@@ -61,7 +61,7 @@ class Mods:
         import torch
 
         from attncheck._formula.bias import only_adds
-        from attncheck._formula.tracing import estimate
+        from attncheck._formula.shadows import estimate
 
         if self.score_mod and not only_adds(self.apply, shape):
             return None

@@ -1,15 +1,14 @@
-"""Runs PyTorch code in fp64, and keeps beside each tensor the error that a kernel may have in it.
+"""Runs PyTorch code in fp64, and carries a kernel's error through each operation.
 
-The error belongs to a tensor's storage, and has the same layout. So views need no rule, and
-autograd's backward pass is traced like any other code.
+Autograd's backward pass is traced like any other code.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,6 +22,18 @@ from attncheck._formula.arithmetic import (
     Arithmetic,
     Estimate,
     Tensor,
+)
+from attncheck._formula.shadows import (
+    Shadow,
+    Traits,
+    attach,
+    estimate,
+    holds_data,
+    in_layout_of,
+    is_number,
+    merged_traits,
+    shadow_of,
+    tensors_in,
 )
 
 Arguments = Sequence[Any]
@@ -44,89 +55,12 @@ class Refused(Exception):
         self.forward_stack: list[str] = node.metadata.get("traceback_", []) if node else []
 
 
-@dataclass(frozen=True)
-class Traits:
-    """Where a tensor comes from. A constant has none."""
-
-    is_data: bool = False  # it depends on queries, keys, values, states or upstream gradients
-    unit: float = 0  # the relative error with which a kernel rounds it, to multiply it
-    products: int = 0  # of two data tensors, on the longest way from the inputs
-    parameters: frozenset[str] = frozenset()  # the other inputs that it depends on, token by token
-    shares_an_error: bool = False  # one number was added to all of a row, as softmax's Δ is
-
-
-@dataclass
-class _Shadow:
-    """What a storage carries."""
-
-    error: Tensor | None  # for booleans and integers: whether a kernel may have another value
-    traits: Traits | None
-    factors: tuple[Estimate, Estimate] | None = None  # of a product of two data tensors
-    rivals: choices.Rivals | None = None  # of a maximum
-
-
-_NO_SHADOW = _Shadow(None, None)
-
-
-def _shadow(x: object) -> _Shadow:
-    if not isinstance(x, torch.Tensor):
-        return _NO_SHADOW
-    return getattr(x.untyped_storage(), "attncheck_shadow", _NO_SHADOW)
-
-
-def _in_layout_of(x: Tensor, error: Tensor) -> Tensor:
-    return error.as_strided(x.shape, x.stride(), x.storage_offset())
-
-
-def estimate(x: Any) -> Estimate:
-    error = _shadow(x).error
-    return Estimate(x, None if error is None else _in_layout_of(x, error))
-
-
-def attach(x: Tensor, error: Tensor | None, traits: Traits | None) -> Tensor:
-    """Gives a tensor that has a storage of its own an error that nothing else holds."""
-    if error is not None and (error.stride() != x.stride() or error.shape != x.shape):
-        error = torch.empty_strided(x.shape, x.stride(), dtype=error.dtype).copy_(error)
-    x.untyped_storage().attncheck_shadow = _Shadow(error, traits)
-    return x
-
-
-def tensors_in(values: Any) -> Iterator[Tensor]:
-    if isinstance(values, torch.Tensor):
-        yield values
-    elif isinstance(values, (list, tuple)):
-        for value in values:
-            yield from tensors_in(value)
-
-
 def _in_fp64(x: Any) -> Any:
     if isinstance(x, torch.Tensor):
         return x.double() if x.dtype != torch.float64 and x.is_floating_point() else x
     if isinstance(x, torch.dtype):
         return torch.float64 if x.is_floating_point else x
     return list(map(_in_fp64, x)) if isinstance(x, list) else x
-
-
-def _merged(operands: Arguments, least_unit: float = 0) -> Traits | None:
-    found = [traits for x in tensors_in(operands) if (traits := _shadow(x).traits)]
-    if not found:
-        return None
-    return Traits(
-        is_data=any(x.is_data for x in found),
-        unit=max(least_unit, *(x.unit for x in found)),
-        products=max(x.products for x in found),
-        parameters=frozenset().union(*(x.parameters for x in found)),
-        shares_an_error=any(x.shares_an_error for x in found),
-    )
-
-
-def _is_data(x: object) -> bool:
-    traits = _shadow(x).traits
-    return traits is not None and traits.is_data
-
-
-def _is_number(x: Any) -> bool:
-    return not isinstance(x, torch.Tensor) or (x.dim() == 0 and _shadow(x).traits is None)
 
 
 def _is_broadcast(x: Tensor, y: Tensor) -> bool:
@@ -205,11 +139,11 @@ class Errors(Values):
 
     def _bound(self, rule: str, operation: Any, args: Arguments, kwargs: Keywords, y: Any) -> None:
         operands = list(tensors_in(args))
-        is_constant = all(_shadow(x).traits is None for x in operands)
+        is_constant = all(shadow_of(x).traits is None for x in operands)
         if rule in ("add", "multiply", "divide", "negate"):
-            may_flip = any(not _is_real(x) and _shadow(x).error is not None for x in operands)
+            may_flip = any(not _is_real(x) and shadow_of(x).error is not None for x in operands)
             rule = "pointwise" if may_flip or not _is_real(y) else rule
-        if is_constant and all(_shadow(x).error is None for x in operands):
+        if is_constant and all(shadow_of(x).error is None for x in operands):
             # Positions, masks and powers of 2 are exact in fp32 too.
             if all(not _is_real(x) or x.equal(x.float().double()) for x in tensors_in(y)):
                 return
@@ -228,19 +162,19 @@ class Errors(Values):
         differs = choices.repeated_writes(operations.name_of(operation), args, y)
         if differs is None:
             return
-        self.wrote_twice |= _merged(args[2:]) is not None
+        self.wrote_twice |= merged_traits(args[2:]) is not None
         if differs.any() and not _is_real(y):
             self.is_lost = True
         elif differs.any():
             error = estimate(y).error
             error = torch.zeros_like(y) if error is None else error
-            attach(y, error.masked_fill(differs, UNBOUNDED), _shadow(y).traits)
+            attach(y, error.masked_fill(differs, UNBOUNDED), shadow_of(y).traits)
 
     def begin_backward(self, results: Iterable[Tensor]) -> None:
         self.in_backward = True
         self.is_lost |= self.wrote_twice
         for node, saved in choices.maxima_behind(results):
-            if rivals := _shadow(saved).rivals:
+            if rivals := shadow_of(saved).rivals:
                 node.register_hook(functools.partial(self._allow_any_rival, rivals))
 
     def _allow_any_rival(self, rivals: choices.Rivals, given: Arguments, got: Arguments) -> None:
@@ -253,10 +187,10 @@ class Errors(Values):
                 error += rivals(carried)
             if (own := estimate(given[0]).error) is not None:
                 error += own
-            attach(given[0], error.clamp_(max=UNBOUNDED), _shadow(given[0]).traits)
+            attach(given[0], error.clamp_(max=UNBOUNDED), shadow_of(given[0]).traits)
 
     def _note_function(self, x: Tensor) -> None:
-        if traits := _shadow(x).traits:
+        if traits := shadow_of(x).traits:
             self.saw_scores |= traits.products == 1
             self.decays |= set() if traits.is_data else traits.parameters
 
@@ -272,7 +206,7 @@ class Errors(Values):
         """Of the booleans and integers. The gradient of a maximum may go to any near-tie."""
         for x in operands:
             matters = x.dtype == torch.bool or not (_is_real(x) or self.in_backward)
-            if matters and _shadow(x).error is not None:
+            if matters and shadow_of(x).error is not None:
                 self._lose(operation)
 
     def _in_place(self, operation: Any, args: Arguments, kwargs: Keywords) -> Tensor:
@@ -280,20 +214,20 @@ class Errors(Values):
         result = self.run(operations.rule_of(other), other, _in_fp64(list(args)), kwargs)
         target.copy_(result)
         storage, error = target.untyped_storage(), estimate(result).error
-        whole = _shadow(target).error
+        whole = shadow_of(target).error
         if whole is None and error is not None:
             whole = error.new_zeros(storage.nbytes() // target.element_size())
         if whole is not None:
-            _in_layout_of(target, whole).copy_(torch.zeros(()) if error is None else error)
-        storage.attncheck_shadow = _Shadow(whole, _merged([target, result]))
+            in_layout_of(target, whole).copy_(torch.zeros(()) if error is None else error)
+        storage.attncheck_shadow = Shadow(whole, merged_traits([target, result]))
         return target
 
     def _unknown(self, operation: Any, call: Any, args: Arguments, y: Any) -> None:
         # An order or a count of exact numbers is exact.
-        is_exact = all(_shadow(x).error is None for x in tensors_in(args))
+        is_exact = all(shadow_of(x).error is None for x in tensors_in(args))
         if is_exact and not any(map(_is_real, tensors_in(y))):
             return
-        if _merged(args) and all(not _is_real(x) for x in tensors_in([args, y])):
+        if merged_traits(args) and all(not _is_real(x) for x in tensors_in([args, y])):
             return  # whether that is certain has been asked
         if "out" in call.keywords:
             raise Refused("a result that is written to out= cannot be followed: assign it instead")
@@ -301,7 +235,7 @@ class Errors(Values):
         raise Refused(f"the error of {operations.name_of(operation)}{side} cannot be bounded")
 
     def _item(self, operation: Any, call: Any, args: Arguments, y: Any) -> None:
-        if _is_real(args[0]) and _shadow(args[0]).traits:
+        if _is_real(args[0]) and shadow_of(args[0]).traits:
             raise Refused("a Python number that is taken from a tensor has no error or gradient")
 
     def _move(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
@@ -321,17 +255,17 @@ class Errors(Values):
         operands = list(tensors_in(args))
         if not _is_real(y) and operations.name_of(operation) == "clone":
             flips = estimate(args[0]).error
-            attach(y, None if flips is None else flips.clone(), _merged(args))
+            attach(y, None if flips is None else flips.clone(), merged_traits(args))
             return
         self._require_certain(operation, operands)
         error = None
-        if any(_is_real(x) and _shadow(x).error is not None for x in operands):
+        if any(_is_real(x) and shadow_of(x).error is not None for x in operands):
             if not _is_real(y):
                 return self._lose(operation)
             if call.keywords.get("alpha", 1) != 1:
                 return self._unknown(operation, call, args, y)
             error = call(*map(error_of, args, operation._schema.arguments))
-        attach(y, error, _merged(args))
+        attach(y, error, merged_traits(args))
 
     def _gather(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
         """A move that may add up what goes to one place."""
@@ -340,18 +274,18 @@ class Errors(Values):
         adds = name != "scatter" and ("index_put" not in name or args[3:4] == [True])
         if adds and _is_real(y):
             x = self._model.rounded(estimate(y), self._model.operand_unit)
-            attach(y, x.error, _merged(args, self._model.operand_unit))
+            attach(y, x.error, merged_traits(args, self._model.operand_unit))
 
     def _select(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
         is_where = operations.name_of(operation) == "where"
         mask = args[0 if is_where else 1]
-        if not _is_real(y) or _shadow(mask).error is not None:
+        if not _is_real(y) or shadow_of(mask).error is not None:
             return self._pointwise(operation, call, args, y)
         errors = [estimate(x).error for x in (args[1:] if is_where else (args[2], args[0]))]
         error = None
         if any(x is not None for x in errors):
             error = torch.where(mask, *(0.0 if x is None else x for x in errors))
-        attach(y, error, _merged(args))
+        attach(y, error, merged_traits(args))
 
     def _cast(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
         rule = self._move if _is_real(y) and _is_real(args[0]) else self._pointwise
@@ -359,7 +293,7 @@ class Errors(Values):
 
     def _negate(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
         error = estimate(args[0]).error
-        attach(y, None if error is None else error.clone(), _merged(args))
+        attach(y, None if error is None else error.clone(), merged_traits(args))
 
     def _real_estimate(self, x: Any) -> Estimate:
         return estimate(x) if _is_real(x) else Estimate(torch.as_tensor(x, dtype=torch.float64))
@@ -367,8 +301,8 @@ class Errors(Values):
     def _add(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
         a, b = map(self._real_estimate, args[:2])
         alpha = args[2] if len(args) > 2 else call.keywords.get("alpha", 1)
-        traits = _merged(args, self._model.operand_unit)
-        if traits and any(_is_data(x) and _is_broadcast(x, y) for x in args[:2]):
+        traits = merged_traits(args, self._model.operand_unit)
+        if traits and any(holds_data(x) and _is_broadcast(x, y) for x in args[:2]):
             traits = replace(traits, shares_an_error=True)
         attach(y, self._model.addition(y, (a, 1), (b, alpha)), traits)
 
@@ -376,10 +310,10 @@ class Errors(Values):
         """A kernel applies a scale in fp32 after the product, unless its profile says otherwise."""
         model = self._model
         unit = model.work_unit * model.has("scaled_query")
-        attach(y, model.addition(y, (self._real_estimate(x), factor)), _merged([x], unit))
+        attach(y, model.addition(y, (self._real_estimate(x), factor)), merged_traits([x], unit))
 
     def _divide(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
-        if _is_number(args[1]) and args[1] != 0:
+        if is_number(args[1]) and args[1] != 0:
             return self._scale(args[0], 1 / float(args[1]), y)
         self._pointwise(operation, call, args, y)
 
@@ -390,7 +324,7 @@ class Errors(Values):
         if self._model.has_scores and self.in_backward:
             margin = _OVERFLOW_MARGIN_OF_SCORES
         for x in operands:
-            traits = _shadow(x).traits
+            traits = shadow_of(x).traits
             units.append(traits.unit if traits else self._model.operand_unit)
             if units[-1] > 0 and x.numel() > 0 and not self.may_overflow:
                 least, most = torch.aminmax(x)
@@ -398,30 +332,30 @@ class Errors(Values):
         return units
 
     def _product_traits(self, operands: Arguments, shares_an_error: bool = False) -> Traits | None:
-        traits = _merged(operands)
+        traits = merged_traits(operands)
         return traits and replace(
             traits,
             unit=self._model.operand_unit,
-            products=traits.products + all(map(_is_data, operands)),
+            products=traits.products + all(map(holds_data, operands)),
             shares_an_error=shares_an_error,
         )
 
     def _multiply(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
         model = self._model
         for x, factor in (args, args[::-1]):
-            if _is_number(factor) and _shadow(factor).error is None:
+            if is_number(factor) and shadow_of(factor).error is None:
                 return self._scale(x, float(factor), y)
         a, b = map(self._real_estimate, args)
-        if not all(map(_is_data, args)):
-            attach(y, model.multiplication(y, a, b), _merged(args, model.operand_unit))
+        if not all(map(holds_data, args)):
+            attach(y, model.multiplication(y, a, b), merged_traits(args, model.operand_unit))
             return
         # Written out or not, this may be a part of a matrix product in the kernel.
         error = model.multiplication(y, *map(model.rounded, (a, b), self._units(args)))
         shares = any(
-            (traits := _shadow(x).traits) and traits.shares_an_error and x.shape == y.shape
+            (traits := shadow_of(x).traits) and traits.shares_an_error and x.shape == y.shape
             for x in args
         )
-        _shadow(attach(y, error, self._product_traits(args, shares))).factors = a, b
+        shadow_of(attach(y, error, self._product_traits(args, shares))).factors = a, b
 
     def _matmul(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
         if not _is_real(y):
@@ -434,12 +368,12 @@ class Errors(Values):
     def _sum(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
         if not _is_real(args[0]):
             return
-        x, shadow = args[0], _shadow(args[0])
+        x, shadow = args[0], shadow_of(args[0])
         whole: Tensor = shadow.error
         # The factors do not fit a view of their product.
         fits = shadow.factors and (x.shape, x.stride()) == (whole.shape, whole.stride())
         factors = shadow.factors if fits else None
-        traits = _merged(args, self._model.operand_unit)
+        traits = merged_traits(args, self._model.operand_unit)
         shares = bool(traits and traits.shares_an_error)
         error = self._model.summation(
             lambda terms: call(terms, *args[1:]), y, estimate(x), factors, shares
@@ -449,7 +383,7 @@ class Errors(Values):
     def _cumsum(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
         if not _is_real(args[0]):
             return
-        traits = _merged(args, self._model.operand_unit)
+        traits = merged_traits(args, self._model.operand_unit)
         shares = bool(traits and traits.shares_an_error)
         error = self._model.running_sum(y, estimate(args[0]), args[1], shares)
         attach(y, error, traits and replace(traits, parameters=frozenset()))
@@ -457,7 +391,7 @@ class Errors(Values):
     def _log_sum(self, reduce: Callable[[Tensor], Tensor], y: Tensor, x: Tensor, n: int) -> Tensor:
         """The error of y = log Σ exp x, with n terms."""
         error = self._model.log_sum_rounding(y, n)
-        if _shadow(x).error is not None:
+        if shadow_of(x).error is not None:
             error += self._model.through(reduce, y, estimate(x))
         return error.clamp_(max=UNBOUNDED)
 
@@ -470,10 +404,12 @@ class Errors(Values):
         def reduce(moved: Tensor) -> Tensor:
             return _first(call(moved, *args[1:]))
 
-        traits, is_exact = _merged(args), _shadow(x).error is None
+        traits, is_exact = merged_traits(args), shadow_of(x).error is None
         if name.startswith("log"):
             terms = x.shape[args[1]] if "cum" in name else x.numel() // max(y.numel(), 1)
-            attach(y, self._log_sum(reduce, y, x, terms), _merged(args, self._model.operand_unit))
+            attach(
+                y, self._log_sum(reduce, y, x, terms), merged_traits(args, self._model.operand_unit)
+            )
         else:
             attach(y, None if is_exact else self._model.through(reduce, y, estimate(x)), traits)
         if isinstance(result, tuple) and not is_exact:
@@ -482,7 +418,7 @@ class Errors(Values):
             reach = 0 if is_exact else self._model.reach(estimate(x).error)
             rivals = choices.rivals(name, x, reach, args[1:])
             for each in tensors_in(result):
-                _shadow(attach(each, estimate(each).error, traits)).rivals = rivals
+                shadow_of(attach(each, estimate(each).error, traits)).rivals = rivals
 
     def _softmax(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
         """As exp(x - LSE), whose two errors do not cancel when a backward pass computes it anew."""
@@ -494,13 +430,13 @@ class Errors(Values):
         log_weights = Estimate(x - lse.nan_to_num(), own.add_(error).clamp_(max=UNBOUNDED))
         error = model.through(torch.exp, log_weights.value.exp(), log_weights)
         error += model.function_rounding(y, model.exp_error())
-        traits = _merged(args, model.operand_unit)
+        traits = merged_traits(args, model.operand_unit)
         attach(y, error, traits and replace(traits, shares_an_error=False))
 
     def _pointwise(self, operation: Any, call: Any, args: Arguments, result: Any) -> None:
         """Any function of single elements: moves each operand in turn as far as its error goes."""
         model, name, y = self._model, operations.name_of(operation), _first(result)
-        traits = _merged(args, model.operand_unit)
+        traits = merged_traits(args, model.operand_unit)
         # It looks for the place of a maximum, or for NaNs.
         if name in ("eq", "ne") and (self.in_backward or args[0] is args[1]):
             return

@@ -15,8 +15,9 @@ import torch
 from attncheck._formula import operations, tracing
 from attncheck._formula.arithmetic import EPSILON, FP32_MAX, Tensor
 from attncheck._formula.evaluation import Definition, Evaluation
+from attncheck._formula.shadows import tensors_in
 from attncheck._formula.signature import Json
-from attncheck._formula.tracing import Refused, Values, tensors_in
+from attncheck._formula.tracing import Refused, Values
 
 Sizes = Mapping[str, int]
 # For each call in the formula's code: how often it ran, and how many elements it computed.
