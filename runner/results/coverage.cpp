@@ -21,12 +21,12 @@ constexpr int64_t kEnoughCases = 30;
 constexpr int64_t kShare = 10;
 
 // The options by which a kernel chooses its code, as in "causal=top_left" and "softcap".
-std::vector<std::string> settings_of(const Case& c, bool with_defaults) {
+std::vector<std::string> settings_of(const Case& c) {
   std::vector<std::string> settings;
   for (const Option& option : c.signature->options) {
     const std::string value = c.text(option.name);
     const bool by_value = !option.opt_in && !option.numeric;
-    if (option.of_inputs || (value == option.choices[0] && !(by_value && with_defaults))) continue;
+    if (option.of_inputs || (value == option.choices[0] && !by_value)) continue;
     settings.push_back(option.name + (by_value ? "=" + value : ""));
   }
   return settings;
@@ -74,7 +74,7 @@ void Coverage::add(const Result& result) {
   if (compared && c.has_backward()) gradients_.add(tokens_of(c), with_gradients);
   out_of_memory_ += result.outcome == Outcome::out_of_memory;
   weak_[c.text("dtype")] += result.weak;
-  for (const auto& setting : settings_of(c, true)) weak_settings_[setting] += result.weak;
+  for (const auto& setting : settings_of(c)) weak_settings_[setting] += result.weak;
 }
 
 void Coverage::add_compared(const Case& c, bool with_gradients) {
@@ -87,9 +87,8 @@ void Coverage::add_compared(const Case& c, bool with_gradients) {
     if (dimension.axis == Axis::token) shorter = std::min(shorter, size);
   }
   longest_both_ways_ = std::max(longest_both_ways_, shorter);
-  for (auto& setting : settings_of(c, false)) options_.insert(std::move(setting));
-  for (auto& setting : settings_of(c, true)) settings_.insert(std::move(setting));
-  if (with_gradients) options_.insert("gradients");
+  for (auto& setting : settings_of(c)) settings_.insert(std::move(setting));
+  if (with_gradients) settings_.insert("gradients");
 }
 
 std::vector<std::string> Coverage::describe() const {
@@ -112,7 +111,9 @@ std::vector<std::string> Coverage::describe() const {
     lines.back() +=
         fmt::format("; {} together up to {}", join(lengths, " and "), longest_both_ways_);
   }
-  if (!options_.empty()) lines.push_back(join({options_.begin(), options_.end()}, ", "));
+  auto options = settings_;
+  for (const Option& x : signature_->options) options.erase(x.name + "=" + x.choices[0]);
+  if (!options.empty()) lines.push_back(join({options.begin(), options.end()}, ", "));
   lines.push_back(pairs.describe());
   std::ranges::copy(models.describe(), std::back_inserter(lines));
   return lines;

@@ -50,8 +50,7 @@ class Coverage {
   std::set<std::string> dtypes_;
   SizeRanges sizes_;
   int64_t longest_both_ways_ = 0;   // queries and keys in one case
-  std::set<std::string> options_;   // that were off their default
-  std::set<std::string> settings_;  // the same, and the defaults of those that every kernel gets
+  std::set<std::string> settings_;  // as in "causal=none", "softcap" and "gradients"
 
   Counts outputs_;
   Counts gradients_;
