@@ -1,3 +1,3 @@
 add_executable(time_reference time_reference.cpp)
-target_link_libraries(time_reference PRIVATE attncheck_reference)
+target_link_libraries(time_reference PRIVATE attncheck_gpu_reference)
 set_target_properties(time_reference PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -12,12 +12,13 @@
 #include "fixtures/parallel.hpp"
 #include "fixtures/text.hpp"
 #include "reference/operator.hpp"
+#include "reference/softmax/gpu/gpu.hpp"
 
 namespace attncheck {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: time_reference CASE THREADS bounds|values REPEATS [PROFILE]\n"
+    "usage: time_reference CASE THREADS bounds|values|gpu REPEATS [PROFILE]\n"
     "  as in: time_reference 'softmax_attention hq=4 tq=1024 d=128' 16 bounds 3";
 
 // getrusage would count the peak of the process that started this one, too.
@@ -59,14 +60,17 @@ int positive(const std::string& word) {
 }
 
 void time_reference(const std::vector<std::string>& words) {
-  if (words.size() < 4 || words.size() > 5 || (words[2] != "bounds" && words[2] != "values")) {
+  if (words.size() < 4 || words.size() > 5 ||
+      (words[2] != "bounds" && words[2] != "values" && words[2] != "gpu")) {
     throw UsageError(kUsage);
   }
   const Case c = parse_case(words[0]);
   const int threads = positive(words[1]);
   const int repeats = positive(words[3]);
   Numerics numerics = numerics_for(c, words.size() > 4 ? words[4] : "default");
-  numerics.bounds = words[2] == "bounds";
+  numerics.bounds = words[2] != "values";
+  const std::unique_ptr<Gpu> gpu = words[2] == "gpu" ? open_gpu() : nullptr;
+  numerics.gpu = gpu.get();
 
   const Arrays inputs = make_inputs(c, threads);
   double tensors = 0;
@@ -82,6 +86,7 @@ void time_reference(const std::vector<std::string>& words) {
     seconds = std::min(seconds, elapsed.count());
     if (repeat > 0) continue;
     for (const auto& [name, expected] : results) {
+      if (gpu && !expected.from_gpu) throw UsageError("the reference left this case to the CPU");
       require_evaluated(name, expected, numerics.bounds);
       tensors += bytes(expected);
     }

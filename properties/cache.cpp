@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "fixtures/inputs.hpp"
+#include "properties/judge/reference_device.hpp"
 
 namespace attncheck::inline properties {
 namespace {
@@ -75,7 +76,8 @@ std::shared_ptr<const Expectations> Cache::expected(const Kernel& kernel, const 
       key += std::isnan(x) ? '?' : x == 0 ? '0' : '1';
     }
   }
-  return find<Expectations>(key, [&] { return kernel.op->evaluate(c, inputs, numerics, threads); });
+  return find<Expectations>(
+      key, [&] { return ReferenceDevice::chosen().evaluate(c, inputs, numerics, threads); });
 }
 
 }  // namespace attncheck::inline properties

@@ -15,6 +15,7 @@
 #include "properties/cache.hpp"
 #include "properties/call_times.hpp"
 #include "properties/judge/dropout_mask.hpp"
+#include "properties/judge/reference_device.hpp"
 #include "properties/ordinary.hpp"
 #include "properties/refusal.hpp"
 
@@ -282,8 +283,9 @@ std::vector<Outputs> Trial::run(const std::vector<Call>& calls,
 }
 
 Judgement Trial::compare(const Outputs& outputs) {
-  return attncheck::judge(c, outputs, expected(), numerics_for(c, kernel.profile),
-                          execution.threads);
+  expected();
+  return ReferenceDevice::chosen().judge(c, inputs(), outputs, expected_,
+                                         numerics_for(c, kernel.profile), execution.threads);
 }
 
 bool Trial::judge(const Outputs& outputs) {

@@ -8,3 +8,4 @@ target_compile_options(attncheck_reference PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno
 target_link_libraries(attncheck_reference PUBLIC attncheck_fixtures PRIVATE Eigen3::Eigen)
 include(softmax/sources.cmake)
 include(linear/sources.cmake)
+include(softmax/gpu/library.cmake)

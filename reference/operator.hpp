@@ -24,6 +24,7 @@ struct Expected {
   std::vector<float> coherence;
   Array guess;                // what a kernel would give that skipped the real work; empty: zeros
   bool may_overflow = false;  // an intermediate of the profile can leave its format's range
+  bool from_gpu = false;      // the CPU must then confirm a failure
 };
 
 using Expectations = std::map<std::string, Expected>;

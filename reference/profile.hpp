@@ -10,6 +10,8 @@
 
 namespace attncheck {
 
+class Gpu;
+
 struct Roundings {
   bool truncating_sums = false;
   bool weights = false;
@@ -66,6 +68,7 @@ struct Numerics : Roundings {
   DType key = DType::fp32;  // K's, where a rounding depends on it
   // Without, the caller wants values alone: a reference may leave the rest of an Expected empty.
   bool bounds = true;
+  Gpu* gpu = nullptr;  // on which a reference may work; it then throws GpuFault if that goes wrong
 };
 
 Numerics numerics_for(const Case& c, std::string_view profile);

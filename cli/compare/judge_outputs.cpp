@@ -6,6 +6,7 @@
 #include "cli/compare/diagnose.hpp"
 #include "cli/compare/other_entries.hpp"
 #include "properties/judge/dropout_mask.hpp"
+#include "properties/judge/reference_device.hpp"
 
 namespace attncheck {
 namespace {
@@ -29,9 +30,12 @@ std::optional<Finding> judge_saved_mask(const Dump& dump) {
 
 JudgedOutputs judge_outputs(const Dump& dump, const Kernel& kernel, int threads) {
   const Numerics numerics = numerics_for(dump.c, kernel.profile);
-  const Expectations expected = dump.evaluate(kernel.profile, threads);
-  auto [tensors, findings, weak] = judge(dump.c, dump.outputs, expected, numerics, threads);
-  const std::string diagnosis = diagnose_range(dump, expected, findings, kernel.profile, threads);
+  ReferenceDevice& device = ReferenceDevice::chosen();
+  auto expected =
+      std::make_shared<const Expectations>(device.evaluate(dump.c, dump.inputs, numerics, threads));
+  auto [tensors, findings, weak] =
+      device.judge(dump.c, dump.inputs, dump.outputs, expected, numerics, threads);
+  const std::string diagnosis = diagnose_range(dump, *expected, findings, kernel.profile, threads);
   findings.insert(findings.end(), dump.stray_writes.begin(), dump.stray_writes.end());
   if (auto finding = judge_saved_mask(dump)) findings.push_back(std::move(*finding));
   return {{.kernel = kernel.name,

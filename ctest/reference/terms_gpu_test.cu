@@ -1,4 +1,5 @@
-// The error terms of softmax and cosine attention give in device code what they give on the host.
+// The error terms that the GPU reference does not use, those of cosine attention and of a quantised
+// query, give in device code what they give on the host.
 #include <cuda_runtime_api.h>
 #include <gtest/gtest.h>
 
@@ -7,15 +8,13 @@
 #include <vector>
 
 #include "reference/cosine/bounds.hpp"
-#include "reference/softmax/bounds/long_sums.hpp"
-#include "reference/softmax/bounds/options.hpp"
-#include "reference/softmax/bounds/ties.hpp"
+#include "reference/softmax/bounds/dot_products.hpp"
 
 namespace attncheck::softmax {
 namespace {
 
 constexpr int kSamples = 256;
-constexpr int kMostResults = 160;
+constexpr int kMostResults = 32;
 // The device has its own exp and tanh, and fuses multiply-adds. Some terms subtract close numbers.
 constexpr double kTolerance = 1e-9;
 
@@ -25,7 +24,6 @@ struct Sample {
   Scalar x;
   Scalar y;
   Scalar p;  // a weight
-  QueryState<double> query;
   double positive;
   double scale;
   double count;
@@ -44,72 +42,10 @@ struct Sample {
   }
 };
 
-__host__ __device__ void call_dot_products(Sample& s) {
-  const Format& work = s.numerics.work;
-  s.add(DotProduct(s.count, s.scale, s.numerics.step)(s.x.value, s.positive, s.count));
-  s.add(cast_operands(s.x, s.positive, variance_of(work), s.count));
-  s.add(half_sums(s.x, s.positive, s.count, work));
-  s.add(stored_scores(s.x, s.scale, work));
-  s.add(tf32_operands(s.x));
+__host__ __device__ void call_every_term(Sample& s) {
   const QuantisedElement element = q8_query(s.x.value, s.positive / 127, s.scale);
   s.add({element.error, element.tie, element.step_error});
-}
 
-__host__ __device__ void call_weights(Sample& s) {
-  const Scalar error = ExponentError(s.numerics)(s.x, s.query.top);
-  s.add(error);
-  s.add(counted_reach(s.x.value, s.query.top, error));
-  s.add(linear_weight(s.p.value, error, bend_of(reach(error))));
-  s.add(top_weight_error(wide_weight_error(-s.positive, reach(error), 0.5), s.p.value));
-  s.add(
-      fixed_shift(s.p, underflow_step(s.numerics.work) * underflow_factor(16, s.query.lse.value)));
-  const Scalar denominator = denominator_error(s.query, s.x.variance, s.p, s.numerics);
-  s.add(denominator);
-  s.add(lse_of(s.query, denominator));
-  s.add(stalled_denominator(s.query));
-}
-
-__host__ __device__ void call_ties_and_long_sums(Sample& s) {
-  const Format& work = s.numerics.work;
-  s.add(double(bin_of(s.x.value, work)));
-  s.add(LineRounding(work, variance_of(work), 100 * s.positive)(s.p, size_of(s.p), s.count));
-  s.add(tied_variance(s.x, s.count, variance_of(work), 40.0));
-  s.add(systematic_of_term(s.x.value, s.x.systematic, s.count, s.numerics.step));
-  s.add(long_sum(s.x, s.positive, s.count, variance_of(work), s.numerics));
-  s.add(partials(s.x, s.positive, 0, work));
-  s.add(partials(s.x, s.positive, s.count, work));
-  s.add(rounded_running_sum(s.x, s.positive, s.p.value, s.count, work));
-}
-
-__host__ __device__ void call_backward(Sample& s) {
-  s.add(recomputed_weight(s.x, s.query, ExponentError(s.numerics), true));
-  DeltaErrors<double> errors;
-  errors.add_key(s.p, s.count, s.x);
-  errors.add_channel(s.x, s.y, s.count, s.scale);
-  s.add(delta_of(s.query, errors, s.count, s.numerics.step));
-  s.add(score_gradient(s.p, s.x, s.query.delta, s.scale, true));
-  const Format format = score_gradient_format(s.numerics.work, s.scale, 0.25);
-  s.add(format.min_normal);
-  s.add(format.max);
-  s.add(query_gradient(s.x, delta_shift(s.query, s.scale), s.query));
-  s.add(key_gradient(s.x, s.query.common_error()));
-}
-
-__host__ __device__ void call_options(Sample& s) {
-  const Format& work = s.numerics.work;
-  const Capped<double> capped = softcap(s.x, 1 + s.positive, s.numerics);
-  s.add(capped.score);
-  s.add(capped.slope);
-  s.add(through_softcap(s.y, capped.slope, s.p.value, s.query.delta, s.scale));
-  s.add(alibi(s.x, s.positive, s.count, 7, s.numerics));
-  s.add(bias(s.x, s.y.value, variance_of(work), s.numerics));
-  s.add(sink(s.y.value, variance_of(work)));
-  s.add(Dropout(4.0 / 3, 1.3359375, work)(s.p, s.count > 20 ? 1.0 : 0.0));
-  s.add(parameter_gradient(s.p, s.x, s.query, work));
-  s.add(parameter_sum_error(s.x, s.count));
-}
-
-__host__ __device__ void call_cosine(Sample& s) {
   const double cast = cosine::unit_variance(s.count, s.numerics);
   cosine::Shares shares;
   shares.add_class(3, s.p.value / 2);
@@ -133,15 +69,6 @@ __host__ __device__ void call_cosine(Sample& s) {
   s.add(cosine::division_error(s.x.value, s.positive, s.count, s.numerics));
 }
 
-__host__ __device__ void call_every_term(Sample& s) {
-  call_dot_products(s);
-  call_weights(s);
-  call_ties_and_long_sums(s);
-  call_backward(s);
-  call_options(s);
-  call_cosine(s);
-}
-
 __global__ void call_on_device(Sample* samples) { call_every_term(samples[blockIdx.x]); }
 
 std::vector<Sample> draw_samples() {
@@ -154,9 +81,7 @@ std::vector<Sample> draw_samples() {
   };
   std::vector<Sample> samples(kSamples);
   for (Sample& s : samples) {
-    for (const auto flag : {&Roundings::weights, &Roundings::partials, &Roundings::polynomial_exp,
-                            &Roundings::approximate_tanh, &Roundings::rounded_sum,
-                            &Roundings::scores, &Roundings::half_sums, &Roundings::tf32_operands}) {
+    for (const auto flag : {&Roundings::weights, &Roundings::partials, &Roundings::scores}) {
       s.numerics.*flag = random() % 2 == 0;
     }
     s.numerics.work = std::array{kFp32, kFp16, kBf16}[random() % 3];
@@ -167,14 +92,6 @@ std::vector<Sample> draw_samples() {
     s.positive = between(0.1, 3);
     s.scale = between(-2, 2);
     s.count = double(1 + random() % 100);
-    s.query = {.lse = uncertain(3, 4),
-               .delta = uncertain(-1, 1),
-               .top = 2,
-               .log_sum = between(1, 2),
-               .bend = between(1, 1.3),
-               .wide = double(random() % 2),
-               .terms = s.count,
-               .sink = uncertain(0, 1)};
   }
   return samples;
 }

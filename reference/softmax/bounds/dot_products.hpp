@@ -1,7 +1,7 @@
 // "Dot products: S and dP" of docs/error-model.md, and the named roundings that add to them.
 #pragma once
 
-#include "reference/softmax/bounds/uncertain.hpp"
+#include "reference/softmax/bounds/inputs.hpp"
 
 namespace attncheck::softmax {
 
@@ -57,6 +57,45 @@ ATTNCHECK_HOST_DEVICE Uncertain<T> half_sums(Uncertain<T> dot, T energy, double 
                                              const Format& work) {
   dot.variance += variance_of(work) * d / 2 * (energy + square(dot.value));
   return dot;
+}
+
+// What casts and rounded running sums add to the dot products of two inputs.
+struct OperandErrors {
+  // The scale goes into only one of the two.
+  ATTNCHECK_HOST_DEVICE OperandErrors(const InputFacts& a, const InputFacts& b, double d,
+                                      const Numerics& numerics)
+      : casts(a.cast_variance + b.cast_variance - (a.rescaled ? variance_of(numerics.work) : 0)),
+        alike(a.rescaled ? max(a.alike, b.alike) : 0),
+        d(d),
+        rounds_sums(numerics.half_sums),
+        work(numerics.work) {}
+
+  [[nodiscard]] ATTNCHECK_HOST_DEVICE bool any() const { return casts > 0 || rounds_sums; }
+
+  template <class T>
+  ATTNCHECK_HOST_DEVICE Uncertain<T> operator()(Uncertain<T> dot, T energy) const {
+    if (rounds_sums) dot = half_sums(dot, energy, d, work);
+    if (alike > 0) dot = folded_alike(dot, alike, work);
+    return cast_operands(dot, energy, casts, d);
+  }
+
+  double casts;
+  double alike;
+  double d;
+  bool rounds_sums;
+  Format work;
+};
+
+// Whether a dot product can overflow on its way. `norms` is the largest ‖a‖‖b‖, and `largest` the
+// largest size of a result, which counts only where the profile stores it.
+ATTNCHECK_HOST_DEVICE inline bool dots_overflow(double norms, double largest, double scale,
+                                                const Numerics& numerics) {
+  const double most = numerics.work.max;
+  // With a scale of 0, a product that overflowed gives NaN.
+  const double stored = scale == 0 ? norms : largest * either_scale(scale) / abs(scale);
+  return 2 * either_scale(scale) * norms > kFp32Max ||
+         (numerics.half_sums && either_scale(scale) * norms > most) ||
+         (numerics.scores && stored > most);
 }
 
 // The rounding `scores`: before and after the scale.

@@ -18,6 +18,13 @@ ATTNCHECK_HOST_DEVICE auto bin_of(T x, const Format& format) {
   return (bits_of(abs(x) + format.min_normal) + kEdge) >> (52 - (format.digits - 1) - 2);
 }
 
+// How many bins a line of this length counts in. Bins that lie that far apart share a count.
+ATTNCHECK_HOST_DEVICE inline uint64_t bins_for(int64_t length) {
+  uint64_t bins = 1;
+  while (int64_t(bins) < min(16 * length, int64_t{1} << 30)) bins *= 2;
+  return bins;
+}
+
 // The rounding of one line of P or dS, whose sizes add up to `total`.
 struct LineRounding {
   // `truncation` is one more relative variance.

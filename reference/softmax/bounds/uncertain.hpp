@@ -18,6 +18,7 @@ namespace attncheck::softmax {
 
 inline constexpr double kInfinity = INFINITY;
 inline constexpr double kEpsilon = kFp32.u();
+inline constexpr double kFp32Max = kFp32.max;
 inline constexpr double kFlush = kFp32.min_normal;  // a product below it may become 0
 
 // A vector type specialises these four.

@@ -106,21 +106,36 @@ ATTNCHECK_HOST_DEVICE Uncertain<T> fixed_shift(Uncertain<T> p, B step) {
   return p;
 }
 
-// The relative error of the denominator, which O takes too. The arguments are sums over the row's
-// weights, before and after their rounding, with each variance multiplied by its ties.
+// The errors of a row's weights, summed. Each variance is multiplied by its ties.
+template <class T>
+struct WeightErrors {
+  T variance{};  // before their rounding
+  T sigma{};     // the same, where the scores share an error. That cancels in P, but not in the LSE
+  T rounded_variance{};
+  T rounded_systematic{};
+
+  ATTNCHECK_HOST_DEVICE void add(T unrounded_variance, const Uncertain<T>& rounded, T ties,
+                                 bool shared) {
+    variance += unrounded_variance * ties;
+    if (shared) sigma += sqrt(unrounded_variance);
+    rounded_variance += rounded.variance * ties;
+    rounded_systematic += rounded.systematic;
+  }
+};
+
+// The relative error of the denominator, which O takes too.
 ATTNCHECK_HOST_DEVICE inline Scalar denominator_error(const QueryState<double>& query,
-                                                      double unrounded_variance,
-                                                      const Scalar& rounded,
+                                                      const WeightErrors<double>& weights,
                                                       const Numerics& numerics) {
   const double n = query.terms;
   const double r = variance_of(numerics.work);
-  Scalar error{.variance = unrounded_variance + query.sink.variance,
+  Scalar error{.variance = weights.variance + query.sink.variance,
                .systematic = query.common_error() + (n + 2) * kEpsilon};
   if (numerics.rounded_sum) {
-    error.variance = rounded.variance + query.sink.variance + r * square(query.sink.value);
-    error.systematic += query.wide != 0
-                            ? numerics.work.u()
-                            : rounded.systematic + query.sink.systematic - query.lse.systematic;
+    error.variance = weights.rounded_variance + query.sink.variance + r * square(query.sink.value);
+    error.systematic +=
+        query.wide != 0 ? numerics.work.u()
+                        : weights.rounded_systematic + query.sink.systematic - query.lse.systematic;
   }
   if (numerics.half_sums) error.variance += r * n * max(n / 64, 1);
   return error;
@@ -140,6 +155,36 @@ ATTNCHECK_HOST_DEVICE inline Scalar lse_of(const QueryState<double>& query,
 ATTNCHECK_HOST_DEVICE inline double stalled_denominator(const QueryState<double>& query) {
   const double far = reach(query.lse);
   return max(std::expm1(min(far, std::log(query.terms + 1))) - far, 0);
+}
+
+struct Normalised {
+  Scalar lse;    // as it is stored
+  Scalar error;  // relative, of O
+};
+
+// Completes the LSE in the state of a query that sees some key.
+ATTNCHECK_HOST_DEVICE inline Normalised normalise(QueryState<double>& query,
+                                                  const WeightErrors<double>& weights,
+                                                  const Numerics& numerics) {
+  Normalised result{.error = denominator_error(query, weights, numerics)};
+  result.lse = query.lse = lse_of(query, result.error);
+  result.lse.variance += square(weights.sigma);
+  if (query.wide == 0 && reach(query.lse) > kLinearLimit) {
+    query.wide = 1;
+    result.error.systematic += stalled_denominator(query);
+  }
+  return result;
+}
+
+// Whether Σ P V can overflow before it is divided by the denominator.
+ATTNCHECK_HOST_DEVICE inline bool unnormalised_overflows(const QueryState<double>& query,
+                                                         double largest_value,
+                                                         const Numerics& numerics) {
+  constexpr double kLazyRescale =
+      256;  // a kernel may let its weights grow to this before rescaling
+  const double most = largest_value * exp(query.log_sum);
+  return most * kLazyRescale > kFp32Max ||
+         ((numerics.half_sums || numerics.block_sums) && most > numerics.work.max);
 }
 
 }  // namespace attncheck::softmax

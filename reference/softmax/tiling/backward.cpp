@@ -1,7 +1,5 @@
 // dS = P (dP − Δ) with a recomputed P; then dQ = c dS K along the queries' lines, and dK = c dSᵀ Q
 // and dV = Pᵀ dO along the keys'.
-#include <span>
-
 #include "reference/softmax/tiling/operand_step.hpp"
 
 namespace attncheck::softmax {
@@ -139,22 +137,6 @@ void find_parameter_gradients(Tile& tile, int64_t i, const Weights& p, QueryTile
   result.dbias[i].fill(tile.packs(), true, [&, dp = tile.dp[i]](int64_t j) {
     return where(p[j].value > 0, parameter_gradient(p[j], dp[j], p.queries[0], format));
   });
-}
-
-// The rows of each head whose windows meet these keys.
-std::vector<Range> queries_that_see(const Slice& slice, Range keys) {
-  const std::span head(slice.queries.data(), slice.per_head);
-  const auto count = [&](auto before) {
-    return std::partition_point(head.begin(), head.end(), before) - head.begin();
-  };
-  const int64_t first = count([&](const Query& query) { return query.end <= keys.begin; });
-  const int64_t end =
-      std::max(first, count([&](const Query& query) { return query.begin < keys.end; }));
-  std::vector<Range> heads;
-  for (int64_t start = 0; start < std::ssize(slice.states); start += slice.per_head) {
-    heads.push_back({.begin = start + first, .end = start + end});
-  }
-  return heads;
 }
 
 // Adds line `i` of P, after dropout, to dV.

@@ -7,24 +7,18 @@ namespace {
 // Operands that are cast, and running sums that are rounded, err with Σ (a b)².
 void add_operand_errors(Dots& x, const InputMatrix& a, Range lines, const InputMatrix& b,
                         const Columns& columns, double scale, const Numerics& numerics) {
-  // The scale goes into only one of the two.
-  const double casts =
-      a.cast_variance + b.cast_variance - (a.rescaled ? variance_of(numerics.work) : 0);
-  if (casts <= 0 && !numerics.half_sums) return;
-  const double d = a.value.columns();
+  const OperandErrors errors(a, b, double(a.value.columns()), numerics);
+  if (!errors.any()) return;
   Grid squares(lines.size(), a.value.columns());
   each_pack(squares, [&, squared = a.form(Form::squared_size)](int64_t i, int64_t c) {
     squares[i][c] = squared(a.value[lines.begin + i][c]);
   });
   const Grid energy = times_transposed(squares, {0, lines.size()}, b.value, columns, b.channels(),
                                        square(scale), b.form(Form::squared_size));
-  x.spell_out().update([&, casts, d](int64_t i, int64_t j, Packed dot) {
-    if (numerics.half_sums) dot = half_sums(dot, energy[i][j], d, numerics.work);
-    if (a.rescaled) dot = folded_alike(dot, std::max(a.alike, b.alike), numerics.work);
-    return cast_operands(dot, energy[i][j], casts, d);
-  });
+  x.spell_out().update(
+      [&energy, errors](int64_t i, int64_t j, Packed dot) { return errors(dot, energy[i][j]); });
   // The whole error of a cast may be common to the line.
-  for (int64_t i = 0; i < lines.size(); ++i) x.shared[i] = casts * energy.row(i).maxCoeff();
+  for (int64_t i = 0; i < lines.size(); ++i) x.shared[i] = errors.casts * energy.row(i).maxCoeff();
 }
 
 }  // namespace
@@ -55,8 +49,6 @@ Dots dot_products(const InputMatrix& a, Range lines, const InputMatrix& b, const
   const Format work = numerics.work;
   const double norms = std::sqrt(*std::max_element(x.line_norm2, x.line_norm2 + lines.size()) *
                                  x.column_norm2.row(0).maxCoeff());
-  x.overflows = a.overflows || b.overflows || 2 * either_scale(scale) * norms > kFp32.max ||
-                (numerics.half_sums && either_scale(scale) * norms > work.max);
   // A quantised K has no gradients, so the scores of the forward pass are the only dot products.
   if (numerics.q8_query) add_q8_query(x, a.value, lines, b.value, columns, scale, numerics.key);
   if (numerics.tf32_operands) {
@@ -65,15 +57,14 @@ Dots dot_products(const InputMatrix& a, Range lines, const InputMatrix& b, const
   add_operand_errors(x, a, lines, b, columns, scale, numerics);
   if (a.int8_variance + b.int8_variance > 0) add_int8_scores(x, a, b, scale);
   if (numerics.fp8_tile_sums) add_short_sums(x, a, lines, b, columns, scale);
+  double largest = 0;
   if (numerics.scores && scale != 0) {
     x.spell_out().update(
         [=](int64_t, int64_t, Packed dot) { return stored_scores(dot, scale, work); });
-    const double largest =
+    largest =
         largest_in(x.lines.value, [&](int64_t i, int64_t j) { return size_of(x.lines[i][j]); });
-    x.overflows |= largest * either_scale(scale) / abs(scale) > work.max;
   }
-  // A product that overflowed, times 0, is NaN.
-  if (numerics.scores && scale == 0) x.overflows |= norms > work.max;
+  x.overflows |= a.overflows || b.overflows || dots_overflow(norms, largest, scale, numerics);
   return x;
 }
 

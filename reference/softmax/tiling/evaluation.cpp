@@ -1,8 +1,12 @@
 // The way from whole tensors to slices and tiles, and how those are shared among threads.
 #include "reference/softmax/tiling/evaluation.hpp"
 
+#include <random>
+#include <utility>
+
 #include "fixtures/parallel.hpp"
 #include "fixtures/sequences.hpp"
+#include "reference/softmax/tiling/offload.hpp"
 #include "reference/softmax/tiling/operand_step.hpp"
 #include "reference/softmax/tiling/results.hpp"
 
@@ -15,9 +19,6 @@ namespace {
 constexpr int64_t kWaveElements = int64_t{1} << 24;
 // A slice with fewer pairs is not worth sharing, as long as there are slices for all threads.
 constexpr int64_t kFewPairs = int64_t{1} << 19;
-
-// Tiles hold up to 800,000 pairs, so that memory stays linear in the length.
-int64_t tile_lines(int64_t length) { return std::clamp<int64_t>(800'000 / (length + 1), 8, 64); }
 
 bool makes_scores(const std::string& name) { return name == "q" || name == "k"; }
 
@@ -43,14 +44,6 @@ struct Part {
   size_t after = 0;  // the jobs that its next ones wait for
 };
 
-// Calls visit(lines) for each tile of these lines.
-template <class Visit>
-void each_tile(int64_t lines, int64_t length, Visit visit) {
-  const int64_t step = tile_lines(length);
-  for (int64_t first = 0; first < lines; first += step)
-    visit(Range{first, std::min(first + step, lines)});
-}
-
 class Evaluation {
  public:
   Evaluation(const Case& c, const Settings& settings, const Arrays& inputs,
@@ -67,7 +60,8 @@ class Evaluation {
         latent_(c.meets({"mla"})),
         slices_of_head_(pairs_.gathers() ? (queries_ + sample_ - 1) / sample_ : 1),
         most_keys_(pairs_.gathers() ? c.integer("topk") * c.integer("index_block")
-                                    : c.integer("tk")) {
+                                    : c.integer("tk")),
+        random_(c.integer("seed") + 1) {
     for (const Operand* operand : c.operands()) {
       formats_[operand->name] = info(c.dtype(*operand)).format;
     }
@@ -86,8 +80,10 @@ class Evaluation {
   Expectations run(int threads) && {
     const int64_t slices = std::ssize(pairs_.queries) * kv_heads_ * slices_of_head_;
     const int64_t rows = group_ * (pairs_.gathers() ? 1 : (queries_ + sample_ - 1) / sample_);
-    if (threads == 1 || (rows * most_keys_ < kFewPairs && slices >= 2 * int64_t{threads} &&
-                         !results_.shares_bias())) {
+    on_gpu_ =
+        suits_gpu(settings_, numerics_, slices, rows * most_keys_) && !formats_.contains("dbias");
+    const bool many_small = rows * most_keys_ < kFewPairs && slices >= 2 * int64_t{threads};
+    if (!on_gpu_ && (threads == 1 || (many_small && !results_.shares_bias()))) {
       parallel_for(slices, threads, [&](int64_t i) { evaluate({i, i + 1}, 1); });
     } else {
       const int64_t elements =
@@ -95,7 +91,9 @@ class Evaluation {
       const int64_t wave = std::max<int64_t>(kWaveElements / elements, 1);
       for (int64_t i = 0; i < slices; i += wave) evaluate({i, std::min(i + wave, slices)}, threads);
     }
-    return std::move(results_).finish();
+    Expectations all = std::move(results_).finish();
+    for (auto& [name, expected] : all) expected.from_gpu = used_gpu_;
+    return all;
   }
 
  private:
@@ -103,11 +101,12 @@ class Evaluation {
   [[nodiscard]] InputMatrix reserve(const std::string& name, int64_t rows) const {
     if (!formats_.contains(name)) return {};
     const int64_t width = inputs_.at(name).shape[3];
-    InputMatrix factor{.value = Grid(rows, width)};
+    InputMatrix factor;
+    factor.value = Grid(rows, width);
     // An OperandStep takes the sums of dQ and dK apart again, and needs all their digits.
     const bool rough =
         !makes_scores(name) || (formats_.contains("do") && settings_.step == nullptr);
-    if (!numerics_.bounds || !rough) return factor;
+    if (!numerics_.bounds || !rough || on_gpu_) return factor;
     factor.rough[Form::size] = FloatGrid(rows, width);
     factor.rough[Form::squared_size] = FloatGrid(rows, width);
     if (name == "k") factor.rough[Form::value] = FloatGrid(rows, width);
@@ -206,37 +205,49 @@ class Evaluation {
   }
 
   void along_queries(Part& part, std::vector<OrderedJob>& jobs, size_t after) {
-    const int64_t count = part.slice.per_head;
-    // One token's heads fill the tiles, where there may be 128 of them.
-    if (count == 1 && (latent_ || pairs_.gathers())) {
-      return each_tile(group_, part.slice.k.value.rows(), [&](Range rows) {
-        jobs.push_back({after, [=, this, &part] {
-                          results_.add(query_tile(part.slice, rows), part.place, rows);
-                        }});
-      });
+    // Rows that add to one row of dbias must do so in a fixed order, and so in one job.
+    std::map<int64_t, std::vector<Range>> together;
+    for (const Range rows : query_tiles(part.slice)) {
+      together[results_.shares_bias() ? rows.begin % part.slice.per_head : rows.begin].push_back(
+          rows);
     }
-    // Rows that add to one row of dbias must do so in a fixed order.
-    const int64_t together = results_.shares_bias() ? group_ : 1;
-    for (int64_t head = 0; head < group_; head += together) {
-      each_tile(count, part.slice.k.value.rows(), [&](Range tokens) {
-        const auto job = [=, this, &part] {
-          for (int64_t h = head; h < head + together; ++h) {
-            const Range rows{h * count + tokens.begin, h * count + tokens.end};
-            results_.add(query_tile(part.slice, rows), part.place, rows);
-          }
-        };
-        jobs.push_back({after, job});
-      });
+    for (auto& entry : together) {
+      jobs.push_back({after, [this, &part, tiles = std::move(entry.second)] {
+                        for (const Range rows : tiles)
+                          results_.add(query_tile(part.slice, rows), part.place, rows);
+                      }});
     }
   }
 
   void along_keys(Part& part, std::vector<OrderedJob>& jobs) {
-    each_tile(part.slice.k.value.rows(), part.place.queries(), [&](Range keys) {
+    for (const Range keys : key_tiles(part.slice)) {
       const auto job = [=, this, &part] {
         results_.add(key_tile(part.slice, keys), part.place, keys);
       };
       jobs.push_back({part.after, job});
+    }
+  }
+
+  [[nodiscard]] bool wants_keys() const {
+    return formats_.contains("dk") || formats_.contains("dv");
+  }
+
+  // Returns false if the slices do not fit into the GPU's memory.
+  bool evaluate_on_gpu(std::vector<Part>& parts, int threads) {
+    std::vector<Slice*> slices;
+    slices.reserve(parts.size());
+    for (Part& part : parts) slices.push_back(&part.slice);
+    const std::vector<WholeSlice> found = offload(*numerics_.gpu, slices, wants_keys());
+    if (found.empty()) return false;
+    const uint64_t chosen = random_() % parts.size();
+    cross_check(parts[chosen].slice, found[chosen], random_());
+    parallel_for(std::ssize(parts), threads, [&](int64_t i) {
+      const auto& [place, slice, after] = parts[i];
+      results_.add(found[i].queries, place, {0, place.queries()});
+      if (wants_keys()) results_.add(found[i].keys, place, {0, slice.k.value.rows()});
     });
+    used_gpu_ = true;
+    return true;
   }
 
   void evaluate(Range slices, int threads) {
@@ -250,13 +261,17 @@ class Evaluation {
       for (int64_t step = 0; step < kSteps; ++step) {
         jobs.push_back({0, [this, &part, step] { prepare(part, step); }});
       }
-      part.after = jobs.size();
+      part.after = on_gpu_ ? 0 : jobs.size();
+    }
+    if (on_gpu_) {
+      run_in_order(std::exchange(jobs, {}), threads);
+      if (parts.empty() || evaluate_on_gpu(parts, threads)) return;
     }
     for (Part& part : parts) {
       along_queries(part, jobs, results_.shares_bias() ? jobs.size() : part.after);
       part.after = jobs.size();
     }
-    if (formats_.contains("dk") || formats_.contains("dv")) {
+    if (wants_keys()) {
       for (Part& part : parts) along_keys(part, jobs);
     }
     run_in_order(jobs, threads);
@@ -276,6 +291,9 @@ class Evaluation {
   int64_t most_keys_;       // of a slice
   std::map<std::string, Format> formats_;
   std::map<std::string, Descale> descales_;
+  std::minstd_rand random_;  // picks the tiles that the CPU computes again
+  bool on_gpu_ = false;
+  bool used_gpu_ = false;
 };
 
 }  // namespace

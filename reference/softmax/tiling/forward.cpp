@@ -4,13 +4,9 @@
 namespace attncheck::softmax {
 namespace {
 
-constexpr double kLazyRescale = 256;  // a kernel may let its weights grow to this before rescaling
-
-// Sums along a query's line. The variances count ties.
+// Sums along a query's line.
 struct LineSums {
-  Pack score_variance;  // of P before it was rounded
-  Pack score_sigma;     // where the line shares an error
-  Packed rounded;       // the errors of P
+  WeightErrors<Pack> weights;
   DeltaErrors<Pack> delta;
 };
 
@@ -19,7 +15,6 @@ struct LineSums {
                                       Summation& o) {
   // Equal keys are cast alike, also where a bias sets their weights apart.
   const Pack* copies = tile.s.copies[0];
-  // An error that all the scores share cancels in P, but not in the LSE.
   const bool shared = tile.s.shared[i] > 0 || tile.slice.numerics.scores;
   const bool backward = tile.dp.lines.value && tile.slice.numerics.bounds;
   const DotLine dp = backward ? tile.dp[i] : DotLine{};
@@ -29,10 +24,7 @@ struct LineSums {
   o.set_line(i, 0, [&](int64_t j) {
     const Packed p = underflow > 0 ? fixed_shift(rounded[j], underflow) : rounded[j];
     const Pack ties = max(copies[j], rounded.ties(j));
-    sums.score_variance += rounded.before.variance[j] * ties;
-    if (shared) sums.score_sigma += sqrt(rounded.before.variance[j]);
-    sums.rounded.variance += p.variance * ties;
-    sums.rounded.systematic += p.systematic;
+    sums.weights.add(rounded.before.variance[j], p, ties, shared);
     if (backward) sums.delta.add_key(p, ties, dp[j]);
     return Term{keep != nullptr ? drop(p, keep[j]) : p, ties};
   });
@@ -40,27 +32,18 @@ struct LineSums {
 }
 
 // Completes the error of the LSE, and adds that of the denominator to line `i` of O.
-void normalise(const Slice& slice, QueryState<double>& query, const LineSums& sums, int64_t i,
-               QueryTile& result) {
-  const Numerics& numerics = slice.numerics;
-  const Scalar rounded{.variance = sum_of(sums.rounded.variance),
-                       .systematic = sum_of(sums.rounded.systematic)};
-  Scalar error = denominator_error(query, sum_of(sums.score_variance), rounded, numerics);
-  query.lse = lse_of(query, error);
-  result.lse.set(i, 0, query.lse);
-  result.lse.variance.row(i)[0] += square(sum_of(sums.score_sigma));
-  if (query.wide == 0 && reach(query.lse) > kLinearLimit) {
-    query.wide = 1;
-    error.systematic += stalled_denominator(query);
-  }
+void normalise_line(const Slice& slice, QueryState<double>& query, const WeightErrors<Pack>& sums,
+                    int64_t i, QueryTile& result) {
+  const Normalised normalised =
+      normalise(query,
+                {sum_of(sums.variance), sum_of(sums.sigma), sum_of(sums.rounded_variance),
+                 sum_of(sums.rounded_systematic)},
+                slice.numerics);
+  result.lse.set(i, 0, normalised.lse);
   const Line o = result.o[i];
   o.fill(result.o.value.packs(), true,
-         [&](int64_t c) { return with_relative(o[c], o.value[c], error); });
-
-  const double unnormalised = slice.v.largest * std::exp(query.log_sum);
-  result.o.overflows |=
-      unnormalised * kLazyRescale > kFp32.max ||
-      ((numerics.half_sums || numerics.block_sums) && unnormalised > numerics.work.max);
+         [&](int64_t c) { return with_relative(o[c], o.value[c], normalised.error); });
+  result.o.overflows |= unnormalised_overflows(query, slice.v.largest, slice.numerics);
 }
 
 // Returns whether the stored O can overflow, as dropout's factor can make it.
@@ -120,7 +103,8 @@ void forward(Slice& slice, Tile& tile, QueryTile& result) {
   for (int64_t i = 0; i < rows.size(); ++i) {
     QueryState<double>& query = slice.states[rows.begin + i];
     result.lse.set(i, 0, {.value = query.lse.value});
-    if (query.terms > 0 && slice.numerics.bounds) normalise(slice, query, sums[i], i, result);
+    if (query.terms > 0 && slice.numerics.bounds)
+      normalise_line(slice, query, sums[i].weights, i, result);
   }
   if (!slice.d_o.value) return;
   result.delta_overflows = find_deltas(slice, rows, sums, result.o) || result.o.overflows;
@@ -129,7 +113,7 @@ void forward(Slice& slice, Tile& tile, QueryTile& result) {
 }  // namespace
 
 QueryTile query_tile(Slice& slice, Range rows) {
-  QueryTile result{.keys = {slice.queries[rows.begin].begin, slice.queries[rows.end - 1].end}};
+  QueryTile result{.keys = keys_seen_by(slice, rows)};
   Tile tile = make_tile(slice, true, rows, {result.keys});
   forward(slice, tile, result);
   if (slice.d_o.value) query_gradients(tile, result);

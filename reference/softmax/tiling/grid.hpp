@@ -38,6 +38,7 @@ class GridOf {
   [[nodiscard]] int64_t rows() const { return elements_.rows(); }
   [[nodiscard]] int64_t columns() const { return columns_; }
   [[nodiscard]] int64_t packs() const { return packs_for<P>(columns_); }
+  [[nodiscard]] int64_t stride() const { return elements_.cols(); }
 
   // A row as packs, and as an Eigen array.
   P* operator[](int64_t i) { return reinterpret_cast<P*>(elements_.data() + i * elements_.cols()); }

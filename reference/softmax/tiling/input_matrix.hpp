@@ -8,27 +8,18 @@
 
 namespace attncheck::softmax {
 
-// An element's size is |value|, or where a cast can underflow, at least the smallest normal number.
-struct InputMatrix {
-  Grid value;                  // its last pack is filled with 0
-  double floor = 0;            // of sizes
-  std::vector<double> norm2;   // Σ size² of each row
-  std::vector<double> copies;  // of each row, where a cast makes equal rows err alike; else empty
-  double cast_variance = 0;    // relative
-  double int8_variance = 0;    // absolute, of each element; see describe_int8
-  bool rescaled = false;
-  double alike = 0;    // where rescaled: the share of neighbouring channels with the same digits
-  double largest = 0;  // size
+struct InputMatrix : InputFacts {
+  Grid value;                   // its last pack is filled with 0
+  std::vector<double> norm2;    // Σ size² of each row
+  std::vector<double> copies;   // of each row, where a cast makes equal rows err alike; else empty
   double smallest = kInfinity;  // |value| that is not 0
   bool has_zeros = false;
-  bool overflows = false;
   Lines shared_errors;  // see OperandStep
   // For each Form::Kind, times `rough_scale`, where a RoughProduct can use fp32.
   std::array<FloatGrid, 3> rough;
   double rough_scale = 0;
 
   [[nodiscard]] Range channels() const { return {0, value.columns()}; }
-  [[nodiscard]] Form form(Form::Kind kind) const { return {.kind = kind, .floor = floor}; }
   // For each column: how many elements of a line may share the error of its cast.
   [[nodiscard]] Grid copies_in(const Columns& columns) const {
     return columns.gather([&](int64_t row) { return copies.empty() ? 1 : copies[row]; });

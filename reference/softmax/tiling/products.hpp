@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "reference/softmax/bounds/inputs.hpp"
 #include "reference/softmax/tiling/grid.hpp"
 
 namespace attncheck::softmax {
@@ -21,20 +22,6 @@ struct Columns {
     Grid line = Grid::zeros(1, size());
     std::ranges::transform(rows, line.row(0).data(), entry);
     return line;
-  }
-};
-
-// How an input's elements enter a product.
-struct Form {
-  enum Kind { value, size, squared_size };
-
-  Kind kind = value;
-  double floor = 0;  // the least size of what is not 0
-
-  Pack operator()(Pack x) const {
-    if (kind == value) return x;
-    const Pack magnitude = x != 0 ? max(abs(x), floor) : 0;
-    return kind == size ? magnitude : square(magnitude);
   }
 };
 

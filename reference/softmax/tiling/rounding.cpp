@@ -2,18 +2,13 @@
 #include "reference/softmax/tiling/rounding.hpp"
 
 namespace attncheck::softmax {
-namespace {
-
-constexpr int64_t kMostBins = 1 << 30;
-
-}  // namespace
 
 Rounder::Rounder(int64_t length, const Format& format, double truncation, bool bounds)
     : packs_(packs_for(length)),
       format_(format),
       truncation_(truncation),
       storage_(Grid::zeros(kRows, length + kLanes)),
-      bins_(std::bit_ceil(uint64_t(std::min(16 * length, kMostBins)))),
+      bins_(bins_for(length)),
       counts_(bounds ? bins_ + kLanes : 0) {}
 
 void Rounder::find_groups() {

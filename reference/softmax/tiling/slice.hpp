@@ -37,9 +37,16 @@ struct Slice {
     if (numerics.fp8_weights) return fp8_weight_format(numerics);
     return numerics.weights ? numerics.work : kFp32;
   }
-  // For lines of P or dS, which tf32 may also truncate.
+  // The relative variance with which tf32 may also truncate them.
+  [[nodiscard]] double truncation() const {
+    return numerics.tf32_operands ? variance_of(kTf32) : 0;
+  }
+  [[nodiscard]] Dropout dropout() const {
+    const double boost = 1 / (1 - settings.dropout);
+    return {boost, weight_format().round(boost), weight_format()};
+  }
   [[nodiscard]] Rounder weight_rounder(int64_t length, const Format& format) const {
-    return {length, format, numerics.tf32_operands ? variance_of(kTf32) : 0, numerics.bounds};
+    return {length, format, truncation(), numerics.bounds};
   }
 };
 
@@ -59,7 +66,14 @@ struct KeyTile {
   Sums dv;
 };
 
-// The rows lie within one head, or are those of one token.
+// The lines of each tile. A tile's queries lie within one head, or are those of one token.
+std::vector<Range> query_tiles(const Slice& slice);
+std::vector<Range> key_tiles(const Slice& slice);
+// The columns of such a tile: the keys in its windows, or the rows of each head whose windows meet
+// its keys.
+Range keys_seen_by(const Slice& slice, Range rows);
+std::vector<Range> queries_that_see(const Slice& slice, Range keys);
+
 QueryTile query_tile(Slice& slice, Range rows);
 // Needs every query_tile first.
 KeyTile key_tile(const Slice& slice, Range keys);

@@ -1,6 +1,7 @@
 // Long sums x · b over lines of uncertain terms: O, dQ, dK and dV.
 #pragma once
 
+#include "reference/softmax/bounds/long_sums.hpp"
 #include "reference/softmax/bounds/ties.hpp"
 #include "reference/softmax/tiling/rough_product.hpp"
 
@@ -10,9 +11,6 @@ struct Sums : Lines {
   std::vector<double> coherence;  // see Expected
   bool overflows = false;
 };
-
-// Where a kernel may round partial sums before it adds them up.
-enum class Partials { none, anywhere, each_range };
 
 struct Term {
   Packed x;
@@ -33,43 +31,22 @@ class Summation {
     if (!numerics_.bounds) return line.fill(packs, false, [&](int64_t j) { return term(j).x; });
     const double cast_variance = b_.cast_variance;
     const Pack* copies = copies_[0];
-    Tally tally{};
+    Tally<Pack> tally;
     for (int64_t j = 0; j < packs; ++j) {
       const auto [x, ties] = term(j);
       const Pack variance = tied_variance(x, ties, cast_variance, copies[j]);
       line.set(j, {x.value, variance, x.systematic});
-      tally.size += abs(x.value);
-      tally.systematic += x.systematic;
-      tally.terms = abs(x.value) + x.systematic != 0 ? tally.terms + 1 : tally.terms;
-      tally.variance += variance;
-      const auto crowded = max(ties, copies[j]) > kChanceTies;
-      tally.crowded = crowded ? tally.crowded + variance : tally.crowded;
-      tally.largest_other = crowded ? tally.largest_other : max(tally.largest_other, variance);
+      tally.add(x, variance, max(ties, copies[j]));
     }
     finish_line(i, line, tally, shared);
   }
 
   [[nodiscard]] Sums sum(Partials where) const;
 
-  // Whether a sum can overflow fp32, before a scale that the terms include is applied or after.
-  [[nodiscard]] bool overflows(double scale) const;
+  [[nodiscard]] bool overflows(double scale) const { return sum_overflows(heaviest_, b_, scale); }
 
  private:
-  // Up to this many elements share a bin by chance.
-  static constexpr double kChanceTies = 3;
-
-  struct Tally {
-    Pack size;
-    Pack systematic;
-    Pack terms;
-    Pack variance;
-    Pack crowded;
-    Pack largest_other;
-  };
-
-  void finish_line(int64_t i, Line line, Tally tally, double shared);
-  void round_running_sums(Sums& sums, const Grid& span, double interval,
-                          const Format& format) const;
+  void finish_line(int64_t i, Line line, Tally<Pack> lanes, double shared);
 
   Grid& x_;
   const InputMatrix& b_;

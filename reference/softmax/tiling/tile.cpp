@@ -91,13 +91,11 @@ Grid gather_keep(const Tile& tile) {
 
 Tile make_tile(const Slice& slice, bool along_query, Range lines, std::vector<Range> columns) {
   const Settings& settings = slice.settings;
-  const Format format = slice.weight_format();
-  const double boost = 1 / (1 - settings.dropout);
   Tile tile{.slice = slice,
             .along_query = along_query,
             .lines = lines,
             .columns = Columns(std::move(columns)),
-            .drop = Dropout(boost, format.round(boost), format)};
+            .drop = slice.dropout()};
   tile.s =
       dot_products(tile.down(), lines, tile.across(), tile.columns, settings.scale, slice.numerics);
   if (settings.step != nullptr && slice.numerics.bounds) settings.step->add_score_errors(tile);
