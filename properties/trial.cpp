@@ -284,8 +284,8 @@ std::vector<Outputs> Trial::run(const std::vector<Call>& calls,
 
 Judgement Trial::compare(const Outputs& outputs) {
   expected();
-  return ReferenceDevice::chosen().judge(c, inputs(), outputs, expected_,
-                                         numerics_for(c, kernel.profile), execution.threads);
+  return judge_confirmed(c, inputs(), outputs, expected_, numerics_for(c, kernel.profile),
+                         execution.threads);
 }
 
 bool Trial::judge(const Outputs& outputs) {

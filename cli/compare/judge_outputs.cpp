@@ -30,11 +30,10 @@ std::optional<Finding> judge_saved_mask(const Dump& dump) {
 
 JudgedOutputs judge_outputs(const Dump& dump, const Kernel& kernel, int threads) {
   const Numerics numerics = numerics_for(dump.c, kernel.profile);
-  ReferenceDevice& device = ReferenceDevice::chosen();
-  auto expected =
-      std::make_shared<const Expectations>(device.evaluate(dump.c, dump.inputs, numerics, threads));
+  auto expected = std::make_shared<const Expectations>(
+      ReferenceDevice::chosen().evaluate(dump.c, dump.inputs, numerics, threads));
   auto [tensors, findings, weak] =
-      device.judge(dump.c, dump.inputs, dump.outputs, expected, numerics, threads);
+      judge_confirmed(dump.c, dump.inputs, dump.outputs, expected, numerics, threads);
   const std::string diagnosis = diagnose_range(dump, *expected, findings, kernel.profile, threads);
   findings.insert(findings.end(), dump.stray_writes.begin(), dump.stray_writes.end());
   if (auto finding = judge_saved_mask(dump)) findings.push_back(std::move(*finding));

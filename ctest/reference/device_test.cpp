@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "ctest/support/command.hpp"
+#include "fixtures/errors.hpp"
 #include "fixtures/inputs.hpp"
 #include "properties/judge/reference_device.hpp"
 #include "reference/softmax/gpu/batch.hpp"
@@ -24,59 +25,59 @@ struct Faulty : Gpu {
     Batch changed = batch;
     change(changed);
     real->start(changed);
-    ++batches;
   }
 
   std::unique_ptr<Gpu> real = open_gpu();
   void (*change)(Batch&);
-  int batches = 0;
 };
 
 struct Device : testing::Test {
   const Case c = parse_case("softmax_attention tq=9 d=8 dtype=fp32");
   const Arrays inputs = make_inputs(c);
   const Numerics numerics = numerics_for(c, "default");
-  const Expectations right = operator_of(c).evaluate(c, inputs, numerics, 1);
 
-  // In how many of ten cases the GPU is tried. None may get a result from it.
-  int tries_with(void (*change)(Batch&)) {
-    auto gpu = std::make_unique<Faulty>(change);
-    const int& batches = gpu->batches;
-    ReferenceDevice device(std::move(gpu));
-    for (int i = 0; i < 10; ++i) {
-      const Expectations got = device.evaluate(c, inputs, numerics, 1);
-      EXPECT_FALSE(got.at("dk").from_gpu);
-      EXPECT_EQ(got.at("dk").sigma.values, right.at("dk").sigma.values);
-    }
-    return batches / 2;  // along the queries and along the keys
+  // How many cases get the CPU's result before the run is ended. At most 5 are tried.
+  int cases_with(void (*change)(Batch&)) {
+    ReferenceDevice device(std::make_unique<Faulty>(change));
+    for (int i = 0; i < 5; ++i) try {
+        EXPECT_FALSE(device.evaluate(c, inputs, numerics, 1).at("dk").from_gpu);
+      } catch (const EnvironmentError& error) {
+        EXPECT_THAT(error.what(), HasSubstr("a fault of attncheck"));
+        return i;
+      }
+    return 5;
   }
 };
 
-TEST_F(Device, GivesUpAGpuAtItsFirstWrongValue) {
-  EXPECT_EQ(tries_with([](Batch& x) { x.rules.scale *= 1.001; }), 1);
+TEST_F(Device, EndsTheRunAtAWrongValueOrAFarWiderBound) {
+  EXPECT_EQ(cases_with([](Batch& x) { x.rules.scale *= 1.001; }), 0);
+  EXPECT_EQ(cases_with([](Batch& x) { x.rules.weights.digits = 8; }), 0);
+  EXPECT_EQ(cases_with([](Batch& x) { x.rules.score_gradients.digits -= 16 * !x.along_query; }), 0);
 }
 
-TEST_F(Device, GivesUpAGpuWhoseBoundsKeepDiffering) {
-  EXPECT_EQ(tries_with([](Batch& x) { x.rules.weights.digits = 12; }), 3);
-  EXPECT_EQ(tries_with([](Batch& x) { x.rules.stored.max = 0; }), 3);
-  EXPECT_EQ(tries_with([](Batch& x) { x.rules.score_gradients.digits -= 12 * !x.along_query; }), 3);
+TEST_F(Device, EndsTheRunWhenBoundsKeepDifferingALittle) {
+  EXPECT_EQ(cases_with([](Batch& x) { x.rules.numerics.step *= 1.2; }), 2);
+}
+
+TEST_F(Device, LetsOnlyTheCpuSwitchACheckOff) {
+  EXPECT_EQ(cases_with([](Batch& x) { x.rules.stored.max = 0; }), 5);
+  EXPECT_EQ(cases_with([](Batch& x) { x.rules.truncation = NAN; }), 5);
 }
 
 TEST_F(Device, ReportsOnlyWhatFailsOnTheCpuToo) {
   ReferenceDevice device(open_gpu());
   const auto findings = [&](double error_of_kernel, double error_of_gpu) {
-    Outputs outputs{.values = {{"o", right.at("o").value}}, .dtypes = {{"o", DType::fp32}}};
-    outputs.values.at("o").values[5] += error_of_kernel;
     Expectations found = device.evaluate(c, inputs, numerics, 1);
     EXPECT_TRUE(found.at("o").from_gpu);
+    Outputs outputs{.values = {{"o", found.at("o").value}}, .dtypes = {{"o", DType::fp32}}};
+    outputs.values.at("o").values[5] += error_of_kernel;
     found.at("o").value.values[5] += error_of_gpu;
     auto expected = std::make_shared<const Expectations>(found);
-    return device.judge(c, inputs, outputs, expected, numerics, 1).findings.size();
+    return judge_confirmed(c, inputs, outputs, expected, numerics, 1).findings.size();
   };
   EXPECT_EQ(findings(0, 0), 0);
   EXPECT_EQ(findings(1, 0), 1);
-  EXPECT_EQ(findings(0, 1), 0);
-  EXPECT_FALSE(device.evaluate(c, inputs, numerics, 1).at("o").from_gpu);
+  EXPECT_THROW(findings(0, 1), EnvironmentError);
 }
 
 Ran repro(const std::string& reference, const std::string& kernel) {
@@ -92,7 +93,6 @@ TEST(ChosenDevice, IsTheGpuOnlyWhereItIsAskedFor) {
     const Ran ran = repro("gpu", kernel);
     EXPECT_EQ(ran.status, status) << ran;
     EXPECT_THAT(ran.err, HasSubstr(used));
-    EXPECT_THAT(ran.err, Not(HasSubstr("a fault of attncheck")));
   }
   EXPECT_THAT(repro("", "plain").err, Not(HasSubstr(used)));
   const Ran misspelt = repro("cuda", "plain");

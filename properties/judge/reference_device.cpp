@@ -1,4 +1,4 @@
-// Falls back on the CPU, for one case or for good, when the GPU disagrees with it.
+// Turns to the CPU for a case in doubt, and ends the run when the GPU proves wrong.
 #include "properties/judge/reference_device.hpp"
 
 #include <spdlog/spdlog.h>
@@ -19,6 +19,14 @@ bool is_from_gpu(const Expectations& all) {
   return std::ranges::any_of(all, [](const auto& entry) { return entry.second.from_gpu; });
 }
 
+// Earlier passes rest on this GPU, so the run must not go on to a verdict.
+[[noreturn]] void distrust(const Case& c, const std::string& cause) {
+  throw EnvironmentError(
+      fmt::format("a fault of attncheck, not of the kernel, at '{}':\n{}\nRun again without "
+                  "ATTNCHECK_REFERENCE=gpu.",
+                  c.line(), cause));
+}
+
 }  // namespace
 
 ReferenceDevice& ReferenceDevice::chosen() {
@@ -32,17 +40,10 @@ ReferenceDevice& ReferenceDevice::chosen() {
   return device;
 }
 
-void ReferenceDevice::give_up(const Case& c, const std::string& cause) {
-  if (given_up_.exchange(true)) return;
-  spdlog::warn(
-      "a fault of attncheck, not of the kernel: {}, in: {}\nThe reference now runs on the CPU.",
-      cause, c.line());
-}
-
 Expectations ReferenceDevice::evaluate(const Case& c, const Arrays& inputs, Numerics numerics,
                                        int threads) {
   try {
-    numerics.gpu = given_up_ ? nullptr : gpu_.get();
+    numerics.gpu = gpu_.get();
     Expectations all = operator_of(c).evaluate(c, inputs, numerics, threads);
     if (is_from_gpu(all)) {
       ++agreed_;
@@ -50,23 +51,22 @@ Expectations ReferenceDevice::evaluate(const Case& c, const Arrays& inputs, Nume
     }
     return all;
   } catch (const OtherBound& fault) {
-    if (++other_bounds_ > kChanceCases + agreed_ / kOneCaseIn) give_up(c, fault.what());
+    if (++other_bounds_ > kChanceCases + agreed_ / kOneCaseIn) distrust(c, fault.what());
   } catch (const GpuFault& fault) {
-    give_up(c, fault.what());
+    distrust(c, fault.what());
   }
   numerics.gpu = nullptr;
   return operator_of(c).evaluate(c, inputs, numerics, threads);
 }
 
-Judgement ReferenceDevice::judge(const Case& c, const Arrays& inputs, const Outputs& outputs,
-                                 std::shared_ptr<const Expectations>& expected,
-                                 const Numerics& numerics, int threads) {
-  Judgement judgement = properties::judge(c, outputs, *expected, numerics, threads);
-  // A reference may have been computed before the GPU proved faulty.
-  if (!is_from_gpu(*expected) || (judgement.findings.empty() && !given_up_)) return judgement;
+Judgement judge_confirmed(const Case& c, const Arrays& inputs, const Outputs& outputs,
+                          std::shared_ptr<const Expectations>& expected, const Numerics& numerics,
+                          int threads) {
+  Judgement judgement = judge(c, outputs, *expected, numerics, threads);
+  if (judgement.findings.empty() || !is_from_gpu(*expected)) return judgement;
   expected = std::make_shared<Expectations>(operator_of(c).evaluate(c, inputs, numerics, threads));
-  judgement = properties::judge(c, outputs, *expected, numerics, threads);
-  if (judgement.findings.empty()) give_up(c, "the GPU's reference fails what the CPU's passes");
+  judgement = judge(c, outputs, *expected, numerics, threads);
+  if (judgement.findings.empty()) distrust(c, "the GPU's reference fails what the CPU's passes");
   return judgement;
 }
 

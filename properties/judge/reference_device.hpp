@@ -16,20 +16,19 @@ class ReferenceDevice {
   // The one that ATTNCHECK_REFERENCE names. Throws UsageError and EnvironmentError.
   static ReferenceDevice& chosen();
 
+  // Throws EnvironmentError if the GPU proves wrong.
   Expectations evaluate(const Case& c, const Arrays& inputs, Numerics numerics, int threads);
 
-  // Where a failure rests on the GPU, `expected` becomes the CPU's, and that decides.
-  Judgement judge(const Case& c, const Arrays& inputs, const Outputs& outputs,
-                  std::shared_ptr<const Expectations>& expected, const Numerics& numerics,
-                  int threads);
-
  private:
-  void give_up(const Case& c, const std::string& cause);
-
   std::unique_ptr<Gpu> gpu_;
-  std::atomic<bool> given_up_ = false;
   std::atomic<int64_t> agreed_ = 0;  // cases
   std::atomic<int64_t> other_bounds_ = 0;
 };
+
+// As `judge`. Where a failure rests on the GPU, `expected` becomes the CPU's, which must show a
+// failure too. Throws EnvironmentError if it does not.
+Judgement judge_confirmed(const Case& c, const Arrays& inputs, const Outputs& outputs,
+                          std::shared_ptr<const Expectations>& expected, const Numerics& numerics,
+                          int threads);
 
 }  // namespace attncheck::inline properties

@@ -20,21 +20,26 @@ void check(cudaError_t status, const std::string& doing) {
   if (status != cudaSuccess) throw Error("cannot " + doing + ": " + cudaGetErrorString(status));
 }
 
+std::span<std::byte> allocate() {
+  size_t available = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&available, &total), "open the GPU");
+  const size_t bytes = std::min(kMostBytes, available / kShareOfFree);
+  std::byte* memory = nullptr;
+  check(cudaMalloc(&memory, bytes), "get memory on the GPU");
+  return {memory, bytes};
+}
+
 class CudaGpu final : public Gpu {
  public:
-  CudaGpu() {
-    size_t available = 0;
-    size_t total = 0;
-    check<EnvironmentError>(cudaMemGetInfo(&available, &total), "open a GPU for the reference");
-    bytes_ = std::min(kMostBytes, available / kShareOfFree);
-    check<EnvironmentError>(cudaMalloc(&memory_, bytes_), "get GPU memory for the reference");
+  // Taken when a case first needs it, and kept until the process ends.
+  [[nodiscard]] std::span<std::byte> memory() const override {
+    static const std::span<std::byte> memory = allocate();
+    return memory;
   }
-  ~CudaGpu() override { cudaFree(memory_); }
-
-  [[nodiscard]] std::span<std::byte> memory() const override { return {memory_, bytes_}; }
 
   void copy(void* to, const void* from, size_t bytes) override {
-    check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "compute on the GPU");
+    if (bytes > 0) check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "compute on the GPU");
   }
 
   void start(const softmax::gpu::Batch& batch) override {
@@ -45,14 +50,14 @@ class CudaGpu final : public Gpu {
     };
     softmax::gpu::Passes(batch, launch).run();
   }
-
- private:
-  std::byte* memory_ = nullptr;
-  size_t bytes_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Gpu> open_gpu() { return std::make_unique<CudaGpu>(); }
+std::unique_ptr<Gpu> open_gpu() {
+  int count = 0;
+  check<EnvironmentError>(cudaGetDeviceCount(&count), "open a GPU for the reference");
+  return std::make_unique<CudaGpu>();
+}
 
 }  // namespace attncheck

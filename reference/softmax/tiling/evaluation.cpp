@@ -232,13 +232,13 @@ class Evaluation {
     return formats_.contains("dk") || formats_.contains("dv");
   }
 
-  // Returns false if the slices do not fit into the GPU's memory.
+  // Returns false if the slices are left to the CPU.
   bool evaluate_on_gpu(std::vector<Part>& parts, int threads) {
     std::vector<Slice*> slices;
     slices.reserve(parts.size());
     for (Part& part : parts) slices.push_back(&part.slice);
     const std::vector<WholeSlice> found = offload(*numerics_.gpu, slices, wants_keys());
-    if (found.empty()) return false;
+    if (found.empty() || !std::ranges::all_of(found, is_bounded)) return false;
     const uint64_t chosen = random_() % parts.size();
     cross_check(parts[chosen].slice, found[chosen], random_());
     parallel_for(std::ssize(parts), threads, [&](int64_t i) {

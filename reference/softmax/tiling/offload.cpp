@@ -174,12 +174,14 @@ class Batches {
 
  private:
   [[nodiscard]] bool fits(const gpu::Tile& last) const {
-    constexpr int64_t kMostColumns = 1 << 25;  // twice the number of a bin must fit into 31 bits
+    // Twice the number of a bin must fit into 31 bits. Weights in fp32 spread over all the bins, so
+    // that the time to count their ties grows with the square of the length.
+    const int64_t most_columns = empty_.rules.weights.digits > kFp16.digits ? 1 << 14 : 1 << 25;
     Room room = room_;
     lay_out(room, last.after());
     gpu::Tile* tiles = nullptr;
     room.take(tiles, std::ssize(tiles_) + 1);
-    return !room.is_overfull() && last.columns() <= kMostColumns;
+    return !room.is_overfull() && last.columns() <= most_columns;
   }
 
   gpu::Batch lay_out(Room& room, const gpu::Extent& extent) const {
@@ -229,7 +231,7 @@ std::vector<T> download(Gpu& gpu, const T* place, int64_t count) {
 }
 
 std::vector<gpu::RowFacts> download_sums(Gpu& gpu, const gpu::Output& output, int64_t rows,
-                                         int64_t width, Sums& sums, std::vector<bool>& overflows) {
+                                         int64_t width, Sums& sums) {
   sums = {Lines(rows, width)};
   const size_t bytes = rows * output.stride * sizeof(double);
   gpu.copy(sums.value[0], output.elements.value, bytes);
@@ -238,7 +240,6 @@ std::vector<gpu::RowFacts> download_sums(Gpu& gpu, const gpu::Output& output, in
   auto facts = download(gpu, output.rows, rows);
   for (const gpu::RowFacts& row : facts) {
     sums.coherence.push_back(row.coherence);
-    overflows.push_back(row.overflows);
     sums.overflows |= row.overflows;
   }
   return facts;
@@ -248,16 +249,15 @@ WholeSlice download_head(Gpu& gpu, const gpu::Head& head, Slice& slice, bool wan
   const int64_t rows = slice.q.value.rows();
   WholeSlice x{};
   x.queries.delta_overflows = std::ranges::any_of(
-      download_sums(gpu, head.o, rows, head.v.width, x.queries.o, x.o_overflows),
-      &gpu::RowFacts::delta_overflows);
-  download_sums(gpu, head.lse, rows, 1, x.queries.lse, x.lse_overflows);
+      download_sums(gpu, head.o, rows, head.v.width, x.queries.o), &gpu::RowFacts::delta_overflows);
+  download_sums(gpu, head.lse, rows, 1, x.queries.lse);
   if (!slice.d_o.value) return x;
-  download_sums(gpu, head.dq, rows, head.q.width, x.queries.dq, x.dq_overflows);
+  download_sums(gpu, head.dq, rows, head.q.width, x.queries.dq);
   x.queries.dsinks = download(gpu, head.dsinks, rows);
   if (!wants_keys) return x;
   slice.states = download(gpu, head.states, rows);
-  download_sums(gpu, head.dk, head.keys, head.k.width, x.keys.dk, x.dk_overflows);
-  download_sums(gpu, head.dv, head.keys, head.v.width, x.keys.dv, x.dv_overflows);
+  download_sums(gpu, head.dk, head.keys, head.k.width, x.keys.dk);
+  download_sums(gpu, head.dv, head.keys, head.v.width, x.keys.dv);
   return x;
 }
 

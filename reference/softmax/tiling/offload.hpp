@@ -12,8 +12,6 @@ namespace attncheck::softmax {
 struct WholeSlice {
   QueryTile queries;
   KeyTile keys;  // empty unless they were wanted
-  // Of each line, since a tile has only one flag for all of them.
-  std::vector<bool> o_overflows, lse_overflows, dq_overflows, dk_overflows, dv_overflows;
 };
 
 // Whether there is a GPU, it knows these roundings, and that many slices of up to that many pairs
@@ -23,6 +21,10 @@ bool suits_gpu(const Settings& settings, const Numerics& numerics, int64_t slice
 // The slices belong to one case, and get their states. Returns nothing if they do not fit into the
 // GPU's memory. Throws GpuFault.
 std::vector<WholeSlice> offload(Gpu& gpu, std::span<Slice* const> slices, bool wants_keys);
+
+// Whether every bound is finite and nothing can overflow. Anything else would switch a check off,
+// so only the CPU may say it.
+bool is_bounded(const WholeSlice& x);
 
 // Computes one tile each way on the CPU too. Throws GpuFault if the GPU's differs.
 void cross_check(Slice& slice, const WholeSlice& found, uint64_t choice);
