@@ -1,5 +1,5 @@
 // `decode_fp32` and `decode_fp16`: softmax attention for 1 to 8 queries, without tensor cores.
-// docs/decoding.md describes them.
+// docs/bundled-kernels.md describes them.
 #include <vector>
 
 #include "kernels/decode/attend.hpp"

@@ -1,4 +1,4 @@
-// `hopper`: the forward pass of softmax attention with wgmma and TMA. docs/hopper.md describes it.
+// `hopper`: the forward pass of softmax attention with wgmma and TMA. See docs/bundled-kernels.md.
 #pragma once
 
 #include "kernels/attncheck_kernel.h"
