@@ -1,10 +1,13 @@
-"""Faults in vLLM 0.36.0's Triton kernels for pools of states. It needs no attncheck.
+"""Shows the faults of vLLM's recurrent Triton kernels in docs/findings.md. It needs no attncheck.
 
 Each line prints a difference that should be 0. Without a GPU, set TRITON_INTERPRET=1.
 """
 
 import torch
 from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_update
+from vllm.third_party.flash_linear_attention.ops.fused_recurrent import (
+    fused_recurrent_gated_delta_rule,
+)
 from vllm.third_party.flash_linear_attention.ops.fused_sigmoid_gating import (
     fused_sigmoid_gating_delta_rule_update,
 )
@@ -58,5 +61,25 @@ def kda_reads_past_its_gates():
     return (kda(a, beta, q, k, v, pool, ints(1)) - before).abs().max()
 
 
-for check in (convolution_with_uneven_lengths, kda_second_token, kda_reads_past_its_gates):
+def initial_state_by_token():
+    """Without ssm_state_indices, a sequence starts from the state numbered as its first token."""
+    q, k, v = torch.randn(3, 1, 4, 1, 16)
+    g, beta = -torch.rand(1, 4, 1), torch.rand(1, 4, 1)
+    states = torch.randn(3, 1, 16, 16)[:2]  # the third keeps the stray read inside the allocation
+    inputs, options = (q, k / 4, v, g, beta), {"inplace_final_state": False}
+    packed, _ = fused_recurrent_gated_delta_rule(
+        *inputs, initial_state=states, cu_seqlens=ints(0, 2, 4), **options
+    )
+    alone, _ = fused_recurrent_gated_delta_rule(
+        *(x[:, 2:] for x in inputs), initial_state=states[1:], **options
+    )
+    return (packed[:, 2:] - alone).abs().max()
+
+
+for check in (
+    convolution_with_uneven_lengths,
+    kda_second_token,
+    kda_reads_past_its_gates,
+    initial_state_by_token,
+):
     print(f"{check.__name__}: {check():.3g}")
