@@ -13,8 +13,12 @@ def causal_with_more_queries():
     for keys in (256, 128):
         inputs, options = (q, k[:, :keys], v[:, :keys], None), {"sm_scale": 0.125, "causal": True}
         o = attention.mha(*inputs, **options, interpret=INTERPRET)
-        right = jnp.isclose(o, attention.mha_reference(*inputs, **options), atol=0.01).all((0, 2, 3))
-        print(f"mha with {keys} keys: {(~right).sum()} rows are wrong; the last has {o[0, -1, 0, 0]}")
+        right = jnp.isclose(o, attention.mha_reference(*inputs, **options), atol=0.01).all(
+            (0, 2, 3)
+        )
+        print(
+            f"mha with {keys} keys: {(~right).sum()} rows are wrong; the last has {o[0, -1, 0, 0]}"
+        )
 
 
 def long_decode_in_fp16():

@@ -1,4 +1,4 @@
-"""Faults in Triton kernels of SGLang 1.0.1 and FlashInfer 0.6.18. It needs no attncheck."""
+"""Shows the faults of SGLang's and FlashInfer's merges and convolution in docs/findings.md."""
 
 import torch
 from flashinfer.triton.cascade import merge_state
