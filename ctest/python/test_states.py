@@ -12,6 +12,7 @@ import attncheck
 
 HERE = {"in_process": True, "device": "host"}
 POOL = "kda b=3 h=2 t=2 d=8 dtype=bf16 pool=yes pad_slot=-1 grad=none"
+STEP = "ssd b=2 h=2 t=1 d=8 pool=yes transposed_state=yes grad=none"
 
 
 def save(tensors, path):
@@ -28,10 +29,10 @@ def failure_of(function, case, **keywords):
     ("function", "keywords", "drawn"),
     [
         ("like_vllm_delta", {"op": "gated_delta_rule"}, "pad_slot=0 drafts=yes varlen=packed"),
-        ("like_vllm_delta", {"op": "kda"}, "pad_slot=0 drafts=yes l2norm=yes"),
+        ("like_vllm_delta", {"op": "kda"}, "pad_slot=0 drafts=yes l2norm=yes softplus_beta=2"),
         ("plain_kda", {"op": "kda"}, "pad_slot=-1"),
         ("state_update", {"op": "selective_scan"}, "pad_slot=-1 drafts=yes z=yes"),
-        ("state_update", {"op": "ssd"}, "pad_slot=-1 drafts=yes varlen=packed"),
+        ("state_update", {"op": "ssd"}, "pad_slot=-1 drafts=yes D=yes z=yes dt_softplus=yes"),
         ("conv_prefill", {}, "pad_slot=-1 has_initial_state=yes activation=silu bias=yes"),
         ("conv_decode", {}, "pad_slot=0 drafts=yes activation=silu"),
         ("merge_all", {}, "empty=-inf empty_rows=yes"),
@@ -102,7 +103,7 @@ def conv_into(x, conv_state, weight, conv_state_indices, out):
     [
         (conv_into, "causal_conv1d b=2 t=3 d=8 pool=yes"),
         (kernels.merge_into, "lse_merge b=3 h=2 d=8"),
-        (kernels.state_update, "ssd b=2 h=2 t=1 d=8 pool=yes transposed_state=yes grad=none"),
+        (kernels.state_update, f"{STEP} D=yes dt_bias=yes"),
     ],
 )
 def test_a_tensor_returned_beside_out_is_judged_too(function, case):
@@ -187,7 +188,27 @@ def test_the_verdict_names_what_a_mamba_step_never_gets():
     run = {"cases": 4, "properties": "accuracy", "domain": "d<=16 dv<=16"}
     text = str(attncheck.verify(step, op="ssd", **run, **HERE))
     assert "num_accepted_tokens is never passed" in text
-    assert "D: it gets only zeros" in text
+
+
+@pytest.mark.parametrize(
+    ("function", "op", "ignored"),
+    [
+        ("state_update", "ssd", {"D": 0}),
+        ("state_update", "ssd", {"z": None}),
+        ("state_update", "ssd", {"dt_bias": 0}),
+        ("state_update", "ssd", {"dt_softplus": False}),
+        ("like_vllm_delta", "gated_delta_rule", {"beta": 1.0}),
+    ],
+)
+def test_a_step_that_ignores_a_parameter_fails(function, op, ignored):
+    @functools.wraps(right := getattr(kernels, function))
+    def wrong(**given):
+        return right(**given | ignored)
+
+    run = {"cases": 24, "properties": "accuracy", "domain": "d<=16 dv<=16 t<=4", "shrink_time": 0}
+    result = attncheck.verify(wrong, op=op, max_failures=1, profile="fp32", **run, **HERE)
+    assert result.verdict == "fail", result
+    assert result.failures[0].tensor in ("o", "new_state_pool")
 
 
 def test_a_hint_names_the_other_convention():

@@ -85,15 +85,16 @@ constexpr attncheck_kernel pool_listing(const char* name, const char* domain, co
 }
 
 constexpr const char* kDeltaOptions =
-    "pool pad_slot drafts transposed_state varlen l2norm beta_sigmoid gate_in_kernel";
+    "pool pad_slot drafts transposed_state varlen l2norm beta_sigmoid gate_in_kernel softplus_beta";
 
 constexpr attncheck_kernel kPoolKernels[] = {
     pool_listing<DeltaStep>("pool_gated_delta_rule", "pool=yes d<=256", kDeltaOptions),
     pool_listing<DeltaStep>("pool_kda", "pool=yes d<=256", kDeltaOptions),
     pool_listing<MambaStep>("pool_selective_scan", "pool=yes n<=256",
                             "pool pad_slot drafts varlen D z delta_bias delta_softplus"),
-    pool_listing<MambaStep>("pool_ssd", "pool=yes d<=256",
-                            "pool pad_slot drafts transposed_state varlen")};
+    pool_listing<MambaStep>(
+        "pool_ssd", "pool=yes d<=256",
+        "pool pad_slot drafts transposed_state varlen D z dt_bias dt_softplus")};
 
 }  // namespace states
 

@@ -14,6 +14,7 @@ using namespace linear;
 struct DeltaStep {
   View q, k, v, g, beta, a_log, dt_bias;
   float scale;
+  float sharpness;  // of the softplus
   bool l2norm;
   bool beta_sigmoid;
 
@@ -26,6 +27,7 @@ struct DeltaStep {
             .a_log = find_view(call, "A_log", kOfHeads),
             .dt_bias = find_view(call, "dt_bias", kOfHeadChannels),
             .scale = static_cast<float>(find_number(call, "scale", 1)),
+            .sharpness = static_cast<float>(find_number(call, "softplus_beta", 1)),
             .l2norm = is_yes(call, "l2norm"),
             .beta_sigmoid = is_yes(call, "beta_sigmoid")};
   }
@@ -42,7 +44,8 @@ struct DeltaStep {
     const float given = g.load(token, key);
     if (!a_log.present()) return exponential(given);
     const float rate = exponential(a_log.load(token, 0));
-    return exponential(-rate * softplus(given + dt_bias.load(token, key)));
+    return exponential(-rate * softplus(sharpness * (given + dt_bias.load(token, key))) /
+                       sharpness);
   }
 
   ATTNCHECK_DEVICE float operator()(float* S, Row token, int column) const {
@@ -81,8 +84,8 @@ struct MambaStep {
             .c = find_view(call, "C", has_heads ? kAsGiven : kTransposed),
             .skip = find_view(call, "D", kOfHeads),
             .z = find_view(call, "z", kAsGiven),
-            .dt_bias = find_view(call, "delta_bias", kOfHeads),
-            .dt_softplus = is_yes(call, "delta_softplus")};
+            .dt_bias = find_view(call, has_heads ? "dt_bias" : "delta_bias", kOfHeads),
+            .dt_softplus = is_yes(call, has_heads ? "dt_softplus" : "delta_softplus")};
   }
 
   ATTNCHECK_DEVICE float operator()(float* S, Row token, int column) const {
@@ -96,7 +99,7 @@ struct MambaStep {
       o += S[i] * c.load(group, i);
     }
     if (skip.present()) o += skip.load(token, 0) * input;
-    return z.present() ? o * silu(z.load(token, 0)) : o;
+    return z.present() ? o * silu(z.load(token, column)) : o;
   }
 };
 

@@ -35,7 +35,7 @@ class Convolution(Translation):
         if "has_initial_state" in self.own:  # libraries disagree on what None means
             premise = "drafts=no->" * ("num_accepted_tokens" in self.names)
             self.require(f"{premise}has_initial_state=yes")
-        self.hide("seq_lens_cpu", "cache_seqlens")
+        self.hide("seq_lens_cpu")
         return True
 
     def run(self, given: dict[str, Any]) -> Any:

@@ -31,13 +31,13 @@ class DeltaRule(Translation):
         if {"a", "b", "A_log"} <= self.own.keys():
             self.take("g", "a")
             self.take("beta", "b")
+            self.take("softplus_beta", "softplus_beta", "beta")
             self.allow("beta_sigmoid", "yes")
             self.require("gate_in_kernel=yes")
         self.take("beta_sigmoid", "beta_is_logit")
         self.take("l2norm", "use_qk_l2norm")
         self.give("is_kda", self.op == "kda")
-        self.give("softplus_beta", 1.0)
-        self.give("softplus_threshold", 20.0)
+        self.give("softplus_threshold", 20.0)  # past it, softplus(x) is x in fp32
         if self.package in _SERVERS or self.names["state_indices"] != "state_indices":
             self.allow("transposed_state", "yes")
         if "num_spec_tokens" in self.own:  # FlashInfer's, whose drafts need more than the counts
@@ -77,17 +77,13 @@ class StateUpdate(Translation):
             self.own["out"] = self.own["out"].replace(default=self.own["out"].empty)
         if self.op == "ssd":
             self.allow("transposed_state", "yes")
-            self._zeros = [x for x in ("D", "dt_bias") if x in self.own]
-            self.hide(*self._zeros)
-            if self._zeros:
-                self.notes.append(f"{' and '.join(self._zeros)}: it gets only zeros")
-            return True
-        self.take("u", "x")
-        self.take("delta", "dt")
-        self.take("delta_bias", "dt_bias")
-        self.take("delta_softplus", "dt_softplus")
-        for option, name in (("D", "D"), ("delta_bias", "dt_bias")):
-            if self.is_required(name):
+        else:
+            self.take("u", "x")
+            self.take("delta", "dt")
+            self.take("delta_bias", "dt_bias")
+            self.take("delta_softplus", "dt_softplus")
+        for option in ("D", "dt_bias" if self.op == "ssd" else "delta_bias"):
+            if self.is_required(self.names.get(option, option)):
                 self.require(f"{option}=yes")
         return True
 
@@ -101,7 +97,9 @@ class StateUpdate(Translation):
             heads, rate = given["state_pool"].shape[1:], given["A"]
             given["dt"] = expanded(given["dt"][..., None], given["x"].shape)
             given["A"] = expanded(rate[:, None, None], heads)
-            given |= dict.fromkeys(self._zeros, expanded((rate * 0)[:, None], heads[:2]))
+            for name in ("D", "dt_bias"):
+                if given.get(name) is not None:
+                    given[name] = expanded(given[name][:, None], heads[:2])
         o = first(self.call(given))
         if not hasattr(o, "shape"):
             return o  # `out` is judged, if there is one
