@@ -138,6 +138,7 @@ std::string Arena::write_request() const {
                          {"contend", call_.contend},
                          {"sanitized", call_.sanitized},
                          {"dry", call_.dry},
+                         {"graph", call_.graph},
                          {"same_storage", c.text("storage") == "same" ? bytes_ + kSpareBytes : 0},
                          {"backward", c.has_backward()}};
   if (c.keys.contains("config")) request["config"] = c.keys.at("config");
@@ -190,16 +191,10 @@ void Arena::check_input(const Slot& slot, std::vector<Finding>& findings) const 
             is_new = appended_rows(call_.c, *slot.operand)](
                const Index& at, std::span<double> row) { (is_new(at) ? now : before)(at, row); };
   }
-  const auto change = slot.placement.first_change(kept, storage(slot), threads_);
-  if (!change) return;
-  const auto element =
-      describe_element(call_.c.axes(*slot.operand), slot.placement.shape, change->element);
-  findings.push_back(
-      {.symptom = Symptom::input_changed,
-       .tensor = slot.operand->name,
-       .message = fmt::format("this input changed{}, first at {}: from {:.7g} to {:.7g}",
-                              slot.result != nullptr ? " outside its new tokens" : "", element,
-                              change->from, change->to)});
+  if (const auto change = slot.placement.first_change(kept, storage(slot), threads_)) {
+    findings.push_back(changed_input(slot.operand->name, call_.c.axes(*slot.operand),
+                                     slot.placement.shape, *change, slot.result != nullptr));
+  }
 }
 
 // Once the tensor's own elements are poison again, any other byte is a stray write.
@@ -277,6 +272,16 @@ RowReader rows_in(const Placement& p, const std::byte* storage) {
     decode(p.dtype, storage + start * info(p.dtype).bytes, std::ssize(row), p.strides[3],
            row.data());
   };
+}
+
+Finding changed_input(const std::string& name, const std::string& axes, const Index& shape,
+                      const Mismatch& change, bool appended) {
+  return {.symptom = Symptom::input_changed,
+          .tensor = name,
+          .message =
+              fmt::format("this input changed{}, first at {}: from {:.7g} to {:.7g}",
+                          appended ? " outside its new tokens" : "",
+                          describe_element(axes, shape, change.element), change.from, change.to)};
 }
 
 double memory_needed(const Case& c) {

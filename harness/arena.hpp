@@ -22,6 +22,9 @@ struct Call {
   uint8_t fill = kNanFill;
   bool sanitized = false;  // one exact allocation for each tensor, and no poison
   bool dry = false;        // the worker only says what the call would compile, and launches nothing
+  // With storage=same: "capture" records the call and runs nothing, and "replay" runs what was last
+  // recorded on this call's tensors, which must lie where those did.
+  const char* graph = "";
   // Where set, it gives the rows of each input as they are stored, in place of `inputs`.
   std::function<RowReader(const Operand&)> stored;
 };
@@ -78,6 +81,10 @@ class Arena {
 
 // The rows of a tensor in memory, which must outlive the reader.
 RowReader rows_in(const Placement& p, const std::byte* storage);
+
+// An input that a kernel has written to. `appended`: it is a cache, whose new tokens were left out.
+Finding changed_input(const std::string& name, const std::string& axes, const Index& shape,
+                      const Mismatch& change, bool appended);
 
 // The bytes of this machine's memory that checking a case takes.
 double memory_needed(const Case& c);

@@ -9,12 +9,14 @@
 #include "cli/compare/optional_tensors.hpp"
 #include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"
+#include "harness/arena.hpp"
 
 namespace attncheck {
 namespace {
 
 bool has_key_lengths(const NamedTensors& named) {
-  return named.operands.contains("seqused_k") || named.operands.contains("cu_seqlens_k");
+  return named.operands.contains("seqused_k") || named.operands.contains("cu_seqlens_k") ||
+         named.operands.contains("page_indices");
 }
 
 bool is_unchanged(double from, double to) {
@@ -92,15 +94,8 @@ std::optional<Finding> find_stray_write(const Case& c, const NamedTensors& named
     used[size_t(slot)] = true;
   for (int64_t i = 0; i < before.size(); ++i) {
     if (used[i / width + 1] || is_unchanged(before.values[i], after.values[i])) continue;
-    const Index at = unflatten(shape, i);
-    return Finding{
-        .symptom = Symptom::input_changed,
-        .tensor = operand.updates,
-        .message = fmt::format(
-            "this input changed outside its new tokens, first at [{}={} t={} h={} d={}]: from "
-            "{:.7g} to {:.7g}",
-            named.operands.contains("block_table") ? "page" : "b", at[0], at[1], at[2], at[3],
-            before.values[i], after.values[i])};
+    return changed_input(operand.updates, has_page_table(named) ? "pthd" : "bthd", shape,
+                         {i, before.values[i], after.values[i]}, true);
   }
   return std::nullopt;
 }

@@ -52,6 +52,12 @@ std::vector<std::string> orders_for(const Case& c, const NamedTensors& named,
   std::string order = asked.at(asked.contains(operand.name) ? operand.name
                                : asked.contains(operand.of) ? operand.of
                                                             : "");
+  // A pool of pages has all four axes even where Q lacks one, and a pool of tokens has three.
+  if (operand.cache && has_page_table(named) && !asked.contains(operand.name)) {
+    if (named.operands.at("k").shape.size() == 3) return {"bhd"};
+    if (c.meets({"kv_layout"})) return {"bhtd"};
+    if (order.size() < 4) return {"bthd"};
+  }
   std::erase_if(order, [&](char x) { return c.axes(operand).find(x) == std::string::npos; });
   const size_t tokens = order.find("th");
   if (operand.role != Role::statistic || asked.contains(operand.name) ||
@@ -79,7 +85,7 @@ std::string add_sizes(Case& c, const NamedTensors& named, const Operand& operand
     const std::string size = std::to_string(at == std::string::npos ? 1 : tensor.shape[at]);
     const std::string& key = operand.dimensions[axis];
     if (axis < 2 && is_saved_rearranged(c, named, operand)) {
-      if (axis == 0 || !operand.cache || !named.operands.contains("block_table")) continue;
+      if (axis == 0 || !operand.cache || !has_page_table(named)) continue;
       c.keys["page"] = size;
       continue;
     }
@@ -147,11 +153,12 @@ std::string add_layouts(const NamedTensors& named, const Case& given, const Orde
     partial = std::move(longer);
   }
   for (Layout& layout : partial) {
-    derive_key_lengths(layout.c, named);
-    std::vector<std::string> words;
-    words.reserve(layout.c.keys.size());
-    for (const auto& [key, value] : layout.c.keys) words.push_back(key + "=" + value);
     try {
+      derive_csr_lengths(layout.c, named);
+      derive_key_lengths(layout.c, named);
+      std::vector<std::string> words;
+      words.reserve(layout.c.keys.size());
+      for (const auto& [key, value] : layout.c.keys) words.push_back(key + "=" + value);
       layout.c = parse_case(*given.signature, words);
       for (const auto& [name, tensor] : named.operands) {
         const Operand& operand = given.operand(name);
@@ -177,6 +184,7 @@ std::vector<std::string> usual_orders(const NamedTensors& named, const Case& giv
   if (operand.dimensions.size() == 3) return {"bthd", "bhdt"};
   if (first.shape.size() == 3 && is_saved_rearranged(given, named, operand)) return {"thd"};
   if (is_saved_rearranged(given, named, operand)) return {"bthd"};
+  if (first.shape.size() == 3 && has_page_table(named)) return {"bhd"};
   if (first.shape.size() == 3) return {"thd", "htd", "btd"};
   return {"bthd", "bhtd"};
 }

@@ -8,7 +8,6 @@
 
 #include "cli/compare/appended.hpp"
 #include "fixtures/errors.hpp"
-#include "fixtures/pages.hpp"
 #include "fixtures/sequences.hpp"
 #include "fixtures/storage.hpp"
 #include "fixtures/text.hpp"
@@ -46,8 +45,7 @@ void adopt_lengths(Case& c, const NamedTensors& named, const Ragged& ragged) {
   }
   settle(c, c.signature->dimensions[0].name, std::ssize(lengths), tensor);
   if (!words.empty()) c.keys["lengths" + ragged.suffix] = join(words, "/");
-  const bool paged =
-      named.operands.contains("block_table") && &ragged == &c.signature->ragged.back();
+  const bool paged = has_page_table(named) && &ragged == &c.signature->ragged.back();
   if (!counts || paged) c.keys.emplace(ragged.dimension, std::to_string(longest));
 }
 
@@ -73,6 +71,50 @@ void adopt_lengths_before(Case& c, const NamedTensors& named) {
   c.keys.emplace("varlen", "padded");
 }
 
+// Checks that a CSR table is whole. Without indices, kv_indptr cuts packed keys, as in FlashInfer.
+void adopt_csr(Case& given, NamedTensors& named) {
+  auto& tensors = named.operands;
+  if (tensors.contains("page_indptr") && !tensors.contains("page_indices") &&
+      tensors.emplace("cu_seqlens_k", tensors.at("page_indptr")).second) {
+    tensors.erase("page_indptr");
+  }
+  for (const char* part : {"page_indptr", "page_indices", "last_page_len"}) {
+    if (!tensors.contains(part)) continue;
+    if (!tensors.contains("page_indptr") || !tensors.contains("page_indices")) {
+      throw UsageError(tensors.at(part).name +
+                       " is part of a CSR page table, which needs page_indptr and page_indices");
+    }
+    if (tensors.contains("block_table"))
+      throw UsageError("there is a block table and a CSR table: leave one out, as with --ignore");
+    given.keys.emplace("page", "1");  // until the cache's shape is read
+  }
+}
+
+// Each sequence's pages, from either kind of table.
+std::vector<std::vector<double>> saved_pages(const NamedTensors& named) {
+  std::vector<std::vector<double>> lists;
+  if (named.operands.contains("block_table")) {
+    const Array table = load_index(named.operands.at("block_table"), 2);
+    for (int64_t b = 0; b < table.shape[0]; ++b) {
+      const auto row = table.values.begin() + b * table.shape[1];
+      lists.emplace_back(row, row + table.shape[1]);
+    }
+    return lists;
+  }
+  const FileTensor& indptr = named.operands.at("page_indptr");
+  const auto ends = load_index(indptr, 1).values;
+  const auto pages = load_index(named.operands.at("page_indices"), 1).values;
+  for (size_t i = 0; i < ends.size(); ++i) {
+    const double least = i == 0 ? 0 : ends[i - 1];
+    if (ends[i] < least || ends[i] > double(pages.size())) {
+      throw UsageError(fmt::format("{}[{}] is {}, and must be from {} to {}", indptr.name, i,
+                                   ends[i], least, pages.size()));
+    }
+    if (i > 0) lists.emplace_back(pages.begin() + int64_t(least), pages.begin() + int64_t(ends[i]));
+  }
+  return lists;
+}
+
 bool is_rotary_table(const Operand& operand) { return contains(operand.needs, "rotary_dim"); }
 
 // transformers also takes its [b, tk] mask of ones and zeros as floats.
@@ -92,16 +134,21 @@ void rename_additive_mask(const Signature& signature, NamedTensors& named) {
   named.operands.erase(mask);
 }
 
-Array gather_pages(const Case& c, const Operand& operand, const Array& pages, const Array& table) {
+Array gather_pages(const Case& c, const Operand& operand, const Array& pages,
+                   const NamedTensors& named) {
+  const auto table = saved_pages(named);
   Array padded(c.shape(operand));
   const auto lengths = sequence_lengths(c, operand.dimensions[1]);
   const int64_t page = c.integer("page");
   for (int64_t b = 0; b < std::ssize(lengths); ++b) {
     for (int64_t t = 0; t < lengths[b]; ++t) {
-      const bool listed = b < table.shape[0] && t / page < table.shape[1];
-      const double at = listed ? table[{b, t / page}] : -1;
+      const bool listed = b < std::ssize(table) && t / page < std::ssize(table[b]);
+      const double at = listed ? table[b][t / page] : -1;
       if (at < 0 || at >= double(pages.shape[0])) {
-        throw UsageError(fmt::format("block_table names no page of {} for token {} of sequence {}",
+        throw UsageError(fmt::format("{} names no page of {} for token {} of sequence {}",
+                                     named.operands.contains("block_table")
+                                         ? "block_table"
+                                         : named.operands.at("page_indices").name,
                                      operand.name, t, b));
       }
       std::copy_n(&pages[{int64_t(at), t % page}], padded.shape[2] * padded.shape[3],
@@ -134,15 +181,15 @@ void adopt_optional(Case& given, NamedTensors& named) {
   const Signature& signature = *given.signature;
   rename_additive_mask(signature, named);
   rename_cache_seqlens(named);
+  adopt_csr(given, named);
+  for (const char* unread : {"cache_batch_idx", "cache_leftpad"}) {
+    if (const auto entry = named.operands.extract(unread))
+      named.unknown.push_back(entry.mapped().name);
+  }
+  std::ranges::sort(named.unknown);
   for (const Operand& operand : signature.operands) {
     if (!named.operands.contains(operand.name)) continue;
     const FileTensor& tensor = named.operands.at(operand.name);
-    if (is_page_table(operand) && operand.name != "block_table") {
-      throw UsageError(fmt::format(
-          "{} is part of a CSR page table, which cannot be read from a file: save the pages as "
-          "block_table [b, pages] and the lengths as seqused_k, and leave the CSR table out",
-          tensor.name));
-    }
     if (is_rotary_table(operand) && tensor.shape.size() == 2)
       settle(given, "rotary_dim", 2 * tensor.shape[1], tensor);
     if (operand.cache && tensor.type == "fp8") given.keys.emplace(operand.name + ".dtype", "fp8");
@@ -172,12 +219,49 @@ void adopt_optional(Case& given, NamedTensors& named) {
   }
   for (const Ragged& ragged : signature.ragged) adopt_lengths(given, named, ragged);
   adopt_lengths_before(given, named);
+  if (named.operands.contains("page_indices")) given.keys.emplace("varlen", "padded");
+}
+
+bool has_page_table(const NamedTensors& named) {
+  return named.operands.contains("block_table") || named.operands.contains("page_indices");
+}
+
+void derive_csr_lengths(Case& c, const NamedTensors& named) {
+  if (!named.operands.contains("page_indices")) return;
+  const auto lists = saved_pages(named);
+  settle(c, "b", std::ssize(lists), named.operands.at("page_indptr"));
+  const int64_t page = c.integer("page");
+  const auto given = named.operands.find("last_page_len");
+  const bool has_last = given != named.operands.end();
+  const bool has_lengths = named.operands.contains("seqused_k");
+  if (!has_last && has_lengths) return;
+  if (!has_last && page != 1)
+    throw UsageError(fmt::format("pages of {} tokens need last_page_len or seqused_k", page));
+  const auto last = has_last ? load_index(given->second, 1).values : std::vector(lists.size(), 1.0);
+  if (has_last) settle(c, "b", std::ssize(last), given->second);
+  std::vector<int64_t> lengths(lists.size());
+  for (size_t b = 0; b < lists.size(); ++b) {
+    if (lists[b].empty()) continue;
+    if (last[b] < 1 || last[b] > double(page)) {
+      throw UsageError(fmt::format("{}[{}] is {}, and must be from 1 to {}", given->second.name, b,
+                                   last[b], page));
+    }
+    lengths[b] = (std::ssize(lists[b]) - 1) * page + int64_t(last[b]);
+  }
+  c.keys.emplace("tk", std::to_string(lengths.empty() ? 0 : std::ranges::max(lengths)));
+  if (lengths.empty()) return;
+  const std::string text = fmt::to_string(fmt::join(lengths, "/"));
+  if (has_lengths && text != c.text("lengths_k")) {
+    throw UsageError(fmt::format("the CSR table gives the lengths {}, and {} gives {}", text,
+                                 named.operands.at("seqused_k").name, c.text("lengths_k")));
+  }
+  c.keys["lengths_k"] = text;
 }
 
 bool is_saved_rearranged(const Case& c, const NamedTensors& named, const Operand& operand) {
   const Ragged* ragged = ragged_of(*c.signature, operand);
   return ragged != nullptr && (named.operands.contains("cu_seqlens" + ragged->suffix) ||
-                               (operand.cache && named.operands.contains("block_table")));
+                               (operand.cache && has_page_table(named)));
 }
 
 Case with_saved_shape(const Case& c, const Operand& operand, const Index& saved) {
@@ -222,9 +306,7 @@ Array as_padded(const Case& c, const NamedTensors& named, const Operand& operand
     }
     return padded;
   }
-  if (operand.cache && named.operands.contains("block_table")) {
-    return gather_pages(c, operand, saved, load_index(named.operands.at("block_table"), 2));
-  }
+  if (operand.cache && has_page_table(named)) return gather_pages(c, operand, saved, named);
   const Case plain = c.with(operand.name + ".dtype", "fp32");
   if (const Index packed = stored_shape(plain, operand); saved.shape != packed) {
     throw UsageError(

@@ -16,6 +16,12 @@ Array load_index(const FileTensor& tensor, size_t rank);
 // Switches on the options whose tensors are there, and takes the lengths from the index tensors.
 void adopt_optional(Case& given, NamedTensors& named);
 
+// A block table, or a CSR one.
+bool has_page_table(const NamedTensors& named);
+
+// The lengths of the keys that a CSR table gives, once the case has the size of a page.
+void derive_csr_lengths(Case& c, const NamedTensors& named);
+
 // Whether the file holds it packed or paged. Without index tensors, it holds it padded.
 bool is_saved_rearranged(const Case& c, const NamedTensors& named, const Operand& operand);
 

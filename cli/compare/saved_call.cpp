@@ -217,7 +217,7 @@ void require_consistent(const Case& c, const NamedTensors& named) {
   if (const auto cause = inconsistency(c); !cause.empty()) throw UsageError(cause);
   for (const auto& [dimension, suffix] : c.signature->ragged) {
     if (!named.operands.contains("seqused" + suffix) &&
-        !named.operands.contains("cu_seqlens" + suffix))
+        !named.operands.contains("cu_seqlens" + suffix) && !has_page_table(named))
       continue;
     for (const auto& length : split(c.text("lengths" + suffix), "/")) {
       if (parse_integer(length).value_or(0) <= c.integer(dimension)) continue;

@@ -122,6 +122,8 @@ def with_kvcache(
     rotary_cos=None,
     rotary_sin=None,
     cache_seqlens=None,
+    cache_batch_idx=None,
+    cache_leftpad=None,
     causal=False,
     rotary_interleaved=True,
     fault=False,
@@ -140,7 +142,10 @@ def with_kvcache(
     rows, steps = [], torch.arange(q.shape[1])
     for i, x in enumerate(q):
         n = k_cache.shape[1] if cache_seqlens is None else int(cache_seqlens[i])
-        keys, values = (y[i].clone() if fault else y[i] for y in (k_cache, v_cache))
+        row = i if cache_batch_idx is None else cache_batch_idx[i].item()
+        pad = 0 if cache_leftpad is None else cache_leftpad[i].item()
+        keys, values = (y[row, pad:].clone() if fault else y[row, pad:] for y in (k_cache, v_cache))
+        n -= pad
         if k is not None:
             keys[n + steps], values[n + steps] = rotated(k[i], n + steps), v[i]
             x, n = rotated(x, n + steps * causal), n + len(x)

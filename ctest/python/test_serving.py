@@ -1,5 +1,7 @@
 """Functions with the parameter names of serving libraries are bound, drawn for and judged."""
 
+import functools
+
 import numpy as np
 import pytest
 import serving_kernels as kernels
@@ -61,6 +63,20 @@ def test_the_right_function_passes_and_the_wrong_one_fails(kernel, more, keys):
     assert right.ok, right
     wrong = attncheck.repro(kernel, case, arguments="fault=True", **declared(more))
     assert wrong.verdict == "fail", wrong
+
+
+@pytest.mark.parametrize("name", ["cache_batch_idx", "cache_leftpad"])
+def test_a_cache_is_found_where_its_parameters_say(name):
+    @functools.wraps(kernels.with_kvcache)
+    def ignores(*tensors, **given):
+        return kernels.with_kvcache(*tensors, **given | {name: None})
+
+    case = (
+        "softmax_attention b=3 tq=2 tk=20 d=16 dtype=fp16 grad=none varlen=padded lengths_k=9/20/2 "
+        "append=yes cache_batch_idx=yes cache_leftpad=yes"
+    )
+    assert attncheck.repro(kernels.with_kvcache, case, **declared({})).ok
+    assert attncheck.repro(ignores, case, **declared({})).verdict == "fail"
 
 
 def dense(q, k, v):
@@ -146,7 +162,7 @@ def compare_append(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("paged", "slot", "place"), [(False, (0, 8), "[b=0 t=8 "), (True, (4, 1), "[page=4 t=1 ")]
+    ("paged", "slot", "place"), [(False, (0, 8), "[b=0 t=8 "), (True, (4, 1), "[p=4 t=1 ")]
 )
 def test_a_saved_append_must_leave_unused_slots_alone(paged, slot, place, compare_append):
     status, text = compare_append(lambda saved: None, paged)
@@ -167,7 +183,7 @@ def test_a_saved_append_must_leave_unused_slots_alone(paged, slot, place, compar
         ({"seqused_before": [5, 9], "seqused_k": [8, 11]}, "that sequence has 11 elsewhere"),
         ({"seqused_k": [1, 12]}, "sequence 0 has 1 keys"),
         ({"seqused_k": [8, 13]}, "has 12 rows, and sequence 1 needs the one for position 12"),
-        ({"seqused_k": [8, 12], "page_indices": [99]}, "page_indices is part of a CSR"),
+        ({"seqused_k": [8, 12], "page_indices": [99]}, "which needs page_indptr"),
     ],
 )
 def test_an_impossible_saved_append_is_refused(tensors, words, compare_append):
@@ -176,6 +192,57 @@ def test_an_impossible_saved_append_is_refused(tensors, words, compare_append):
         saved |= tensors
 
     status, text = compare_append(change)
+    assert status == 2
+    assert words in text
+
+
+@pytest.fixture
+def compare_csr(command, tmp_path):
+    """Compares a right step of decoding, with some of its tensors replaced."""
+
+    def compare(changed, page=4, flags=""):
+        torch.manual_seed(0)
+        q, (k, v) = torch.randn(3, 4, 16), torch.randn(2, 9, page, 2, 16)
+        table = {"kv_indptr": [0, 3, 3, 5], "kv_indices": [7, 0, 4, 8, 2]}
+        table |= {"kv_last_page_len": [1, 0, page]}
+        o = kernels.csr_decode(q, k, v, *map(torch.tensor, table.values()))
+        saved = {"q": q, "k": k, "v": v, "o": o} | table
+        saved |= {name: x(saved[name]) if callable(x) else x for name, x in changed.items()}
+        np.savez(tmp_path / "call.npz", **{name: x for name, x in saved.items() if x is not None})
+        return command(f"attncheck compare {tmp_path}/call.npz {flags}")
+
+    return compare
+
+
+def test_a_saved_csr_table_is_followed(compare_csr):
+    heads_first = dict.fromkeys("kv", lambda x: x.transpose(1, 2).contiguous())
+    tokens = dict.fromkeys("kv", lambda x: x[:, 0]) | {"kv_last_page_len": None}
+    for arguments in (
+        ({},),
+        ({"qo_indptr": [0, 1, 2, 3]},),
+        ({"kv_last_page_len": None, "seqused_k": [9, 0, 8]},),
+        (heads_first, 4, "--case kv_layout=HND"),
+        (tokens, 1),
+    ):
+        status, text = compare_csr(*arguments)
+        assert status == 0, text
+    assert compare_csr({"kv_last_page_len": [2, 0, 4]})[0] == 1
+    assert compare_csr({"kv_indices": [7, 0, 4, 8, 3]})[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("changed", "words"),
+    [
+        ({"kv_indptr": [0, 3, 2, 5]}, "kv_indptr[2] is 2, and must be from 3 to 5"),
+        ({"kv_indptr": [0, 3, 5]}, "kv_indptr has b=2"),
+        ({"kv_indices": [7, 0, 4, 9, 2]}, "no page of k for token 0 of sequence 2"),
+        ({"kv_last_page_len": [1, 0, 5]}, "kv_last_page_len[2] is 5, and must be from 1 to 4"),
+        ({"kv_last_page_len": None}, "pages of 4 tokens need last_page_len"),
+        ({"seqused_k": [9, 0, 7]}, "gives the lengths 9/0/8"),
+    ],
+)
+def test_an_impossible_csr_table_is_refused(changed, words, compare_csr):
+    status, text = compare_csr(changed)
     assert status == 2
     assert words in text
 

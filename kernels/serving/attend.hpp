@@ -35,7 +35,7 @@ class Attention {
         q_[c] = p.rotary.channel(p.q.view, row, c, position);
       }
     } else if (lane_index() == 0) {
-      const float q_descale = p.q.descale(query.keys.index, query.token, query.head, query.kv_head);
+      const float q_descale = p.q.descale(query.sequence, query.token, query.head, query.kv_head);
       p.q.each(row, [&](int c, float x) { q_[c] = q_descale * x; });
     }
     for (int c = lane_index(); c < width_; c += kWarpSize) output_[c] = 0;
@@ -115,7 +115,7 @@ class Attention {
   }
 
   ATTNCHECK_DEVICE float descale(const Input& x, int key) const {
-    return x.descale(query_.keys.index, key, query_.kv_head, query_.kv_head);
+    return x.descale(query_.sequence, key, query_.kv_head, query_.kv_head);
   }
 
   ATTNCHECK_DEVICE void stage(int key, float* staged) const {

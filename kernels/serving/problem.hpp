@@ -6,8 +6,8 @@
 namespace attncheck::inline ATTNCHECK_TARGET {
 namespace serving {
 
-inline constexpr int kMaxHeadDim = 576;
-inline constexpr int64_t kUnbounded = int64_t{1} << 32;
+using decode::kMaxHeadDim;
+using decode::kUnbounded;
 
 struct Rotary {
   View cos, sin;  // [position, pair]
@@ -30,7 +30,8 @@ struct Rotary {
 
 // One query of one head.
 struct Query {
-  Sequence queries, keys;
+  int64_t sequence;
+  Span queries, keys;
   int token;
   int64_t head;
   int64_t kv_head;
@@ -60,7 +61,7 @@ struct Problem {
   }
 
   ATTNCHECK_DEVICE Query query(int64_t b, int token, int64_t head) const {
-    Query query{queries.of(b), pages.keys(keys, b), token, head, head / (hq / hkv)};
+    Query query{b, queries.of(b), pages.keys(keys, b), token, head, head / (hq / hkv)};
     if (token >= query.queries.length) return query;
     query.prefix = query.keys.length - query.queries.length;
     const int64_t position = top_left ? token : position_of(query, query.prefix + token);
@@ -78,7 +79,7 @@ struct Problem {
     if (key < 0 || key >= query.keys.length) return false;
     const int64_t position = position_of(query, key);
     if (position < query.begin || position >= query.end) return false;
-    const Row row{query.keys.index, 0, query.token};
+    const Row row{query.sequence, 0, query.token};
     return !tree_mask.present() || *tree_mask.address<uint8_t>(row, static_cast<int>(key)) != 0;
   }
 };
@@ -103,7 +104,7 @@ inline Problem read_problem(const attncheck_call* call) {
             .queries = {view("cu_seqlens_q"), view("seqused_q"), whole("tq")},
             .keys = {view("cu_seqlens_k"), view("seqused_k"), whole("tk")},
             .pages = {whole("page"), view("block_table"), view("page_indptr"), view("page_indices"),
-                      view("last_page_len")},
+                      view("last_page_len"), view("cache_batch_idx"), view("cache_leftpad")},
             .rotary = {view("rotary_cos"), view("rotary_sin"), whole("rotary_dim") / 2,
                        has(call, "rotary_interleaved", "yes")},
             .batch = whole("b"),

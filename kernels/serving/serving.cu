@@ -12,11 +12,12 @@ ATTNCHECK_KERNEL void append_kernel(Problem p) {
   const int64_t head = block_index().x % p.hkv;
   const auto token = static_cast<int>(block_index().x / p.hkv % p.queries.most);
   const int64_t b = block_index().x / p.hkv / p.queries.most;
-  const Sequence queries = p.queries.of(b);
+  const Span queries = p.queries.of(b);
   if (token >= queries.length) return;
-  const int position = read_int(p.lengths_before, {b, 0, 0}) + token;
+  const Span keys = p.pages.keys(p.keys, b);
+  const auto position = static_cast<int>(read_index(p.lengths_before, b) - keys.first + token);
   const Row from = queries.row(token, head);
-  const Row to = p.pages.row(p.pages.keys(p.keys, b), position, head);
+  const Row to = p.pages.row(keys, position, head);
   for (int c = lane_index(); c < p.k_new.columns(); c += kWarpSize) {
     p.k.view.store(to, c, p.rotary.channel(p.k_new, from, c, position));
   }
@@ -79,9 +80,9 @@ std::vector<const attncheck_kernel*> serving_kernels() {
       .domain = "d<=576 dv<=576 repeated=no,twice",
       .options =
           "window_left window_right sinks varlen page csr kv_layout freed pool_start "
-          "attention_chunk tree mla topk index_block topk_length lists repeated fp8 k_scale "
-          "v_scale "
-          "fp8_query q_scale descales descale_block append rotary_dim rotary_interleaved",
+          "cache_batch_idx cache_leftpad attention_chunk tree mla topk index_block topk_length "
+          "lists repeated fp8 k_scale v_scale fp8_query q_scale descales descale_block append "
+          "rotary_dim rotary_interleaved",
       .deterministic = "all",
       .batch_invariant = "all",
       .bit_equal = "page varlen decode",

@@ -3,59 +3,41 @@
 
 #include <cstring>
 
-#include "kernels/decode/cache.hpp"
+#include "kernels/decode/problem.hpp"
 
 namespace attncheck::inline ATTNCHECK_TARGET {
 namespace serving {
+
+using decode::Lengths;
+using decode::read_index;
+using decode::Span;
 
 ATTNCHECK_DEVICE int read_int(const View& table, Row row, int column = 0) {
   return *table.address<int32_t>(row, column);
 }
 
-// The queries or the keys of one sequence.
-struct Sequence {
-  int64_t index;
-  int64_t batch;  // and `first`: where it starts in a tensor that is not paged
-  int64_t first;
-  int length;
-
-  ATTNCHECK_DEVICE Row row(int64_t token, int64_t head) const {
-    return {batch, first + token, head};
-  }
-};
-
-struct Lengths {
-  View offsets;  // packed: cu_seqlens
-  View used;     // padded or paged: seqused
-  int most;
-
-  ATTNCHECK_DEVICE Sequence of(int64_t b) const {
-    if (used.present()) return {b, b, 0, read_int(used, {b, 0, 0})};
-    if (!offsets.present()) return {b, b, 0, most};
-    const int first = read_int(offsets, {b, 0, 0});
-    return {b, 0, first, read_int(offsets, {b + 1, 0, 0}) - first};
-  }
-};
-
-// Where a sequence's keys lie: by a block table, by a CSR table, or in place.
+// Where a sequence's keys lie: by a block table, by a CSR table, or in one row of the cache.
 struct Pages {
   int size;  // 0: not paged
   View block_table;
   View indptr, indices, last_length;
+  View rows, left_pads;  // cache_batch_idx and cache_leftpad
 
-  ATTNCHECK_DEVICE int first_entry(int64_t b) const { return read_int(indptr, {b, 0, 0}); }
-
-  ATTNCHECK_DEVICE Sequence keys(const Lengths& lengths, int64_t b) const {
-    if (!indptr.present()) return lengths.of(b);
-    const int whole_pages = larger(first_entry(b + 1) - first_entry(b) - 1, 0);
-    return {b, b, 0, whole_pages * size + read_int(last_length, {b, 0, 0})};
+  ATTNCHECK_DEVICE Span keys(const Lengths& lengths, int64_t b) const {
+    if (indptr.present()) {
+      const int whole_pages = larger(read_index(indptr, b + 1) - read_index(indptr, b) - 1, 0);
+      return {b, 0, whole_pages * size + read_index(last_length, b)};
+    }
+    const Span span = lengths.of(b);
+    const int pad = left_pads.present() ? read_index(left_pads, b) : 0;
+    return {rows.present() ? read_index(rows, b) : span.batch, span.first + pad, span.length - pad};
   }
 
-  ATTNCHECK_DEVICE Row row(const Sequence& keys, int key, int64_t head) const {
+  ATTNCHECK_DEVICE Row row(const Span& keys, int key, int64_t head) const {
     if (size == 0) return keys.row(key, head);
     const int64_t page = indptr.present()
-                             ? read_int(indices, {first_entry(keys.index) + key / size, 0, 0})
-                             : read_int(block_table, {keys.index, key / size, 0});
+                             ? read_index(indices, read_index(indptr, keys.batch) + key / size)
+                             : read_index(block_table, keys.batch, key / size);
     return {page, key % size, head};
   }
 };

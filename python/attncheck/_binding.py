@@ -40,7 +40,7 @@ _ONLY_BESIDE = {
     "max_seq_len": _PAGE_TABLES,
     "b_seq_len": ("b_start_loc",),
     "b_start_loc": ("b_seq_len",),
-    "kv_indptr": ("qo_indptr",),
+    "kv_indptr": ("qo_indptr", "page_indices", "indices", *_ALIASES["page_indices"]),
     "q_descale": ("k_descale",),
     "block_size": ("block_indices",),
     "block_counts": ("block_indices",),

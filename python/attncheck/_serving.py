@@ -16,16 +16,6 @@ _SPLIT = {
     "k_pe": ("kpe_cache", "kpe", "k_pe"),
 }
 _LATENT_CACHES = ("kv", "kv_cache", "kv_c_and_k_pe_cache", "blocked_k")
-_CSR = {
-    "page_indptr": ("page_indptr", "paged_kv_indptr", "kv_page_indptr", "kv_indptr", "indptr"),
-    "page_indices": (
-        "page_indices",
-        "paged_kv_indices",
-        "kv_page_indices",
-        "kv_indices",
-        "indices",
-    ),
-}
 _MASKS = ("tree_mask", "custom_mask", "mask", "attn_mask")
 # Without the tensor before them, parameters of these names mean something else.
 _BESIDE = {
@@ -70,6 +60,8 @@ class Serving:
         self._require("indices", "topk!=0")
         self._require("topk_length", "topk!=0 topk_length=yes")
         self._require("rotary_cos", "append=yes rotary_dim!=0")
+        for name in ("cache_batch_idx", "cache_leftpad"):
+            self._require(name, f"{name}=yes")
 
     def _first(self, *spellings: str) -> Parameter | None:
         return next((self._named[x] for x in spellings if x in self._named), None)
@@ -121,7 +113,9 @@ class Serving:
 
     def _bind_pages(self) -> None:
         bound = self._bound
-        if csr := self._all(_CSR):
+        csr = {x: bound.pop(x) for x in ("page_indptr", "page_indices") if x in bound}
+        csr = csr if len(csr) == 2 else {}  # either name alone means something else
+        if csr:
             for name in ("cu_seqlens_k", "indices"):
                 if bound.get(name) in csr.values():
                     del bound[name]

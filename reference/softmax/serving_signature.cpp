@@ -50,6 +50,18 @@ void add_pools(Signature& s) {
   add(s, whole_option("pool_start", {"0", "1"}, 0, 0x1p36), {"page"}).of_inputs = true;
 }
 
+// As in flash_attn_with_kvcache, for a cache that is not paged.
+void add_cache_places(Signature& s) {
+  for (const std::string name : {"cache_batch_idx", "cache_leftpad"}) {
+    add(s, choice(name), {"varlen=padded"});
+    add_index(s, name, "b", name);
+    require(s, (name + "=yes").c_str(), "page=0 grad=none");
+  }
+  // These go by a key's place in its row, which would then differ from its place in its sequence.
+  require(s, "cache_leftpad=yes",
+          "rotary_dim=0 mask=none bias=none dropout=0 tree=none topk=0 descales!=block");
+}
+
 void add_positions(Signature& s) {
   add(s, whole_option("attention_chunk", {"0", "1", "7", "16", "33", "100", "256", "64"}, 0,
                       INT32_MAX));
@@ -183,6 +195,7 @@ void add_serving(Signature& signature) {
   add_fp8(signature);
   add_append(signature);
   add_lse_gradient(signature);
+  add_cache_places(signature);
 }
 
 }  // namespace attncheck
