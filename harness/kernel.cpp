@@ -21,7 +21,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, summary, device, device_
                                                 has_backward, guards_domain, declares_limits,
                                                 declares_dtypes, sees_memory, allocates, compiles,
                                                 max_workers, notes, is_function, may_lack_backward,
-                                                parameters, declared)
+                                                parameters, declared, captures)
 
 namespace {
 

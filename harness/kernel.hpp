@@ -46,6 +46,7 @@ struct Kernel {
   bool sees_memory = true;       // its inputs lie where the case puts them, and are no copies
   bool allocates = false;        // it makes its own outputs, and its worker copies them
   bool compiles = false;         // each new head dim or dtype is expensive
+  bool captures = false;         // its worker can record a call as a graph, and replay it
   std::shared_ptr<const Variants> variants;  // the few that are drawn, where it compiles
   std::vector<std::string> given_outputs;    // those that it is handed a buffer for, all the same
   int max_workers = 1;

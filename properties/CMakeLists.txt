@@ -1,6 +1,6 @@
 add_library(attncheck_properties STATIC
-  accuracy.cpp combinations.cpp determinism.cpp dropout.cpp history.cpp invariance.cpp layout.cpp
-  limits.cpp memory.cpp mixed_dtype.cpp range.cpp sanitizer.cpp workloads.cpp
+  accuracy.cpp combinations.cpp determinism.cpp dropout.cpp graph.cpp history.cpp invariance.cpp
+  layout.cpp limits.cpp memory.cpp mixed_dtype.cpp range.cpp sanitizer.cpp workloads.cpp
   cache.cpp call_times.cpp ordinary.cpp property.cpp refusal.cpp result.cpp trial.cpp
   generate/cost.cpp generate/features.cpp generate/generator.cpp generate/repair.cpp
   generate/scenarios.cpp generate/shrink.cpp generate/variants.cpp

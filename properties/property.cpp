@@ -6,12 +6,12 @@
 namespace attncheck::inline properties {
 
 extern const Property kAccuracy, kDeterminism, kMemory, kMixedDtype, kLimits, kLayout, kInvariance,
-    kRange, kDropout, kHistory, kCombinations, kWorkloads, kSanitizer;
+    kRange, kDropout, kHistory, kCombinations, kWorkloads, kGraph, kSanitizer;
 
 std::span<const Property> all_properties() {
-  static const std::array all{kAccuracy,     kDeterminism, kMemory,   kMixedDtype, kLimits,
-                              kLayout,       kInvariance,  kRange,    kDropout,    kHistory,
-                              kCombinations, kWorkloads,   kSanitizer};
+  static const std::array all{kAccuracy,     kDeterminism, kMemory, kMixedDtype, kLimits,
+                              kLayout,       kInvariance,  kRange,  kDropout,    kHistory,
+                              kCombinations, kWorkloads,   kGraph,  kSanitizer};
   return all;
 }
 

@@ -19,6 +19,8 @@ struct Property {
   bool (*suits)(const Signature&) = [](const Signature&) { return true; };
   // Whether a case has what the property is about. No other is drawn.
   bool (*applies)(const Kernel&, const Case&) = [](const Kernel&, const Case&) { return true; };
+  // Without a weight: whether a default run of that kernel still gives it one turn in each round.
+  bool (*joins_default)(const Kernel&) = [](const Kernel&) { return false; };
 };
 
 std::span<const Property> all_properties();

@@ -22,10 +22,9 @@ class KernelTest : public testing::Test {
     // The linear family's kernels are many, and share two implementations.
     const bool linear = kernel_.starts_with("recurrent_") || kernel_.starts_with("chunk_") ||
                         kernel_.starts_with("pool_");
-    const int for_linear = std::clamp(5 * property_.weight, 10, 24);
-    const int cases = on_gpu_  ? 100 * property_.weight
-                      : linear ? for_linear
-                               : 12 * property_.weight;
+    const int weight = property_.name == "graph" ? 1 : property_.weight;
+    const int for_linear = std::clamp(5 * weight, 10, 24);
+    const int cases = on_gpu_ ? 100 * weight : linear ? for_linear : 12 * weight;
     std::vector<std::string> command{"verify",     kernel_,
                                      "--property", std::string(property_.name),
                                      "--device",   on_gpu_ ? "cuda" : "host",

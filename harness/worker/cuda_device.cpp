@@ -47,10 +47,10 @@ class CudaDevice final : public Device {
   [[nodiscard]] bool is_host() const override { return false; }
   [[nodiscard]] void* stream() const override { return stream_; }
 
-  void choose_stream(bool timed) override {
+  void choose_stream(bool blocking) override {
     // A call that ended early may have left a fill on it.
     check_own(cudaStreamSynchronize(stream_), "wait for its stream");
-    stream_ = timed ? blocking_.get() : independent_.get();
+    stream_ = blocking ? blocking_.get() : independent_.get();
   }
 
   [[nodiscard]] std::map<std::string, std::string> versions() const override {
@@ -101,6 +101,25 @@ class CudaDevice final : public Device {
   }
 
   std::string synchronise() override { return await_kernel(); }
+
+  [[nodiscard]] bool can_capture() const override { return true; }
+
+  Replay capture(const std::function<void()>& launches) override {
+    const auto check = [](cudaError_t error) {
+      if (error != cudaSuccess) throw DeviceFault(cudaGetErrorString(error));
+    };
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
+    launches();
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamEndCapture(stream_, &graph));
+    const std::shared_ptr<CUgraph_st> recorded(graph, cudaGraphDestroy);
+    cudaGraphExec_t executable = nullptr;
+    check(cudaGraphInstantiateWithFlags(&executable, graph, 0));
+    return [this, kept = std::shared_ptr<CUgraphExec_st>(executable, cudaGraphExecDestroy)] {
+      const cudaError_t error = cudaGraphLaunch(kept.get(), stream_);
+      return std::string(error == cudaSuccess ? "" : cudaGetErrorString(error));
+    };
+  }
 
   std::unique_ptr<Meter> meter(bool /*cpu_time*/) override { return cuda_meter(*this); }
 

@@ -10,6 +10,8 @@ namespace {
 
 class HostDevice final : public Device {
  public:
+  explicit HostDevice(RecordLaunches record) : record_(record) {}
+
   [[nodiscard]] std::string name() const override { return "CPU"; }
   [[nodiscard]] bool is_host() const override { return true; }
 
@@ -26,11 +28,31 @@ class HostDevice final : public Device {
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
     std::memcpy(to, from, bytes);
   }
+
+  [[nodiscard]] bool can_capture() const override { return record_ != nullptr; }
+
+  Replay capture(const std::function<void()>& launches) override {
+    host::Launches recorded;
+    record_(&recorded);
+    launches();
+    record_(nullptr);
+    return [recorded]() -> std::string {
+      for (const auto& launch : recorded) {
+        if (const char* error = launch()) return error;
+      }
+      return "";
+    };
+  }
+
+ private:
+  RecordLaunches record_;
 };
 
 }  // namespace
 
-std::unique_ptr<Device> open_host() { return std::make_unique<HostDevice>(); }
+std::unique_ptr<Device> open_host(RecordLaunches record) {
+  return std::make_unique<HostDevice>(record);
+}
 
 bool gpu_is_installed() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");

@@ -34,8 +34,13 @@ void check_descriptor(const std::string& path, const attncheck_kernel& kernel) {
   }
 }
 
-// The library stays loaded for the life of the worker.
-Kernels open_plugin(const std::string& path) {
+struct Library {
+  Kernels kernels;
+  RecordLaunches record;  // null without a host executor
+};
+
+// It stays loaded for the life of the worker.
+Library open_plugin(const std::string& path) {
   if (!std::filesystem::is_regular_file(path)) {
     throw UsageError(fmt::format("the plugin {} does not exist", path));
   }
@@ -54,7 +59,7 @@ Kernels open_plugin(const std::string& path) {
     kernels.push_back(*each);
   }
   if (kernels.empty()) throw UsageError(fmt::format("the plugin {} lists no kernel", path));
-  return kernels;
+  return {kernels, reinterpret_cast<RecordLaunches>(dlsym(library, "attncheck_record_launches"))};
 }
 
 std::string from_environment(const char* variable, const char* fallback) {
@@ -102,7 +107,9 @@ LoadedKernel load_kernel(const std::string& name, const std::string& device) {
   const size_t selector = name.ends_with(".so") ? std::string::npos : name.rfind(".so:");
   const bool plugin = name.ends_with(".so") || selector != std::string::npos;
   const std::string path = selector == std::string::npos ? name : name.substr(0, selector + 3);
-  const Kernels kernels = plugin ? open_plugin(path) : bundled_kernels();
+  const Library library =
+      plugin ? open_plugin(path) : Library{bundled_kernels(), host::attncheck_record_launches};
+  const Kernels& kernels = library.kernels;
   std::vector<std::string> names;
   for (const attncheck_kernel* kernel : kernels) {
     if (!contains(names, kernel->name)) names.emplace_back(kernel->name);
@@ -129,8 +136,9 @@ LoadedKernel load_kernel(const std::string& name, const std::string& device) {
   if (const char* why = gpu_obstacle(name)) {
     throw EnvironmentError(fmt::format("{} cannot run here: {}", name, why));
   }
-  return {
-      .kernel = built_for(kind), .device = gpu ? std::move(gpu) : open_host(), .bundled = !plugin};
+  return {.kernel = built_for(kind),
+          .device = gpu ? std::move(gpu) : open_host(library.record),
+          .bundled = !plugin};
 }
 
 }  // namespace attncheck::inline harness

@@ -70,15 +70,19 @@ json declaration(const LoadedKernel& loaded) {
           {"batch_invariant", text_of(kernel.batch_invariant)},
           {"bit_equal", text_of(kernel.bit_equal)},
           {"has_backward", kernel.backward != nullptr},
+          {"captures", loaded.device->can_capture()},
           {"guards_domain", kernel.supports != nullptr},
           // On a GPU, one worker copies while another computes; more only take turns.
           {"max_workers", on_host ? 1024 : 3}};
 }
 
-// The memory of calls with storage=same.
+// The memory of calls with storage=same, and the graph that was last captured on it.
 struct SameStorage {
   std::shared_ptr<std::byte> memory;
   size_t bytes = 0;
+  Replay replay;
+  std::shared_ptr<std::byte> workspace;  // the graph's
+  size_t workspace_bytes = 0;
 };
 
 // One request as an attncheck_call, with the memory that it points to.
@@ -91,6 +95,7 @@ class Invocation {
         shared_(shared),
         fill_(request.at("fill")),
         sanitized_(request.at("sanitized")),
+        replays_(request.at("graph") == "replay"),
         extents_(request.at("extents")) {
     geometry_.reserve(2 * request.at("tensors").size());
     for (const json& tensor : request.at("tensors")) {
@@ -130,12 +135,17 @@ class Invocation {
       return answer("out_of_memory",
                     fmt::format("its workspace of {} bytes passes the limit", wanted));
     }
-    make_workspace(wanted);
+    make_workspace(replays_ ? same_.workspace_bytes : wanted);
     device_.synchronise();
     const auto backward = request_.at("backward") ? kernel.backward : nullptr;
     json reply{{"status", "ok"}};
     if (request_.contains("timing")) {
       reply["timing"] = time(kernel.forward, backward);
+    } else if (request_.at("graph") == "capture") {
+      capture(kernel.forward, backward);
+    } else if (replays_) {
+      if (const std::string error = same_.replay(); !error.empty()) throw LaunchError(error);
+      await_launches(device_);
     } else {
       run_once(kernel.forward);
       if (backward) run_once(backward);
@@ -158,6 +168,17 @@ class Invocation {
     if (request_.at("contend")) device_.contend(call_.schedule);
     launch(pass, call_, device_);
     await_launches(device_);
+  }
+
+  // Not through `launch`: waiting for the device would spoil the capture, and hide the error.
+  void capture(Pass forward, Pass backward) {
+    same_.replay = device_.capture([&] {
+      for (const Pass pass : {forward, backward}) {
+        if (const char* error = pass ? call_kernel(pass, call_) : nullptr) throw LaunchError(error);
+      }
+    });
+    same_.workspace = workspace_;
+    same_.workspace_bytes = call_.workspace_bytes;
   }
 
   json time(Pass forward, Pass backward) {
@@ -225,7 +246,7 @@ class Invocation {
 
   void make_workspace(size_t bytes) {
     const size_t guard = sanitized_ ? 0 : kWorkspaceGuard;
-    workspace_ = device_.allocate(bytes + 2 * guard, sanitized_);
+    workspace_ = replays_ ? same_.workspace : device_.allocate(bytes + 2 * guard, sanitized_);
     if (!sanitized_) device_.fill(workspace_.get(), fill_, bytes + 2 * guard);
     call_.workspace = workspace_.get() + guard;
     call_.workspace_bytes = bytes;
@@ -248,6 +269,7 @@ class Invocation {
   std::byte* shared_;
   uint8_t fill_;
   bool sanitized_;
+  bool replays_;
   std::vector<std::array<int64_t, 2>> extents_;
   std::vector<Sizes> geometry_;
   std::vector<attncheck_tensor> tensors_;
@@ -273,7 +295,7 @@ json run_call(const Message& message, const LoadedKernel& loaded, Mappings& kept
     const auto mapped =
         kept_bytes > 0 ? kept.try_emplace(file.st_ino, message.attachment, kept_bytes)
                        : own.try_emplace(0, message.attachment, request.at("bytes").get<int64_t>());
-    loaded.device->choose_stream(request.contains("timing"));
+    loaded.device->choose_stream(request.contains("timing") || request.at("graph") != "");
     return Invocation(request, mapped.first->second.data(), *loaded.device, same)
         .run(*loaded.kernel);
   } catch (const std::bad_alloc&) {

@@ -36,16 +36,7 @@ void launch(Queue& queue, void (*kernel)(Params), const LaunchShape& shape, Para
   }
   if (status != cudaSuccess) queue.error = cudaGetErrorString(status);
 #else
-  struct Closure {
-    void (*kernel)(Params);
-    const Params* params;
-  };
-  const Closure closure{.kernel = kernel, .params = &params};
-  const auto body = [](const void* erased) {
-    const auto* bound = static_cast<const Closure*>(erased);
-    bound->kernel(*bound->params);
-  };
-  queue.error = host::run_grid(shape, queue.schedule, body, &closure);
+  queue.error = host::run_grid(shape, queue.schedule, [=] { kernel(params); });
 #endif
 }
 

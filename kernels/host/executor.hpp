@@ -3,16 +3,25 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <vector>
 
 #include "kernels/device/numbers.hpp"
 #include "kernels/device/types.hpp"
 
 namespace attncheck::host {
 
-// Runs body(closure) in every thread of every block, in an order that `schedule` fixes. Returns
-// NULL, or the first error, whose text lasts until the calling thread's next error.
-const char* run_grid(const LaunchShape& shape, uint64_t schedule, void (*body)(const void*),
-                     const void* closure);
+// Runs `body` in every thread of every block, in an order that `schedule` fixes. Returns NULL, or
+// the first error, whose text lasts until the calling thread's next error.
+const char* run_grid(const LaunchShape& shape, uint64_t schedule,
+                     const std::function<void()>& body);
+
+// Each holds its own copy of a launch's arguments, and returns as run_grid does.
+using Launches = std::vector<std::function<const char*()>>;
+
+// Until it is called with NULL, run_grid runs nothing and appends to `launches`, as a CUDA stream
+// does while it is captured. A worker finds a plugin's own executor by this symbol.
+extern "C" [[gnu::visibility("default")]] void attncheck_record_launches(Launches* launches);
 
 // The host bodies of device/primitives.hpp, for use inside `body`.
 int thread_index();

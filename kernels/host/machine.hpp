@@ -4,6 +4,7 @@
 #include <boost/context/fiber.hpp>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -59,8 +60,7 @@ struct Machine {
 
   LaunchShape shape;
   Grid block;
-  void (*body)(const void*) = nullptr;
-  const void* closure = nullptr;
+  const std::function<void()>* body = nullptr;
 
   std::string error;
   Mapping shared{2 * Mapping::kGuardBytes};

@@ -14,6 +14,8 @@ constinit thread_local Machine* current_machine = nullptr;
 
 namespace {
 
+constinit thread_local Launches* recording = nullptr;
+
 constexpr Stop kBarrier{.name = "a block barrier"};
 constexpr Stop kEnd{.name = "the end of the kernel"};
 constexpr size_t kStackBytes = 4 * Mapping::kGuardBytes;
@@ -63,7 +65,7 @@ void start_fibres(Machine& machine) {
       machine.suspended->context = std::move(from);
       for (;;) {
         machine.running->copies.clear();
-        machine.body(machine.closure);
+        (*machine.body)();
         arrive(machine, kEnd);
       }
     };
@@ -132,14 +134,19 @@ void fail_diverged_warp(Machine& machine) {
   abandon_launch(machine);
 }
 
-const char* run_grid(const LaunchShape& shape, uint64_t schedule, void (*body)(const void*),
-                     const void* closure) {
+void attncheck_record_launches(Launches* launches) { recording = launches; }
+
+const char* run_grid(const LaunchShape& shape, uint64_t schedule,
+                     const std::function<void()>& body) {
   if (const char* limit = broken_limit(shape)) return limit;
+  if (recording != nullptr) {
+    recording->emplace_back([=] { return run_grid(shape, schedule, body); });
+    return nullptr;
+  }
   thread_local const auto owned = std::make_unique<Machine>();
   Machine& machine = *(current_machine = owned.get());
   machine.shape = shape;
-  machine.body = body;
-  machine.closure = closure;
+  machine.body = &body;
   machine.running = &machine.scheduler;
   machine.failed = machine.diverged = false;
   start_fibres(machine);

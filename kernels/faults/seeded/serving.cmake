@@ -56,3 +56,19 @@ edit(serving/serving.cu "p.v.view.store(to, c, p.v_new.load(from, c));" [[
     if (token == queries.length - 1 && p.keys.used.present() && to.token + 1 < p.v.view.shape[1]) {
       p.v.view.store({to.batch, to.token + 1, head}, c, 0);
     }]])
+
+fault(empty_rows_sought_on_host serving "the guard against 0 / 0 is on only if the host finds a sequence without keys, so a graph lacks it")
+caught(graph "softmax_attention b=2 tq=1 tk=2 d=16 dtype=bf16 varlen=padded lengths_k=2/0 grad=none")
+edit(serving/problem.hpp "  float scale;" "  float scale;\n  bool has_empty;")
+edit(serving/problem.hpp "  return p;" [[
+  for (int64_t b = 0; b < p.batch; ++b) p.has_empty |= p.pages.keys(p.keys, b).length == 0;
+  return p;]])
+edit(serving/attend.hpp "sum_ == 0 ? 0" "sum_ == 0 && (p_.has_empty || query_.keys.length > 0) ? 0")
+
+fault(longest_read_on_host serving "the loop over the keys ends at the longest sequence that the host has read, which a graph keeps")
+caught(graph "softmax_attention tq=1 tk=2 d=16 dtype=bf16 varlen=padded grad=none")
+edit(serving/problem.hpp "  float scale;" "  float scale;\n  int longest;")
+edit(serving/problem.hpp "  return p;" [[
+  for (int64_t b = 0; b < p.batch; ++b) p.longest = larger(p.longest, p.pages.keys(p.keys, b).length);
+  return p;]])
+edit(serving/problem.hpp "key >= query.keys.length" "key >= smaller(query.keys.length, longest)")

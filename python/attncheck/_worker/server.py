@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.metadata
 import mmap
 import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from attncheck._binding import BadResult, Binding, ambiguity
@@ -20,6 +21,7 @@ from attncheck._worker.arguments import Arguments
 from attncheck._worker.exceptions import user_traceback
 from attncheck._worker.expressible import Expressible
 from attncheck._worker.frameworks import Backward, Framework, NoBackward
+from attncheck._worker.graph import Graph
 from attncheck._worker.layout import Shapes
 from attncheck._worker.results import Results
 from attncheck._worker.stopwatch import Forwarded, Stopwatch
@@ -72,6 +74,7 @@ class Server:
             raise UsageError(f"it needs {buffer.name}, and an array of {arrays.name} is immutable")
         self._given = [self._output] if buffer and arrays.sees_memory else []
         self._mapped: dict[int, mmap.mmap] = {}  # by inode, the files that the runner keeps
+        self._graph: Graph  # the last that was captured
         self._arrays = arrays
         self._setup = setup
         self._autocast = declared.get("autocast") == "True"
@@ -116,6 +119,7 @@ class Server:
             "allocates": True,
             "given_outputs": " ".join(self._given),
             "sees_memory": arrays.sees_memory,
+            "captures": arrays.captures,
             "compiles": declared.get("compiles", str(compiles)) == "True",
             "max_workers": int(declared.get("workers", arrays.most_workers())),
             "is_function": not self._setup["adapter"],
@@ -210,7 +214,10 @@ class Server:
             given = {**values, **leaves}
             if leaves and given.get(self._output) is not None:  # a repeat starts a new graph
                 given[self._output] = given[self._output].detach()
-            result = self._binding.call(arguments.by_parameter(given))
+            if request["graph"] == "replay":
+                result = self._graph.replay(given)
+            else:
+                result = self._binding.call(arguments.by_parameter(given))
             return results.split(result, given.get(self._output))
 
         # The first tensor of a stack stands for all of it.
@@ -232,6 +239,11 @@ class Server:
         watch = Stopwatch(arrays, forward, timing, method) if timing else None
         if isinstance(self._binding.function, Translation):
             self._binding.function.omits_buffers = arguments.seed % 2 == 1 and not timing
+        if request["graph"] == "capture":
+            call = functools.partial(self._binding.call, arguments.by_parameter(values))
+            autocast = request["dtype"] if self._autocast else None
+            arrays.forward(lambda _: self._capture(call, values), {}, autocast)
+            return reply
         if arguments.is_random:
             arrays.seed(arguments.seed)
         # A stopwatch poisons what each repeat leaves, outside the time.
@@ -249,6 +261,10 @@ class Server:
         if not request["dry"]:
             arrays.download()
         return reply | {"dtypes": results.dtypes} | ({"timing": watch.times} if watch else {})
+
+    def _capture(self, call: Callable[[], Any], values: Mapping[str, Any]) -> tuple[list[Any], Any]:
+        self._graph = Graph(self._arrays, call, values)
+        return [], None
 
     def _backward(
         self, backward: Backward, by_tensor: Backward, results: Results, case: str

@@ -83,6 +83,7 @@ class Framework(ABC):
     device_name = platform.machine()
     has_autograd = True
     sees_memory = True  # whether a function's inputs lie where the runner has put them
+    captures = False  # whether it has `capture`
     domain: Sequence[str] = ()  # what no function of this framework can be given
     notes: Sequence[str] = ("unwritten memory in recycled buffers of 1 KiB or less",)
 
@@ -184,6 +185,10 @@ class Framework(ABC):
     def pending_error(self) -> str:
         """Waits for the device. An error that a second call gives again has ended its use."""
         return ""
+
+    def capture(self, call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """Records the call's work on the device. Gives its result, and what replays the work."""
+        raise NotImplementedError
 
     def meter(self, cpu_time: bool, method: SimpleNamespace) -> Meter:
         return Meter(cpu_time)

@@ -88,6 +88,7 @@ class Arrays(Framework):
         self._place = "cuda" if self.device == "cuda" else "cpu"
         if self.device == "cuda":
             self.device_name = torch.cuda.get_device_name()
+            self.captures = True
             self._caches = torch.cuda.get_allocator_backend() == "native"
             self.notes = (
                 "unwritten memory in buffers that PyTorch's cache of GPU memory does not supply",
@@ -187,6 +188,12 @@ class Arrays(Framework):
             except RuntimeError as error:
                 return str(error).partition("\n")[0]
         return ""
+
+    def capture(self, call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = call()
+        return result, graph.replay
 
     def meter(self, cpu_time: bool, method: SimpleNamespace) -> Meter:
         return _GpuMeter(method) if self.device == "cuda" else Meter(cpu_time)
