@@ -23,14 +23,15 @@ void limit_to_one_token(Kernel& kernel, const Case& plain) {
   kernel.notes.emplace_back("more than one token: it raised an exception on every longer case");
 }
 
-void examine(Kernel& kernel, const KernelRequest& request, const std::string& where) {
+void examine(Kernel& kernel, const KernelRequest& request, const Where& where) {
   const bool learns = request.learn && has_undeclared(kernel);
   if (!learns && !kernel.is_function) return;
   if (!kernel.spare) kernel.spare = std::make_shared<WorkerPool>(kernel.command, 1);
   const Phase phase(learns ? "learning" : "probing", "the conventions of " + kernel.name);
   std::string refusal;
-  const auto plain = learns ? learn_conventions(kernel, request, &refusal)
-                            : find_plain_case(kernel, *kernel.spare, request.timeout, &refusal);
+  const auto plain = learns
+                         ? learn_conventions(kernel, request, where, &refusal)
+                         : find_plain_case(kernel, *kernel.spare, request.timeout, where, &refusal);
   if (kernel.is_function && plain) {
     const Phase limits("probing", "the limits of " + kernel.name);
     limit_to_one_token(kernel, *plain);
@@ -39,7 +40,7 @@ void examine(Kernel& kernel, const KernelRequest& request, const std::string& wh
   if (kernel.is_function && !plain && !kernel.declares_limits && !refusal.empty())
     spdlog::warn("{}", refusal);
   if (learns && plain && std::ranges::count(kernel.suspects, *plain) == 0)
-    learn_numerics(kernel, request, *plain, parse_where(kernel.op->signature, where));
+    learn_numerics(kernel, request, *plain, where);
   // These calls may have left state in the worker that no case line would bring back.
   kernel.spare = nullptr;
 }
@@ -49,7 +50,7 @@ void examine(Kernel& kernel, const KernelRequest& request, const std::string& wh
 std::vector<Kernel> find_kernels(const KernelRequest& request, const std::string& where) {
   std::vector<Kernel> kernels = declared_kernels(request);
   for (Kernel& kernel : kernels) {
-    if (request.probe) examine(kernel, request, where);
+    if (request.probe) examine(kernel, request, parse_where(kernel.op->signature, where));
     if (!request.keep_worker) kernel.spare = nullptr;
     // The flags now hold what a single case needs of what was found.
     if (kernel.is_function) kernel.flags.emplace_back("--no-probe");

@@ -23,6 +23,7 @@ def learned_in(text):
         ),
         ("undeclared_kernels.py:like_transformers", ["layout=bhtd", "output_layout=bthd"]),
         ("undeclared_kernels.py:one_sequence", ["layout=thd"]),
+        ("undeclared_kernels.py:heads_first_and_wrong_in_bf16 --dtype fp16", ["layout=bhtd"]),
         ("numpy_kernels.py:flattens_heads", ["output_layout=bt(hd)"]),
         ("undeclared_kernels.py:stores_scores", ["profile=unfused"]),
         ("undeclared_kernels.py:causal_and_unscaled", ["default_scale=1", "fixed=causal=top_left"]),

@@ -59,6 +59,11 @@ def like_sage(q, k, v, scale):
     return right(*_swapped(in_8_bits(q), in_8_bits(k), v), scale=scale).swapaxes(1, 2)
 
 
+def heads_first_and_wrong_in_bf16(q, k, v):
+    """As a kernel is in Triton's interpreter."""
+    return right(*_swapped(q, k, v)).swapaxes(1, 2) * (q.dtype.name != "bfloat16")
+
+
 def ignores_causal(q, k, v, causal):
     return right(q, k, v)
 

@@ -10,9 +10,10 @@ bool has_undeclared(const Kernel& kernel);
 
 // Finds the layouts, the causal alignment, the default scale and a transposed state. These decide
 // which cases a kernel takes, so they come before its limits are probed. The kernel's spare worker
-// makes the calls. Returns what `find_plain_case` gives under the conventions that were found.
+// makes the calls. Returns what `find_plain_case` gives under the conventions that were found, in a
+// dtype that `where` allows if the kernel takes one.
 std::optional<Case> learn_conventions(Kernel& kernel, const KernelRequest& request,
-                                      std::string* refusal);
+                                      const Where& where, std::string* refusal);
 
 // Finds the base of the LSE and the profile, within the kernel's limits, and in the dtypes that
 // `where` allows.

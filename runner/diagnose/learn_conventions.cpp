@@ -82,7 +82,7 @@ struct Attempt {
 
 class Learner {
  public:
-  explicit Learner(const KernelRequest& request) : request_(request) {}
+  Learner(const KernelRequest& request, const Where& where) : request_(request), where_(where) {}
 
   std::optional<Case> run(Kernel& kernel, std::string* refusal) {
     Attempt best = find_layouts(attempt(kernel, refusal));
@@ -104,7 +104,7 @@ class Learner {
     if (!fixed.empty()) learned.push_back("fixed=" + join(fixed, ","));
     if (learned == kernel.learned) return best.plain;
     kernel = redeclared(kernel, request_, learned);
-    return find_plain_case(kernel, *kernel.spare, request_.timeout, refusal);
+    return find_plain_case(kernel, *kernel.spare, request_.timeout, where_, refusal);
   }
 
  private:
@@ -114,7 +114,8 @@ class Learner {
 
   [[nodiscard]] Attempt attempt(Kernel kernel, std::string* refusal = nullptr) const {
     const spdlog::stopwatch watch;
-    Attempt tried{.plain = find_plain_case(kernel, *kernel.spare, request_.timeout, refusal)};
+    Attempt tried{.plain =
+                      find_plain_case(kernel, *kernel.spare, request_.timeout, where_, refusal)};
     // A second call would cost a second timeout.
     if (!kernel.suspects.empty() && !kernel.compiles &&
         watch.elapsed().count() > request_.timeout) {
@@ -259,6 +260,7 @@ class Learner {
   }
 
   const KernelRequest& request_;
+  const Where& where_;
 };
 
 }  // namespace
@@ -270,8 +272,8 @@ bool has_undeclared(const Kernel& kernel) {
 }
 
 std::optional<Case> learn_conventions(Kernel& kernel, const KernelRequest& request,
-                                      std::string* refusal) {
-  return Learner(request).run(kernel, refusal);
+                                      const Where& where, std::string* refusal) {
+  return Learner(request, where).run(kernel, refusal);
 }
 
 }  // namespace attncheck::inline runner

@@ -54,8 +54,9 @@ class Probe {
   Probe(Kernel& kernel, WorkerPool& pool, double timeout)
       : kernel_(kernel), signature_(kernel.op->signature), pool_(pool), timeout_(timeout) {}
 
-  std::optional<Case> find_plain_case(std::string* refusal) {
-    const auto cases = plain_cases(kernel_);
+  std::optional<Case> find_plain_case(const Where& preferred, std::string* refusal) {
+    auto cases = plain_cases(kernel_);
+    std::ranges::stable_partition(cases, [&](const Case& c) { return holds(preferred, c); });
     Reply first;
     for (const Case& c : cases) {
       Reply reply = call(c);
@@ -63,9 +64,10 @@ class Probe {
       if (first.status != "exception") first = std::move(reply);
     }
     if (refusal != nullptr && !cases.empty()) {
-      *refusal = fmt::format("{} refused all {} plain cases, such as '{}':\n{}",
-                             printable(kernel_.name), cases.size(), cases[0].line(),
-                             printable(json::parse(first.json).value("traceback", first.message)));
+      *refusal =
+          fmt::format("{} raised an exception in each of {} simple trial calls, such as '{}':\n{}",
+                      printable(kernel_.name), cases.size(), cases[0].line(),
+                      printable(json::parse(first.json).value("traceback", first.message)));
     }
     return std::nullopt;
   }
@@ -130,10 +132,11 @@ class Probe {
     if (clauses_.empty()) return;
     found_.insert(found_.begin(), fmt::format("domain=\"{}\"", join(clauses_, " ")));
     kernel_.notes.push_back(
-        fmt::format("cases outside the limits that probing found; to declare those:\n"
+        fmt::format("cases outside the limits that trial calls found. To declare these limits:\n"
                     "  @attncheck.declare({})",
                     join(found_, ", ")));
-    for (const auto& [kind, example] : said_) kernel_.notes.push_back("  it said: " + example);
+    for (const auto& [kind, example] : said_)
+      kernel_.notes.push_back("  outside them it raised " + example);
   }
 
   // The run starts with it, since its own cases might miss the fault.
@@ -437,9 +440,9 @@ class Probe {
 }  // namespace
 
 std::optional<Case> find_plain_case(Kernel& kernel, WorkerPool& pool, double timeout,
-                                    std::string* refusal) {
+                                    const Where& preferred, std::string* refusal) {
   build_first_modules(kernel, timeout);
-  return Probe(kernel, pool, timeout).find_plain_case(refusal);
+  return Probe(kernel, pool, timeout).find_plain_case(preferred, refusal);
 }
 
 void probe_limits(Kernel& kernel, WorkerPool& pool, const Case& plain, double timeout) {

@@ -8,9 +8,9 @@ namespace attncheck::inline runner {
 
 // A case that the kernel runs without raising, under its present layout. If it crashes or hangs
 // there, the case is also added to Kernel::suspects. If there is none, `refusal` gets a message
-// with the first traceback.
+// with the first traceback. Cases that meet `preferred` are tried first.
 std::optional<Case> find_plain_case(Kernel& kernel, WorkerPool& pool, double timeout,
-                                    std::string* refusal = nullptr);
+                                    const Where& preferred = {}, std::string* refusal = nullptr);
 
 // Finds whether it has a backward pass and returns an LSE and, unless it declares limits, which
 // cases it refuses. The kernel gains what was found, and a note with the declaration to paste.
