@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "cli/common/progress.hpp"
+#include "fixtures/patterns.hpp"
 #include "fixtures/text.hpp"
 #include "runner/results/fault_words.hpp"
 #include "runner/results/traceback.hpp"
@@ -22,7 +23,14 @@ std::string origin(const Failure& failure) {
   auto words = split(failure.original.line());
   std::erase_if(
       words, [&](const auto& word) { return contains(kept, word) || word.starts_with("seed="); });
-  return words.empty() ? "" : "      (from " + join(words, " ") + ")";
+  return words.empty() ? "" : "      (shrunk from " + join(words, " ") + ")";
+}
+
+// What the input pattern in a case line stands for.
+std::string describe_inputs(const Case& c) {
+  if (!c.keys.contains("inputs")) return "";
+  const Pattern& pattern = find_named(patterns(), "input pattern", c.text("inputs"));
+  return fmt::format("{}: {}", pattern.name, pattern.summary);
 }
 
 }  // namespace
@@ -70,6 +78,7 @@ std::string format_failure(const Kernel& kernel, const Failure& failure, size_t 
   if (number > 0) text += field(fmt::format("fault {}", number), describe_fault(failure));
   text += field("trigger", failure.trigger);
   text += field(failure.runs > 1 ? "smallest case" : "case", result.c.line() + origin(failure));
+  text += field("inputs", describe_inputs(result.c));
   if (failure.after.size() > kCallsShown) {
     text += field("after", counted(std::ssize(failure.after), "call") + " in the same process");
   } else {

@@ -57,8 +57,10 @@ std::string steered_round(const Summary& summary) {
       numbers.push_back(std::to_string(i + 1));
   }
   if (numbers.empty()) return "";
-  return fmt::format("what may hide behind fault{} {}: a run steers round the faults it has found",
-                     numbers.size() > 1 ? "s" : "", listed(numbers));
+  return fmt::format(
+      "bugs hidden behind fault{} {}: later cases mostly avoided a known fault, so run again after "
+      "the fix",
+      numbers.size() > 1 ? "s" : "", listed(numbers));
 }
 
 // Uncommon options are named only to a kernel that takes them.
@@ -78,8 +80,8 @@ std::string idle_properties(const Kernel& kernel, const Summary& summary) {
   // No model in the table has this operator.
   if (!find_property("workloads").suits(kernel.op->signature)) std::erase(names, "workloads");
   if (names.empty()) return "";
-  return fmt::format("the propert{} {}: its domain and --where leave nothing to vary",
-                     names.size() > 1 ? "ies" : "y", listed(names));
+  return fmt::format("the check{} named {}: the kernel's limits and --where allow no such case",
+                     names.size() > 1 ? "s" : "", listed(names));
 }
 
 // For each tensor of a formula, where it had no bound that a guess would fail.
@@ -110,6 +112,10 @@ std::string format_uncovered(const Kernel& kernel, const Summary& summary, Detai
   Lines lines{steered_round(summary)};
   add_reasons(lines, "refused", summary.refusals, detail);
   add_reasons(lines, "no backward pass", summary.backward_refusals, detail);
+  if (summary.cases.weak > 0) {
+    lines.push_back(counted(summary.cases.weak, "weak case") +
+                    ": nothing was wrong, but the tolerance there would let a guess pass too");
+  }
   if (summary.shortened > 0) {
     lines.push_back(counted(summary.shortened, "long case") +
                     ", shortened because the kernel is slow; a longer --timeout allows more");

@@ -77,7 +77,7 @@ TEST(Model, PassesOnlyOnceEachOfItsLayersWasCompared) {
   const Ran whole = verify_model("llama-3.1-70b --tp 8 flash");
   EXPECT_EQ(whole.status, 0) << whole;
   EXPECT_THAT(whole.out, HasSubstr("hq=8, hkv=1"));
-  EXPECT_THAT(whole.out, HasSubstr("8 cases at the heads of real models"));
+  EXPECT_THAT(whole.out, HasSubstr("8 cases with the head counts of real models"));
 
   const Ran part = verify_model("kimi-k2 --tp 16 flash");
   EXPECT_EQ(part.status, 3) << part;

@@ -109,7 +109,7 @@ std::vector<std::string> Coverage::describe() const {
       "up to " + join(sizes, ", ")};
   if (lengths.size() > 1) {
     lines.back() +=
-        fmt::format("; {} together up to {}", join(lengths, " and "), longest_both_ways_);
+        fmt::format("; {} both up to {} in one case", join(lengths, " and "), longest_both_ways_);
   }
   auto options = settings_;
   for (const Option& x : signature_->options) options.erase(x.name + "=" + x.choices[0]);

@@ -89,11 +89,12 @@ std::string undeclared_gap(const Kernel& kernel, bool with_limits) {
   const bool rounds_more = std::ranges::count(keywords, "profile", &Keyword::key) > 0;
   if (with_limits && was_probed(kernel) && !limits_of(kernel).empty())
     keywords.push_back({"domain", limits_of(kernel)});
-  return fmt::format(
-      "{}{}, which it does not declare.\n{}If that is what you intend, {}", kGapOpening,
-      listed(kernel.learned),
-      rounds_more ? "That profile allows for more rounding; `attncheck list` says where.\n" : "",
-      where_to_paste(kernel, keywords));
+  return fmt::format("{}{}, which it does not declare.\n{}If that is what you intend, {}",
+                     kGapOpening, listed(kernel.learned),
+                     rounds_more ? "A profile says which intermediate results are rounded; "
+                                   "`attncheck list` describes each.\n"
+                                 : "",
+                     where_to_paste(kernel, keywords));
 }
 
 bool is_undeclared_gap(const std::string& gap) { return gap.starts_with(kGapOpening); }
@@ -109,7 +110,7 @@ void note_limits(Kernel& kernel) {
       return note.find("@attncheck.declare(") != std::string::npos;
     };
     std::ranges::replace_if(kernel.notes, offers,
-                            "cases outside the limits that probing found: " + limits);
+                            "cases outside the limits that trial calls found: " + limits);
   }
 }
 

@@ -50,8 +50,9 @@ std::string PairCoverage::describe() const {
     ++pairs;
     compared += together;
   });
-  return fmt::format("{} of the {} pairs of these sizes, options, input patterns and dtypes",
-                     compared, pairs);
+  return fmt::format(
+      "{} of the {} ways to pair two of these sizes, options, input patterns and dtypes", compared,
+      pairs);
 }
 
 std::vector<std::string> PairCoverage::missing() const {
@@ -87,14 +88,14 @@ void ModelCoverage::add(const Result& compared) {
 
 std::vector<std::string> ModelCoverage::describe() const {
   if (cases_ == 0) return {};
-  return {
-      fmt::format("{} at the heads of real models{}, with {:.0f}% of the output checked",
-                  counted(cases_, "case"), with_prompt_ ? "" : ", all of decoding",
-                  std::floor(100 * checked_ / elements_)),
-      exact_ == 0
-          ? "none of them at a model's own head dim and options"
-          : fmt::format("{} of them at the head dim and options of {}, {} with {} tokens or more",
-                        exact_, counted(std::ssize(layers_), "layer"), long_, kLongContext)};
+  return {fmt::format("{} with the head counts of real models{}, and {:.0f}% of the output checked",
+                      counted(cases_, "case"), with_prompt_ ? "" : " (decoding only)",
+                      std::floor(100 * checked_ / elements_)),
+          exact_ == 0 ? "none of those also had a real layer's head dim and options"
+                      : fmt::format("{} of those also had a real layer's head dim and options ({}; "
+                                    "{} with {} tokens or more)",
+                                    exact_, counted(std::ssize(layers_), "layer"),
+                                    counted(long_, "case"), kLongContext)};
 }
 
 }  // namespace attncheck::inline runner

@@ -155,8 +155,8 @@ std::string Summary::gap() const {
     return cases.weak > 0
                ? "every case that ran was weak: a guess would have passed it too. Try "
                  "milder inputs, or a tighter profile"
-               : "no case was compared with the reference. Ask for cases that the kernel "
-                 "takes, with --where or a declaration";
+               : "no case was compared with the reference, since the kernel takes none of those "
+                 "that were asked for. Change --where, or what the kernel declares";
   }
   for (const auto& name : required) {
     if (!properties.contains(name) || properties.at(name).passed == 0) {

@@ -159,7 +159,8 @@ std::optional<GivenCase> KnownFaults::case_at(const CaseOrder& order, int64_t in
 }
 
 std::string KnownFaults::dead_end() const {
-  if (sightings_ >= kMostSightings) return fmt::format("{} failures had been examined", sightings_);
+  if (sightings_ >= kMostSightings)
+    return fmt::format("{} failures had been shrunk, which is the most for one run", sightings_);
   int64_t hangs = 0;
   for (const Fault& fault : faults_) {
     const Failure& failure = fault.failure;
@@ -170,7 +171,7 @@ std::string KnownFaults::dead_end() const {
     if (finding.symptom == Symptom::hang) hangs += unavoidable ? kMostHangs : failure.cases;
     if (hangs >= kMostHangs) return "each further hang would cost a whole timeout";
     if (unavoidable && hides_others(failure.result.c, finding) && failure.cases >= kMostRepeats) {
-      return "no condition was found under which the kernel is right";
+      return "a fault shows again and again, and no kind of case was found that avoids it";
     }
   }
   return "";
