@@ -1,6 +1,7 @@
 add_library(attncheck_runner STATIC
   find_kernels.cpp runner.cpp
-  schedule/case_order.cpp schedule/known_faults.cpp schedule/run.cpp schedule/side_by_side.cpp
+  schedule/case_order.cpp schedule/interrupt.cpp schedule/known_faults.cpp schedule/run.cpp
+  schedule/side_by_side.cpp
   diagnose/causes.cpp diagnose/edges.cpp diagnose/explain.cpp diagnose/hints.cpp diagnose/probe.cpp
   diagnose/probe_cases.cpp diagnose/triage.cpp diagnose/trigger.cpp
   diagnose/learn_conventions.cpp diagnose/learn_numerics.cpp diagnose/rounding_fit.cpp

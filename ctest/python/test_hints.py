@@ -22,11 +22,14 @@ def hint_of(kernel, keys, **declarations):
     [
         (numpy_kernels.top_left, "tk=20 causal=bottom_right", "right for causal=top_left"),
         (option_kernels.ignores_softcap, "softcap=0.5", "right for a kernel that ignores softcap"),
-        (numpy_kernels.first_heads_only, "hkv=2", "explains these values"),
     ],
 )
 def test_wrong_values_on_ordinary_inputs_are_offered_no_way_out(kernel, keys, hint):
     assert hint_of(kernel, keys).endswith(hint)
+
+
+def test_a_gross_error_gets_no_word_on_profiles():
+    assert hint_of(numpy_kernels.first_heads_only, "hkv=2") == ""
 
 
 def test_a_missing_softcap_derivative_gets_neither_a_profile_nor_a_domain():

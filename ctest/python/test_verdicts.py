@@ -256,7 +256,7 @@ def test_a_pass_says_what_it_covers():
     where = "b=2 hq=3 tq=40,70 tk=50 d=32,64 dv=16 dtype=fp32"
     report = attncheck.verify(attention, **QUICK | {"where": where}).report
     assert "fp32; d from 32 to 64, dv=16" in report
-    assert "up to b=2, hq=3, hkv=3, tq=70, tk=50; tq and tk together up to 50" in report
+    assert "up to b=2, hq=3, hkv=3, tq=70, tk=50; tq and tk both up to 50 in one case" in report
     assert "parameters never passed: sliding" in report
     assert "its second result, of the shape [3], is no LSE" in report
 
@@ -347,6 +347,23 @@ def test_a_slow_function_gets_shorter_cases(tmp_path):
     assert "shortened" in result.report
     lines = (tmp_path / "results.jsonl").read_text().splitlines()
     assert any(json.loads(line).get("shortened") for line in lines)
+
+
+def sleeps_for_each_key(q, k, v):
+    time.sleep(0.02 + 1e-4 * k.shape[1])
+    return right(q, k, v)
+
+
+def test_a_default_run_of_a_slow_function_ends_early_and_says_so(command):
+    line = "attncheck verify test_verdicts:sleeps_for_each_key --no-probe --property accuracy"
+    line += " --declare framework=numpy --timeout 1s --threads 1"
+    line += " --where 'b=1 hq=1 tq=2 tk>=65 d=16 dv=d dtype=fp32'"
+    status, text = command(line)
+    assert status == 0, text
+    (count,) = re.findall(r"ended early +after (\d+) of the usual 600 cases", text)
+    assert int(count) >= 64
+    status, text = command(f"{line} --cases {int(count) + 20}")
+    assert (status, "shortened" in text, "ended early" in text) == (0, True, False), text
 
 
 def test_a_slow_case_is_no_hang_and_a_hang_at_that_size_is_one(command):

@@ -13,7 +13,9 @@
 #include "runner/diagnose/hints.hpp"
 #include "runner/diagnose/rounding_fit.hpp"
 #include "runner/diagnose/triage.hpp"
+#include "runner/diagnose/trigger.hpp"
 #include "runner/results/formatting.hpp"
+#include "runner/schedule/interrupt.hpp"
 #include "runner/variants/allowance.hpp"
 
 namespace attncheck::inline runner {
@@ -23,6 +25,15 @@ constexpr int64_t kFreshLength = 64;  // tokens. A shorter case fits much by cha
 
 bool is_wrong_value(const Finding& finding) {
   return finding.symptom == Symptom::out_of_bound || finding.symptom == Symptom::systematic;
+}
+
+// Whether a rounding that no profile has, such as one to int8, could be to blame.
+bool looks_like_rounding(const Judgement& judgement) {
+  constexpr double kLargestError = 0.25;  // of the right values' RMS
+  return std::ranges::all_of(judgement.findings, may_be_rounding) &&
+         std::ranges::all_of(judgement.tensors, [](const TensorError& x) {
+           return x.share <= 1 || x.max_abs <= kLargestError * x.rms_want;
+         });
 }
 
 // A condition that a kernel may put on its cases, and a failing case changed to meet it.
@@ -96,8 +107,9 @@ class Inquiry {
       if (hint.empty()) hint = limit(first);
       if (hint.empty()) hint = accident(first);
     }
-    if (!wrong || !hint.empty()) return hint;
-    return "no profile fits: none of the roundings that attncheck knows explains these values";
+    if (!wrong || !hint.empty() || !like_rounding_) return hint;
+    return "no profile fits: the errors are small, but none of the roundings that attncheck knows "
+           "explains them";
   }
 
  private:
@@ -111,7 +123,9 @@ class Inquiry {
     for (const Case& c : cases) {
       const Sample& sample = samples_.emplace_back(sampler_.take(c));
       if (!sample.ran()) return false;
-      findings_.push_back(judge_under(kernel_.profile, sample, threads()).findings);
+      const Judgement judgement = judge_under(kernel_.profile, sample, threads());
+      findings_.push_back(judgement.findings);
+      like_rounding_ &= looks_like_rounding(judgement);
     }
     return !findings_[0].empty();
   }
@@ -208,8 +222,9 @@ class Inquiry {
     if (kernel_.may_lack_backward && finding.message.starts_with("in the backward pass")) {
       return "if it has no backward pass, declare backward=False";
     }
-    return "this exception is no check of the arguments; if the kernel is not meant for such a "
-           "case, it should assert that before its work";
+    if (const auto trigger = trigger_of(failure_); trigger && trigger->empty()) return "";
+    return "this exception counts as a bug, since it comes from no check of the arguments. If the "
+           "kernel is not meant for such a case, it should assert that before its work";
   }
 
   // Under the check of the property that failed, which need not draw such a case.
@@ -229,6 +244,7 @@ class Inquiry {
   Sampler sampler_;
   std::vector<Sample> samples_;                 // of the smallest case, and of the first one found
   std::vector<std::vector<Finding>> findings_;  // of each sample
+  bool like_rounding_ = true;                   // in every sample
 };
 
 }  // namespace
@@ -239,7 +255,8 @@ Failure explain(const Setting& setting, Failure failure) {
     failure.result.property = "accuracy";
   }
   // Hints come from single calls, which say nothing of a failure that needs earlier ones.
-  if (failure.after.empty() && setting.kernel.op->work(failure.result.c) <= kMostHintWork) {
+  if (!interrupted() && failure.after.empty() &&
+      setting.kernel.op->work(failure.result.c) <= kMostHintWork) {
     try {
       std::string hint = Inquiry(setting, failure).hint();
       if (!hint.empty()) failure.hints = {std::move(hint)};

@@ -12,6 +12,7 @@
 #include "runner/diagnose/causes.hpp"
 #include "runner/diagnose/edges.hpp"
 #include "runner/diagnose/trigger.hpp"
+#include "runner/schedule/interrupt.hpp"
 #include "runner/variants/allowance.hpp"
 
 namespace attncheck::inline runner {
@@ -98,8 +99,8 @@ class Triage {
   }
 
   [[nodiscard]] bool has_time() const {
-    return std::chrono::duration<double>(Clock::now() - start_).count() <
-           share_ * setting_.shrink_seconds;
+    return !interrupted() && std::chrono::duration<double>(Clock::now() - start_).count() <
+                                 share_ * setting_.shrink_seconds;
   }
 
   // A hang costs its whole timeout each time, so candidates get a tenth of it.

@@ -10,6 +10,7 @@
 #include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "properties/models/models.hpp"
+#include "runner/schedule/interrupt.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -20,6 +21,10 @@ constexpr double kShrinkTimes = 2;
 constexpr double kLeastShrinkShare = 0.1;
 // Shrinking can end at another fault than the one that the case showed. It is then shrunk again.
 constexpr int kMostFaultsInCase = 3;
+// A run of the default length ends after so many times --timeout, two minutes, if the function is
+// so slow that cases had to be shortened. Its cases then depend on the machine's speed anyway.
+constexpr double kTimeoutsOfSlowRun = 6;
+constexpr int64_t kLeastCasesOfSlowRun = 64;  // two turns of every property
 
 }  // namespace
 
@@ -52,6 +57,10 @@ bool Run::deliver(Result& result, double elapsed) {
   }
   observer.amend(result);
   summary_.add(result);
+  const bool has_default_length = plan.cases == 0 && plan.seconds == 0 && plan.shards == 1;
+  late |= has_default_length && summary_.shortened > 0 &&
+          elapsed >= kTimeoutsOfSlowRun * plan.execution.timeout &&
+          result.index - order.first_drawn() + 1 >= kLeastCasesOfSlowRun;
   observer.on_result(result, std::min(progress, 1.0));
   if (result.outcome != Outcome::fail) return false;
   const Result fresh = faults_.unexplained(result);
@@ -133,6 +142,14 @@ void Run::note_omissions() {
   const auto allowed = [&](const std::string& key, const std::string& value) {
     return allows(order.where, signature, key, value);
   };
+  if (interrupted()) summary_.omissions.emplace_back("the run was interrupted");
+  if (late && !stopped && plan.seconds == 0 && next < order.end()) {
+    summary_.remarks.push_back(
+        {"ended early",
+         fmt::format("after {0} of the usual {1} cases, because the kernel is slow; --cases {1} "
+                     "runs them all",
+                     next - order.first_drawn(), order.end() - order.first_drawn())});
+  }
   if (!kernel.doubt.empty()) summary_.omissions.push_back(kernel.doubt);
   Asked& asked = summary_.asked;
   asked = {.properties = plan.properties, .gradients = !allowed("grad", "none")};

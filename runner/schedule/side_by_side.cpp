@@ -8,6 +8,7 @@
 
 #include "fixtures/parallel.hpp"
 #include "properties/cache.hpp"
+#include "runner/schedule/interrupt.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -203,6 +204,7 @@ class SideBySide {
   // The next step's position and jobs: first those that were drawn before a fault was known.
   std::optional<std::pair<int64_t, std::vector<Job>>> take(std::unique_lock<std::mutex>& lock) {
     for (; !abandoned_; changed_.wait(lock)) {
+      if (interrupted()) std::ranges::for_each(runs_, &Run::stop);
       if (!stale_.empty()) {
         auto node = stale_.extract(stale_.begin());
         return std::pair(node.key(), std::move(node.mapped()));
@@ -236,6 +238,7 @@ class SideBySide {
 
   void deliver(Job& job, std::unique_lock<std::mutex>& lock) {
     Run& run = *job.run;
+    if (interrupted()) run.stop();
     if (run.stopped) return;
     if (!job.error && job.result && run.deliver(*job.result, seconds(run))) {
       lock.unlock();
