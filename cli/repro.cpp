@@ -20,6 +20,7 @@
 #include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "properties/models/models.hpp"
+#include "runner/in_caller.hpp"
 #include "runner/results/results_file.hpp"
 
 namespace attncheck {
@@ -71,7 +72,9 @@ Summary run_kernel(const Setting& setting, const Property& property, const std::
     folder.add(result);
     if (result.outcome != Outcome::fail) {
       print(format_result(setting.kernel, result));
-      if (const auto cause = omission(c, result); !cause.empty()) {
+      std::string cause = omission(c, result);
+      if (cause.empty()) cause = objection_of_caller(setting, {{&property, as_passed(result)}});
+      if (!cause.empty()) {
         summary.omissions.push_back(cause);
         if (result.outcome == Outcome::pass || named) print("NOT CHECKED: " + cause + "\n\n");
       }

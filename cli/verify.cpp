@@ -4,6 +4,8 @@
 #include <fmt/core.h>
 #include <spdlog/spdlog.h>
 
+#include <optional>
+
 #include "cli/commands.hpp"
 #include "cli/common/out_folder.hpp"
 #include "cli/common/progress.hpp"
@@ -13,8 +15,10 @@
 #include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "properties/ordinary.hpp"
+#include "runner/in_caller.hpp"
 #include "runner/results/declaration.hpp"
 #include "runner/results/fault_words.hpp"
+#include "runner/schedule/interrupt.hpp"
 #include "runner/variants/choose.hpp"
 
 namespace attncheck {
@@ -63,9 +67,9 @@ std::vector<Task> pick_bundled(const std::vector<Kernel>& kernels, const Plan& p
   return picked;
 }
 
-// Those on the dtype, and grad=none. A kernel's operator is not known before it is loaded, so a
-// slip in the conditions is left for the run to report.
-std::string conditions_for_any_operator(const std::string& where) {
+// Those on the dtype, and grad=none; nothing if the conditions suit no operator. A kernel's
+// operator is not known before it is loaded, so a slip in them is left for the run to report.
+std::optional<std::string> conditions_for_any_operator(const std::string& where) {
   for (const Operator* op : operators()) {
     std::vector<std::string> kept;
     try {
@@ -78,14 +82,13 @@ std::string conditions_for_any_operator(const std::string& where) {
     }
     return join(kept, " ");
   }
-  return "";
+  return std::nullopt;
 }
 
 // Learning never earns a pass. The declaration gets the limits that probing found only where the
 // whole run bears them out, since a refusal inside a declared domain is a failure.
 void require_declaration(Task& task) {
   const Kernel& kernel = task.kernel;
-  if (kernel.learned.empty()) return;
   const bool whole = task.plan.shards == 1;
   const auto limits_hold = std::make_shared<bool>(whole);
   task.observer.amend = [&kernel, limits_hold](const Result& result) {
@@ -103,7 +106,8 @@ void require_declaration(Task& task) {
 
 // Prints and records what one kernel's run gives. Each of the `kernels` of the command answers for
 // an equal part of the time before the first case, and a lone one for all of the command's time.
-void announce(Task& task, ResultsFolder& folder, const Phase& phase, size_t kernels) {
+void announce(Task& task, ResultsFolder& folder, const Phase& phase, size_t kernels,
+              std::optional<DeferredInterrupt>& interrupt) {
   const Kernel& kernel = task.kernel;
   task.observer.on_start = [&] {
     spdlog::info("checking {} on {}, seed {}", printable(kernel.name), kernel.place(),
@@ -120,6 +124,7 @@ void announce(Task& task, ResultsFolder& folder, const Phase& phase, size_t kern
     phase.describe(fmt::format("{}, {}", kernel.name, format_tally(tally)), progress);
   };
   task.observer.on_discovery = [&](const Result& result) {
+    if (!interrupt) interrupt.emplace();  // until now, Ctrl-C had nothing to lose
     print(fmt::format("{} fails: {}, at '{}'\n", kernel.name, describe_symptom(result.findings[0]),
                       result.c.line()));
   };
@@ -142,7 +147,8 @@ void announce(Task& task, ResultsFolder& folder, const Phase& phase, size_t kern
 
 std::vector<Summary> verify_aloud(std::vector<Task> tasks, ResultsFolder& folder) {
   const Phase phase("checking", tasks.empty() ? "" : tasks[0].kernel.name);
-  for (Task& task : tasks) announce(task, folder, phase, tasks.size());
+  std::optional<DeferredInterrupt> interrupt;
+  for (Task& task : tasks) announce(task, folder, phase, tasks.size(), interrupt);
   std::vector<Summary> summaries;
   report_on_error(folder, [&] { summaries = verify(tasks); });
   return summaries;
@@ -151,7 +157,9 @@ std::vector<Summary> verify_aloud(std::vector<Task> tasks, ResultsFolder& folder
 int run_verify(VerifyArguments& arguments, const std::string& command_line) {
   const Plan plan = arguments.plan.plan(arguments.kernel.execution());
   arguments.kernel.learn = true;
-  arguments.kernel.learn_within = conditions_for_any_operator(plan.where);
+  const auto conditions = conditions_for_any_operator(plan.where);
+  arguments.kernel.learn_within = conditions.value_or("");
+  arguments.kernel.no_probe |= !conditions;  // so that the message comes at once
   std::vector<Kernel> found = load_kernels(arguments.kernel, 1);
   for (Kernel& kernel : found) note_limits(kernel);
   for (Kernel& kernel : found) choose_variants(kernel, plan);
@@ -161,7 +169,8 @@ int run_verify(VerifyArguments& arguments, const std::string& command_line) {
   } else {
     for (const Kernel& kernel : found) all.push_back({kernel, plan});
   }
-  for (Task& task : all) require_declaration(task);
+  for (Task& task : all)
+    task.kernel.learned.empty() ? confirm_in_caller(task) : require_declaration(task);
   std::vector<Kernel> kernels(all.size());
   std::ranges::transform(all, kernels.begin(), [](const auto& x) { return x.kernel; });
   ResultsFolder folder(arguments.out,

@@ -1,5 +1,5 @@
 add_library(attncheck_runner STATIC
-  find_kernels.cpp runner.cpp
+  find_kernels.cpp in_caller.cpp runner.cpp
   schedule/case_order.cpp schedule/interrupt.cpp schedule/known_faults.cpp schedule/run.cpp
   schedule/side_by_side.cpp
   diagnose/causes.cpp diagnose/edges.cpp diagnose/explain.cpp diagnose/hints.cpp diagnose/probe.cpp

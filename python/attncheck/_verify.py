@@ -13,12 +13,12 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from attncheck import _executable, _load, _worker
+from attncheck import _executable, _in_caller, _load, _worker
 from attncheck._declare import Declarations, Unavailable, UsageError, as_text, declared_by
 from attncheck._formula import description_of
 from attncheck._scratch import Scratch, import_path, python_environment
@@ -102,67 +102,78 @@ def read_result(folder: Path, status: int, report: str, scratch: Scratch) -> Res
     return Result(verdict, counts, failures, report, learned)
 
 
-def _serve_here(relay: Channel, function: Callable[..., Any] | None) -> None:
-    """Answers for every worker that the runner starts, until the runner ends."""
-    servers: dict[Channel, _worker.Answers] = {}
-    try:
-        while True:
-            ready = select.select([*servers, relay], [], [])[0][0]
-            if ready is relay:
-                message = relay.receive()
-                if message is None:
-                    return
-                named, (connection,) = message
-                channel = Channel(socket.socket(fileno=connection))
-                if server := _worker.send_declaration(channel, named, function):
-                    servers[channel] = server
-                else:
-                    channel.connection.close()
-            elif not _worker.answer_next(ready, servers[ready]):
-                del servers[ready]
-                ready.connection.close()
-    finally:
-        for channel in servers:
-            channel.connection.close()
-
-
-def _echo_progress(runner: subprocess.Popen[Any], printed: IO[str]) -> None:
-    """Until the runner ends. It shares the file's offset, which `pread` leaves alone."""
+def _progress_of(printed: IO[str]) -> Iterator[list[str]]:
+    """Each time, the new lines. The runner shares the file's offset, which `pread` leaves alone."""
     seen = 0
-    while runner.returncode is None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            runner.wait(_ECHO_EVERY_SECONDS)
+    while True:
         fresh = os.pread(printed.fileno(), os.fstat(printed.fileno()).st_size - seen, seen)
         lines = fresh[: fresh.rfind(b"\n") + 1]
         seen += len(lines)
-        for line in _PROGRESS.findall(lines.decode(errors="replace")):
+        yield _PROGRESS.findall(lines.decode(errors="replace"))
+
+
+def _follow(
+    runner: subprocess.Popen[Any], printed: IO[str], relay: Channel, function: _in_caller.Function
+) -> None:
+    """Shows the runner's progress until it ends, and confirms a pass when it asks for that."""
+    progress = _progress_of(printed)
+
+    def is_running() -> bool:
+        for line in next(progress):
             print("attncheck", line, end="", file=sys.stderr, flush=True)
+        return runner.poll() is None
+
+    while not select.select([relay], [], [], _ECHO_EVERY_SECONDS)[0]:
+        if not is_running():
+            return
+    is_asked = relay.connection.recv(1, socket.MSG_PEEK)  # else the runner is ending
+    with (
+        _in_caller.confirming(relay, function, is_running) if is_asked else contextlib.nullcontext()
+    ):
+        while is_running():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                runner.wait(_ECHO_EVERY_SECONDS)
 
 
 def _execute(
-    words: list[str], scratch: Scratch, in_process: bool, function: Callable[..., Any] | None
+    words: list[str], scratch: Scratch, in_process: bool, function: _in_caller.Function
 ) -> tuple[int, str]:
     environment = python_environment(import_path())
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if in_process:
         environment[_worker.RELAY] = str(theirs.fileno())
         words = [*words, "--threads", "1", "--timeout", "500h"]  # a debugger may stop for long
+    elif function is not None:
+        environment[_in_caller.CALLER] = str(theirs.fileno())
     with ours, theirs, tempfile.TemporaryFile("w+", errors="replace") as printed:
+
+        def report() -> str:
+            printed.seek(0)
+            return _PROGRESS.sub("", printed.read()).strip()
+
         with scratch.started(
             [_executable.find(), *words],
             stdout=printed,
             stderr=printed,
             env=environment,
-            pass_fds=[theirs.fileno()] if in_process else [],
+            pass_fds=[theirs.fileno()],
         ) as runner:
             theirs.close()
-            if in_process:
-                _serve_here(Channel(ours), function)
-                runner.wait()  # progress would get in a debugger's way
-            else:
-                _echo_progress(runner, printed)
-        printed.seek(0)
-        return runner.returncode, _PROGRESS.sub("", printed.read()).strip()
+            try:
+                if in_process:  # where progress would get in a debugger's way
+                    _in_caller.serve(Channel(ours), function, lambda: runner.poll() is None)
+                else:
+                    _follow(runner, printed, Channel(ours), function)
+                runner.wait()
+            except KeyboardInterrupt:
+                runner.terminate()  # on which it prints the faults that it has found
+                ours.close()
+                runner.wait()
+                print(report(), file=sys.stderr, flush=True)
+                if ".pickle" in report().partition("attncheck repro ")[2]:
+                    scratch.keep()
+                raise
+        return runner.returncode, report()
 
 
 def name_of(
@@ -215,6 +226,19 @@ def flag_words(
     return words + [f"--declare={key}={value}" for key, value in declared.items()]
 
 
+def _record_no_start(command: str, out: object, error: BaseException, scratch: Scratch) -> None:
+    """Gives the executable a kernel that fails to load with this error.
+
+    An earlier pass in `out` then no longer stands, and the folder says why.
+    """
+    if not out:
+        return
+    kernel = scratch.folder / "not_started.py"
+    cause = str(error) or type(error).__name__
+    kernel.write_text(f"import attncheck\nraise attncheck.UsageError({cause!a})\n")
+    _execute([command, f"--out={out}", str(kernel)], scratch, False, None)
+
+
 def _run(
     words: list[str],
     kernel: Kernel,
@@ -223,15 +247,18 @@ def _run(
     in_process: bool,
 ) -> Result:
     op: Any = declarations.get("op", "")
-    declared = as_text({key: x for key, x in declarations.items() if key != "op"})
     with Scratch() as scratch:
-        if op:
-            is_formula = callable(op) or ":" in str(op)
-            declared["op"] = _name_of_formula(op, scratch) if is_formula else str(op)
-        name = name_of(kernel, declared, scratch, in_process)
-        is_pickled = Path(name).parent == scratch.folder
+        try:
+            declared = as_text({key: x for key, x in declarations.items() if key != "op"})
+            if op:
+                is_formula = callable(op) or ":" in str(op)
+                declared["op"] = _name_of_formula(op, scratch) if is_formula else str(op)
+            name = name_of(kernel, declared, scratch, in_process)
+        except BaseException as error:
+            _record_no_start(words[0], flags["out"], error, scratch)
+            raise
         function = None if isinstance(kernel, str) else kernel
-        if is_pickled and (imported := pickling.imported(kernel)):
+        if imported := pickling.imported(kernel):
             function = imported.function()
         folder = Path(str(flags["out"] or scratch.folder / "results"))
         words += flag_words(kernel, {**flags, "out": folder}, declared)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from attncheck import _verify
 from attncheck._campaign.cluster import Needs, run_shards
-from attncheck._campaign.folder import claimed, scratch_in
+from attncheck._campaign.folder import claimed, ending_earlier_pass, scratch_in
 from attncheck._declare import Declarations, Unavailable, UsageError, as_text
 from attncheck._scratch import Scratch
 from attncheck._transfer import setup
@@ -87,7 +87,9 @@ def campaign(
 
     `address` to `retries` are the flags of `attncheck campaign`; the rest are those of `verify`.
     """
-    declared = as_text(declarations)
+    path = Path(out).absolute()  # a task may start in another folder
+    with ending_earlier_pass(path):
+        declared = as_text(declarations)
     device = declared.get("device", "auto")
     needs = Needs(address, cpus, gpus, retries, device, setup.variables_set_for(kernel))
     _require_sense(shards, needs)
@@ -101,10 +103,10 @@ def campaign(
         "timeout": timeout,
         "shrink-time": shrink_time,
     }
-    path = Path(out).absolute()  # a task may start in another folder
     with scratch_in(path) as scratch:
         try:
-            name = _verify.name_of(kernel, declared, scratch)
+            with ending_earlier_pass(path):
+                name = _verify.name_of(kernel, declared, scratch)
         except setup.NotCarried as error:
             raise UsageError(f"{error}, with `verify`") from None
         words = [*_verify.flag_words(kernel, flags, declared), name]

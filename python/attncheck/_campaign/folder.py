@@ -83,3 +83,15 @@ def claimed(path: Path, scratch: Scratch, words: Sequence[str]) -> Iterator[Camp
             raise _error(holder.returncode, complaint)
         print(news.lstrip(), end="", file=sys.stderr, flush=True)
         yield CampaignFolder(path, scratch, holder)
+
+
+@contextlib.contextmanager
+def ending_earlier_pass(path: Path) -> Iterator[None]:
+    """After an error within it, an earlier campaign in the folder has been moved aside."""
+    try:
+        yield
+    except BaseException:
+        if (path / ".campaign").exists():
+            with Scratch() as scratch, claimed(path, scratch, ["not started"]):
+                pass
+        raise
