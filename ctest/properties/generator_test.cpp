@@ -116,6 +116,12 @@ TEST(Generator, MeetsNarrowConditions) {
   EXPECT_TRUE(drawn("accuracy", 1, "d=64", "d<=32").empty());
 }
 
+TEST(Generator, MakesOneOptionFollowAnother) {
+  const auto cases = drawn("accuracy", 200, "", "window_right=window_left", kOptions);
+  for (const Case& c : cases) EXPECT_EQ(c.text("window_right"), c.text("window_left")) << c.line();
+  expect_reached(cases, {"window_left>=1 causal=none"});
+}
+
 TEST(Shrinker, KeepsOnlyWhatTheFailureNeeds) {
   const Case large = parse_case(
       "softmax_attention b=3 hq=8 hkv=2 tq=700 tk=1025 d=128 dv=64 dtype=fp16 causal=top_left "

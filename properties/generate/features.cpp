@@ -177,7 +177,8 @@ Feature input_patterns() {
   return values_of("inputs", names);
 }
 
-// From a constraint such as hq%hkv=0. The number of heads changes as little as it can.
+// From a constraint such as hq%hkv=0. The number of heads changes little, but stays two groups or
+// more in most cases: with one, a kernel cannot take the wrong one.
 Feature group_sizes(const Signature& signature) {
   const Where& constraints = constraints_of(signature);
   const auto shared = std::ranges::find_if(constraints, [&](const Clause& x) {
@@ -192,7 +193,8 @@ Feature group_sizes(const Signature& signature) {
         [=](const Case& c) { return c.integer(few) > 0 && test(c.integer(many) / c.integer(few)); },
         [=](Draw& draw, const Case& c) {
           const int64_t size = draw.pick(usual);
-          const int64_t groups = (c.integer(many) + size - 1) / size;
+          const int64_t least = size == 1 || draw.one_in(4) ? 1 : 2;
+          const int64_t groups = std::max(least, (c.integer(many) + size - 1) / size);
           return c.with(many, groups * size).with(few, groups);
         }};
   };

@@ -55,9 +55,9 @@ void meet_size(Case& c, const Clause& clause, Axis axis, Draw& draw) {
 
 void meet_other(Case& c, const Clause& clause, Draw& draw) {
   if (clause.relation == "=" || clause.relation == "<=" || clause.relation == ">=") {
-    c.keys[clause.key] = draw.pick(clause.values);
+    c.keys[clause.key] = resolve(c, draw.pick(clause.values));
   } else if (clause.relation == ">") {
-    c = c.with(clause.key, int64_t(std::min(std::stod(clause.values[0]), 1e12)) + 1);
+    c = c.with(clause.key, int64_t(std::min(std::stod(resolve(c, clause.values[0])), 1e12)) + 1);
   } else {
     const Case other = draw.any_case();
     c = other.keys.contains(clause.key) ? c.with(clause.key, other.text(clause.key))

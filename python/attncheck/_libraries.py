@@ -56,8 +56,7 @@ def meanings(module: str, parameters: Mapping[str, inspect.Parameter]) -> Meanin
         found.declarations["window_includes_query"] = "False"
     if module.startswith("vllm.v1.attention.ops."):
         # These take the left width for both sides, and ALiBi's distance with its sign.
-        causal_only = ("window_left=-1", "window_right=-1", "alibi=none")
-        found.conditions += [f"causal=none->{x}" for x in causal_only]
+        found.conditions.append("causal=none->window_right=window_left causal=none->alibi=none")
         if {"cu_seqlens_q", "block_table"} <= parameters.keys():  # and neither may be None
             found.conditions.append("varlen=packed page!=0")
     if is_transformers_interface(parameters):

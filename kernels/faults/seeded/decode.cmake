@@ -44,6 +44,10 @@ fault(decode_window_from_last_row decode_fp16 "tiles before the last query's win
 caught(range "softmax_attention tq=2 tk=65 d=16 dtype=fp16 window_left=0 grad=none")
 edit(decode/attend.hpp "task.query(p, 0).position - p.left" "task.query(p, task.rows - 1).position - p.left")
 
+fault(alibi_drops_window decode_fp16 "with ALiBi, the left window is ignored")
+caught(accuracy "softmax_attention hq=2 tq=8 tk=32 d=64 dtype=fp16 causal=bottom_right window_left=7 alibi=standard grad=none")
+edit(decode/problem.hpp "p.scale_alone = " "if (p.slopes.present()) p.left = kUnbounded;\n  p.scale_alone = ")
+
 set(category paging)
 
 fault(page_table_of_first_sequence decode_fp16 "every sequence reads the first row of the page table")

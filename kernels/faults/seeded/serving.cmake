@@ -12,6 +12,18 @@ fault(tree_window_by_index serving "the window of a draft token follows its inde
 caught(accuracy "softmax_attention tq=4 tk=16 d=16 dtype=fp16 window_left=7 tree=flat grad=none")
 edit(serving/problem.hpp "if (!positions.present() || key < query.prefix) return key;" "return key;")
 
+fault(values_cut_at_first_rows_window serving
+      "V is 0 right of the window of the first query in a block of 16, also for the later queries")
+caught(accuracy "softmax_attention tq=32 d=64 dtype=fp16 window_left=7 window_right=7 varlen=packed page=16 grad=none")
+edit(serving/attend.hpp "if (seen) {" [[
+    const bool two_sided = p_.right > 0 && p_.chunk == 0;
+    if (seen && !(two_sided && key >= query_.end - query_.token % 16)) {]])
+
+fault(head_slices_cross_groups serving
+      "in groups of over 16, slices of 16 query heads run on across the end of a group")
+caught(accuracy "softmax_attention hq=48 hkv=2 tq=1 tk=32 d=64 dtype=fp16 varlen=padded page=16 grad=none")
+edit(serving/problem.hpp "head / (hq / hkv)}" "hq / hkv > 16 ? head / 16 / ((hq / hkv + 15) / 16) : head / (hq / hkv)}")
+
 fault(fp8_accumulator_stays_short serving "beside an fp8 Q, the sum of P V is cut to 13 fraction bits after every tile")
 caught(accuracy "softmax_attention tq=1 tk=131072 d=16 dtype=bf16 fp8_query=yes grad=none inputs=largest k.dtype=fp8 v.dtype=fp8")
 edit(serving/attend.hpp "output_[c] = output;"

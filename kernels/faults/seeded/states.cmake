@@ -55,6 +55,13 @@ edit(states/pool.cu "S[i] = p.pool.load({start, head, i}, column);"
         slot.stride[0] = static_cast<int32_t>(start * p.pool.stride[0]);
         S[i] = slot.load({1, head, i}, column); }")
 
+fault(gate_pointer_steps_by_head pool_kda "from token to token, the gates move on by one element for each head, and not by a row")
+caught(accuracy "kda t=2 d=16 dtype=bf16 beta_sigmoid=yes gate_in_kernel=yes gates=usual transposed_state=yes pool=yes drafts=yes grad=none")
+edit(states/steps.hpp "const float given = g.load(token, key);" [[
+    const int64_t width = g.columns(), heads = g.shape[2];
+    const int64_t flat = token.head * width + key + token.token * heads;
+    const float given = g.load({token.batch, flat / (heads * width), flat / width % heads}, flat % width);]])
+
 set(category convolution)
 
 fault(rejected_drafts_kept conv1d "the window goes on from the last draft token, accepted or not")
@@ -70,6 +77,14 @@ fault(short_prefill_drops_state conv1d
 caught(invariance "causal_conv1d b=2 t=1 d=16 dtype=bf16 pool=yes has_initial_state=yes")
 edit(states/conv1d.cu "column + i - 1}, 0, window[i]);"
      "column + i - 1}, 0, p.continues.present() && i + t + 1 < width ? 0 : window[i]);")
+
+fault(short_sequence_shortens_state conv1d
+      "without drafts, the state of a packed sequence loses a column for each token that it is shorter than the longest")
+caught(accuracy "causal_conv1d b=2 t=2 d=16 dtype=bf16 pool=yes pad_slot=none varlen=packed lengths=2/1")
+edit(states/conv1d.cu "for (int i = 1; i < width; ++i) p.pool.store({slot, channel, column + i - 1}, 0, window[i]);" [[
+    const bool uneven = p.sequences.cu_seqlens.present() && !p.table.has_drafts();
+    const int64_t lost = uneven ? p.sequences.longest - sequence.length : 0;
+    for (int i = 1; i < width - lost; ++i) p.pool.store({slot, channel, column + i - 1}, 0, window[i]);]])
 
 set(category merging)
 
