@@ -5,7 +5,7 @@ import numpy as np
 import attncheck
 
 
-@attncheck.declare(layout="bhd", domain="dtype=fp16 page!=0")
+@attncheck.declare(layout="bhd", domain="dtype=fp16")
 def decode(query, key_cache, value_cache, block_tables, seq_lens, scale):
     """query is [batch, hq, d]. The caches are [pages, page, hkv, d]."""
     page, hkv = key_cache.shape[1:3]

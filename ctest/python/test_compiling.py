@@ -102,6 +102,16 @@ def tuned(command, monkeypatch):
     )
 
 
+def test_the_interpreter_is_not_blamed_on_the_kernel_in_bf16(tuned, command):
+    line = (
+        "attncheck repro 'softmax_attention tq=3 d=8 dtype={}' --device host --no-probe --kernel "
+    )
+    line += "tuned_kernels.py:doubles_in_its_dtype --declare backward=False"
+    assert command(line.format("fp16"))[0] == 0
+    status, text = command(line.format("bf16"))
+    assert status == 3 and "interpreter computes wrongly in bf16" in text, text
+
+
 def test_a_fault_in_one_configuration_names_it(tuned):
     status, text = tuned("wrong_in_the_last")
     assert status == 1, text

@@ -23,6 +23,7 @@ def learned_in(text):
         ),
         ("undeclared_kernels.py:like_transformers", ["layout=bhtd", "output_layout=bthd"]),
         ("undeclared_kernels.py:one_sequence", ["layout=thd"]),
+        ("undeclared_kernels.py:decodes_from_pages", ["layout=bhd"]),
         ("undeclared_kernels.py:heads_first_and_wrong_in_bf16 --dtype fp16", ["layout=bhtd"]),
         ("numpy_kernels.py:flattens_heads", ["output_layout=bt(hd)"]),
         ("undeclared_kernels.py:stores_scores", ["profile=unfused"]),
@@ -73,3 +74,11 @@ def test_a_layout_is_learned_beside_a_changed_input_and_values_that_fit_no_profi
     reproduce = re.search(r"attncheck repro .*", text)[0]
     assert "layout=bhtd" in reproduce
     assert command(reproduce)[0] == 1
+
+
+def test_an_option_that_needs_another_is_checked_beside_it(command):
+    where = "--where 'window_left>=0 tq<=40 tk<=40'"
+    status, text = command(
+        f"attncheck verify undeclared_kernels.py:window_only_if_causal {QUICK} {where}"
+    )
+    assert status == 1 and "ignores window_left" in text, text

@@ -62,3 +62,9 @@ def _accumulating(**hooks):
 
 resets_its_sum = _accumulating(reset_to_zero=["y"])
 forgets_to_reset = _accumulating()
+
+
+def doubles_in_its_dtype(q, k, v):
+    o = resets_its_sum(q, k, v).to(q.dtype) / 2
+    add[(triton.cdiv(o.numel(), 1024),)](o.clone(), o, o.numel(), 1024)
+    return o

@@ -97,3 +97,17 @@ def wrong_without_a_positive_scale(q, k, v, scale):
 
 def rounds_and_errs_when_long(q, k, v):
     return stores_scores(q, k, v) + (0.004 if q.shape[1] > 200 else 0)
+
+
+def decodes_from_pages(query, key_cache, value_cache, block_tables, seq_lens):
+    out = np.zeros((*query.shape[:2], value_cache.shape[3]), query.dtype)
+    for i in np.flatnonzero(seq_lens):
+        pages = block_tables[i, : -(-seq_lens[i] // key_cache.shape[1])]
+        k, v = (np.concatenate(x[pages])[None, : seq_lens[i]] for x in (key_cache, value_cache))
+        out[i] = exact(query[i][None, None], k, v)[0][0, 0]
+    return out
+
+
+def window_only_if_causal(q, k, v, causal, window_size=(-1, -1)):
+    assert window_size[1] == -1 and (causal or window_size[0] == -1)
+    return right(q, k, v, causal)

@@ -154,7 +154,7 @@ Finding report(const Comparison& x, Symptom symptom, const Offenders& offenders)
           .tensor = x.name,
           .message = fmt::format("{} of {} elements {} at {}: {}", offenders.count, x.got.size(),
                                  what, describe_element(x.axes, x.got.shape, i), values),
-          .where = locate(x),
+          .where = locate(x, symptom == Symptom::out_of_bound),
           .heat = heat_map(x)};
 }
 

@@ -64,12 +64,12 @@ std::string axis_noun(char axis) {
   return nouns.contains(axis) ? nouns.at(axis) : "channel";
 }
 
-std::string locate(const Comparison& x) {
+std::string locate(const Comparison& x, bool finite) {
   if (auto factor = constant_factor(x); !factor.empty()) return factor;
   std::array<std::set<int64_t>, 4> wrong;
   int64_t failing = 0;
   for (int64_t i = 0; i < x.got.size(); ++i) {
-    if (x.share(i) <= 1) continue;
+    if (x.share(i) <= 1 || std::isfinite(x.got.values[i]) != finite) continue;
     ++failing;
     const Index at = unflatten(x.got.shape, i);
     for (int axis = 0; axis < 4; ++axis) wrong[axis].insert(at[axis]);

@@ -9,7 +9,8 @@
 namespace attncheck::inline properties {
 
 // As in "only the last row; only head 2", or empty when they follow no pattern.
-std::string locate(const Comparison& x);
+// Only the wrong elements that are `finite` count, or only the others.
+std::string locate(const Comparison& x, bool finite);
 
 // See Finding::heat.
 std::vector<std::vector<float>> heat_map(const Comparison& x);

@@ -144,6 +144,8 @@ class Learner {
     if (!kernel.is_function || !has_heads) return layouts;
     if (of_inputs) layouts.insert(layouts.end(), {"thd", "htd"});
     layouts.emplace_back("bt(hd)");
+    // A kernel that decodes from a paged cache may have no axis for its one query.
+    if (of_inputs && contains(kernel.options, "page")) layouts.emplace_back("bhd");
     return layouts;
   }
 

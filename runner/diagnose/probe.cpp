@@ -366,7 +366,25 @@ class Probe {
     const auto not_positive = [](const std::string& x) { return parse_real(x).value_or(1) <= 0; };
     const bool by_sign =
         std::ranges::all_of(refused, not_positive) && std::ranges::none_of(taken, not_positive);
-    narrow(by_sign ? key + ">0" : key + "=" + join(taken, ","));
+    const std::string premise = taken.size() == 1 ? cause_of_refusal(key, refused[0]) : "";
+    narrow(premise + (by_sign ? key + ">0" : key + "=" + join(taken, ",")));
+  }
+
+  // A kernel may take an option only beside another, as a window only beside a causal mask. Returns
+  // what the plain case lacks, as in "causal=none->", or nothing.
+  std::string cause_of_refusal(const std::string& key, const std::string& value) {
+    const auto& options = signature_.options;
+    const auto own = std::ranges::find(options, key, &Option::name);
+    for (const Option& other : options) {
+      if (own == options.end() || !own->opt_in || other.opt_in || other.numeric || other.of_inputs)
+        continue;
+      for (const auto& choice : other.choices) {
+        const Case c = plain_.with(key, value).with(other.name, choice);
+        if (choice != plain_.text(other.name) && is_open(c) && !has_raised(call(c)))
+          return other.name + "=" + plain_.text(other.name) + "->";
+      }
+    }
+    return "";
   }
 
   // Whether a dimension that copies another by default has sizes of its own to try.

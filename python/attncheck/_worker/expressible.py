@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 
-from attncheck._binding import Binding
+from attncheck._binding import Binding, implementation
 from attncheck._declare import unknown_name
 from attncheck._operator import is_on_by_default
 from attncheck._worker.layout import Layout
@@ -24,6 +27,27 @@ def is_same(text: str, other: str) -> bool:
 
 def _words(text: str) -> list[str]:
     return re.findall(r"[^\s,]+", text)
+
+
+def _always_uses(function: object, name: str) -> bool:
+    """Whether its source indexes that parameter, or reads an attribute of it, under no condition.
+
+    It can then not be given None.
+    """
+    try:
+        source = textwrap.dedent(inspect.getsource(implementation(function)))
+        nodes: list[ast.AST] = [ast.parse(source)]
+    except (OSError, SyntaxError, TypeError):
+        return False
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, (ast.Subscript, ast.Attribute)) and ast.unparse(node.value) == name:
+            return True
+        if not isinstance(node, (ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.Match)):
+            nodes += reversed([*ast.iter_child_nodes(node)])
+        elif any(isinstance(x, ast.Return) or getattr(x, "id", "") == name for x in ast.walk(node)):
+            break
+    return False
 
 
 class Expressible:
@@ -159,6 +183,9 @@ class Expressible:
                     yield f"varlen=padded->lengths{suffix}=full"
         if "page" in self._on:
             used, offsets = self._cache_lengths()
+            table = self._bound["block_table"]
+            if table.default is table.empty and _always_uses(self._binding.function, table.name):
+                yield "page!=0"
             if used not in self._bound:
                 yield "page!=0->varlen=packed"
             if offsets not in self._bound:

@@ -42,9 +42,10 @@ def module(numbers: Mapping[str, float], causal: bool, sinks: Any) -> Any:
         num_key_value_groups=heads // max(kv_heads, 1),
         scaling=numbers["scale"],
         is_causal=causal,
-        sinks=sinks,
         layer_idx=0,
     )
+    if sinks is not None:  # a function may ask with hasattr
+        vars(made)["sinks"] = sinks
     return made
 
 
