@@ -84,6 +84,15 @@ def _exit_after(work: Callable[[], object]) -> NoReturn:
         os._exit(status)
 
 
+def start_if_forkable(work: Callable[[], object]) -> int | None:
+    """Does the work in a child, and gives its id; or does nothing, if no fork could do it."""
+    if _obstacle(set(_shared_things())):
+        return None
+    if (pid := _fork()) == 0:
+        _exit_after(work)
+    return pid
+
+
 def _fork_worker(work: Callable[[], object]) -> int:
     """Forks twice, so that the runner adopts the worker, and can wait for it as for any child."""
     reading, writing = os.pipe()
