@@ -48,7 +48,8 @@ Case moved_into(const FeatureClass& wanted, const Case& c, Draw& draw, double bu
 
 // Kernels also choose by products of sizes, such as the blocks of a launch or the bytes of K and V.
 // So one or two sizes that the case's class leaves free grow until the budget is spent, and the
-// other lengths make room. The heads grow together, and keep their groups.
+// other lengths make room, down to a few tokens or a few tiles. The heads grow together and keep
+// their groups, and their number is seldom a power of 2, which every block of heads would divide.
 Case grown(Case c, const FeatureClass& size, Draw& draw, double budget) {
   constexpr int kMostSteps = 48;
   const auto& dimensions = draw.signature.dimensions;
@@ -59,6 +60,12 @@ Case grown(Case c, const FeatureClass& size, Draw& draw, double budget) {
     if (fits) c = next;
     return fits;
   };
+  // On the host, wide heads would take the budget that those products need.
+  Case narrow = c;
+  for (const Dimension& x : dimensions) {
+    if (x.axis == Axis::channel && draw.kernel.device == "host") narrow = narrow.with(x.name, 16);
+  }
+  take(narrow);
   std::vector<const Dimension*> free;
   for (const Dimension& x : dimensions) {
     if (x.axis != Axis::channel) c = c.with(x.name, c.integer(x.name));  // it follows no other
@@ -68,15 +75,17 @@ Case grown(Case c, const FeatureClass& size, Draw& draw, double budget) {
     if (x.axis == Axis::channel || with_others) continue;
     if (x.axis != Axis::token || take(c.with(x.name, draw.between(1, kLongestDraft))))
       free.push_back(&x);
+    if (x.axis == Axis::token && draw.one_in(2)) take(c.with(x.name, draw.between(129, 200)));
   }
   std::vector<const Dimension*> turns{draw.pick(free)};
   if (draw.one_in(2)) turns.push_back(draw.pick(free));
   for (int step = 0; step < kMostSteps && !turns.empty(); ++step) {
     const Dimension* due = draw.pick(turns);
     Case next = c.with(due->name, draw.near(2 * c.integer(due->name)));
+    const int64_t factor = draw.between(2, 3);
     for (const Dimension& x : dimensions) {
       if (x.axis == Axis::head && due->axis == Axis::head)
-        next = next.with(x.name, 2 * c.integer(x.name));
+        next = next.with(x.name, factor * c.integer(x.name));
     }
     if (next.integer(due->name) > kLargestGrid || !take(next)) std::erase(turns, due);
   }

@@ -182,8 +182,9 @@ Case draw_case(Draw& draw) {
   require(draw, layer->sizes(Axis::head));
   if (exact) require(draw, layer->options());
   if (exact && !narrow) require(draw, layer->sizes(Axis::channel));
+  // That includes a latent cache. A kernel that takes none gets V as a tensor of its own.
   for (const auto& [key, value] : layer->shape.keys) {
-    if (!contains(names_of(draw.signature.dimensions), key)) c = c.with(key, value);
+    if (contains(names_of(draw.signature.options), key)) c = c.with(key, value);
   }
   c = c.with("dtype", draw.one_in(4) ? "fp16" : "bf16");
   // Among thousands of keys, only a few large weights show that one is missing.

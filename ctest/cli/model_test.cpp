@@ -43,6 +43,9 @@ TEST(ModelConfig, GivesEachKindOfLayer) {
                         8),
               ElementsAre(HasSubstr("hq=16 tq=131072 d=192 dv=128"),
                           HasSubstr("hq=16 hkv=1 tq=4 tk=131072 d=576 dv=512")));
+  EXPECT_THAT(layers_in(R"({"num_attention_heads": 64, "kv_lora_rank": 512, "index_topk": 2048,
+                            "qk_rope_head_dim": 64, "layer_types": ["indexed_attention"]})"),
+              ElementsAre(HasSubstr("hq=64 hkv=1 tq=131072 d=576 dv=512 mla=yes topk=2048")));
   EXPECT_THAT(layers_in(R"({"model_type": "mamba2", "hidden_size": 4096, "num_heads": 128,
                             "state_size": 128, "n_groups": 8})"),
               ElementsAre("ssd h=128 groups=8 t=131072 d=128 dv=64"));

@@ -109,6 +109,34 @@ TEST(Workloads, KeepTheHeadsOfAModelWhereTheKernelTakesNoneOfItsHeadDims) {
   EXPECT_TRUE(drawn(narrow, "workloads", 1, find_model("llama-3.1-8b", 1)).empty());
 }
 
+TEST(Workloads, GiveALatentCacheAndListsToAKernelThatTakesThem) {
+  Kernel kernel = kernel_on("cuda");
+  kernel.lacks = parse_where(kernel.op->signature, "mla=no topk=0");
+  const auto dense = drawn(kernel, "workloads", 8, find_model("deepseek-v3", 8));
+  EXPECT_EQ(count_where(dense, "d=576 mla=no"), 4);
+  EXPECT_TRUE(drawn(kernel, "workloads", 1, find_model("deepseek-v3.2", 1)).empty());
+  kernel.lacks.clear();
+  kernel.options = {"mla", "topk"};
+  const auto latent = drawn(kernel, "workloads", 8, find_model("deepseek-v3", 8));
+  EXPECT_EQ(count_where(latent, "d=576 mla=yes"), 4);
+  EXPECT_EQ(count_where(latent, "d=192 mla=no"), 4);
+  const auto sparse = drawn(kernel, "workloads", 16, find_model("deepseek-v3.2", 1));
+  EXPECT_EQ(count_where(sparse, "hq=128 d=576 mla=yes topk=2048"), 16);
+  EXPECT_GT(count_where(sparse, "tk>2048"), 0);
+}
+
+TEST(Scenarios, SumsStayLongForAKernelOfWideHeads) {
+  Kernel kernel = kernel_on("host");
+  kernel.options = {"fp8", "fp8_query"};
+  kernel.domain = parse_where(kernel.op->signature, "d=128 dv=128");
+  const auto cases = drawn(kernel, "accuracy", 45);
+  EXPECT_EQ(count_where(cases, "tk=262144 fp8_query=yes"), 1);
+  EXPECT_GT(count_where(cases, "tq>=8192"), 0);
+  EXPECT_GT(count_where(cases, "tk>=8192 tq>=16"), 0);
+  kernel.domain = parse_where(kernel.op->signature, "d=128 dv=128 tk<=131072");
+  EXPECT_EQ(count_where(drawn(kernel, "accuracy", 18), "tk=131072 fp8_query=yes"), 1);
+}
+
 TEST(Workloads, DrawEachLayerOfANamedModelAndNoOther) {
   const auto cases = drawn(kernel_on("cuda"), "workloads", 24, find_model("gemma-2-9b", 2));
   EXPECT_EQ(count_where(cases, "hq=8 hkv=4 d=256 softcap=50 tk<=8192"), 24);

@@ -64,8 +64,9 @@ def test_lengths_that_are_read_on_the_host_fail(capturing):
         return masked(q, k[:, :longest], v[:, :longest], seqused_k)
 
     assert attncheck.repro(sliced, CASE, **RUN).ok
-    (failure,) = attncheck.repro(sliced, CASE, property="graph", **RUN).failures
-    assert "in the replay of a graph" in str(failure)
+    result = attncheck.repro(sliced, CASE, property="graph", **RUN)
+    assert result.verdict == "fail"
+    assert "in the replay of a graph" in str(result)
 
 
 @pytest.mark.parametrize("words", ["not permitted when capturing", "does not repeat the call"])

@@ -190,25 +190,26 @@ def test_the_verdict_names_what_a_mamba_step_never_gets():
     assert "num_accepted_tokens is never passed" in text
 
 
+WHOLE_STEP = f"{STEP} D=yes z=yes dt_bias=yes dt_softplus=yes"
+SHARP = "kda t=1 d=8 pool=yes transposed_state=yes beta_sigmoid=yes gate_in_kernel=yes grad=none"
+
+
 @pytest.mark.parametrize(
-    ("function", "op", "ignored"),
+    ("function", "case", "ignored"),
     [
-        ("state_update", "ssd", {"D": 0}),
-        ("state_update", "ssd", {"z": None}),
-        ("state_update", "ssd", {"dt_bias": 0}),
-        ("state_update", "ssd", {"dt_softplus": False}),
-        ("like_vllm_delta", "gated_delta_rule", {"beta": 1.0}),
+        (kernels.state_update, WHOLE_STEP, {"D": 0}),
+        (kernels.state_update, WHOLE_STEP, {"z": None}),
+        (kernels.state_update, WHOLE_STEP, {"dt_bias": 0}),
+        (kernels.state_update, WHOLE_STEP, {"dt_softplus": False}),
+        (kernels.like_vllm_delta, f"{SHARP} softplus_beta=0.5", {"beta": 1.0}),
     ],
 )
-def test_a_step_that_ignores_a_parameter_fails(function, op, ignored):
-    @functools.wraps(right := getattr(kernels, function))
+def test_a_step_that_ignores_a_parameter_fails(function, case, ignored):
+    @functools.wraps(function)
     def wrong(**given):
-        return right(**given | ignored)
+        return function(**given | ignored)
 
-    run = {"cases": 24, "properties": "accuracy", "domain": "d<=16 dv<=16 t<=4", "shrink_time": 0}
-    result = attncheck.verify(wrong, op=op, max_failures=1, profile="fp32", **run, **HERE)
-    assert result.verdict == "fail", result
-    assert result.failures[0].tensor in ("o", "new_state_pool")
+    assert failure_of(wrong, case).tensor in ("o", "new_state_pool")
 
 
 def test_a_hint_names_the_other_convention():

@@ -23,6 +23,10 @@ constexpr int kAttempts = 300;  // after which a property has no case inside the
 // executor takes longer than the reference, so its cases are smaller.
 constexpr double kGpuBudget = 1.2e7;
 constexpr double kHostBudget = 4e6;
+// A kernel that takes only wide heads makes a scenario dearer. It still gets the scenario at so
+// many times its budget, up to this much work.
+constexpr double kDearerScenario = 8;
+constexpr double kDearestScenario = 2e9;
 
 int64_t length(Draw& draw) {
   const int64_t kind = draw.between(0, 19);
@@ -350,11 +354,15 @@ std::optional<Case> generate(const Kernel& kernel, const Property& property, con
     draw.shift = int64_t(seed * 0x9e3779b97f4a7c15 >> 40);
     draw.layers = layers;
     const std::optional<Case> drawn = draw_once(property, where, draw);
-    if (!drawn) continue;
-    const Case& c = *drawn;
     // Where the conditions force a case over the budget, it is the smallest of several.
-    if (!smallest || kernel.op->work(c) < kernel.op->work(*smallest)) smallest = simplified(c);
-    if (kernel.op->work(c) <= draw.budget || attempt >= kAttempts / 10) break;
+    if (drawn && (!smallest || kernel.op->work(*drawn) < kernel.op->work(*smallest)))
+      smallest = simplified(*drawn);
+    if (drawn && (kernel.op->work(*drawn) <= draw.budget || attempt >= kAttempts / 10)) break;
+    const Scenario* aim = scenario_for(property.name, draw);
+    if (smallest && aim != nullptr && attempt + 1 == aim->patience &&
+        kernel.op->work(*smallest) <= std::min(kDearerScenario * draw.budget, kDearestScenario)) {
+      break;
+    }
   }
   return smallest;
 }

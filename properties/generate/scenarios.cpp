@@ -148,11 +148,17 @@ Case far_optional_input(Draw& draw, int64_t n) {
 }
 
 // Beside the rounding of P to fp8, a short accumulator shows only at a real context's length, and
-// where V has a mean and the scores are small, as with `largest`.
+// where V has a mean and the scores are small, as with `largest`. The longer, the clearer.
 Case long_fp8_sum(Draw& draw, int64_t /*turn*/) {
   draw.budget = kLargeBudget;
   draw.require("fp8_query=yes");
-  return draw.plain_case(1, 16).with("tk", 1 << 18).with("inputs", "largest");
+  const Case c = draw.settled(draw.plain_case(1, 16).with("inputs", "largest"));
+  int64_t keys = 1 << 18;
+  while (keys > 1 && (!holds(draw.conditions(), c.with("tk", keys)) ||
+                      draw.kernel.op->work(c.with("tk", keys)) > 2 * kLargeBudget)) {
+    keys /= 2;
+  }
+  return c.with("tk", keys);
 }
 
 // DeepSeek's heads, whole or as one of eight GPUs has them.

@@ -43,7 +43,10 @@ class Config {
     if (contains(kUnreadable, type_))
       throw UsageError(fmt::format("a config of type {} cannot be read{}", type_, kTryTable));
     for (const std::string kind : keys_.value("layer_types", json())) {
-      if (kind.find("attention") != std::string::npos && !contains(kKnownAttention, kind))
+      const bool is_sparse_latent =
+          kind == "indexed_attention" && find({"kv_lora_rank"}) && find({"index_topk"});
+      if (kind.find("attention") != std::string::npos && !contains(kKnownAttention, kind) &&
+          !is_sparse_latent)
         throw UsageError(
             fmt::format("its layers of type {} cannot be checked{}", printable(kind), kTryTable));
     }
@@ -166,17 +169,21 @@ class Config {
     return in_all ? Names{windowed} : Names{full, windowed};
   }
 
-  // The expanded form, and the absorbed form that decoding uses.
+  // The expanded form, and the absorbed form that decoding uses. With lists of keys, prefill uses
+  // that too, and the lists stand for the causal mask.
   [[nodiscard]] Names latent_layers() const {
     const int64_t rotated = find({"qk_rope_head_dim"}) && keys_.at("qk_rope_head_dim") == 0
                                 ? 0
                                 : size({"qk_rope_head_dim"});
     const int64_t rank = size({"kv_lora_rank"});
-    const std::string line =
-        fmt::format("softmax_attention causal=bottom_right hq={}", size({"num_attention_heads"}));
-    return {fmt::format("{} tq={} d={} dv={}", line, context(),
+    const std::string line = fmt::format("softmax_attention hq={}", size({"num_attention_heads"}));
+    const std::string absorbed = fmt::format("{} hkv=1 tk={} d={} dv={} mla=yes grad=none", line,
+                                             context(), rank + rotated, rank);
+    if (find({"index_topk"}))
+      return {fmt::format("{} tq={} topk={}", absorbed, context(), size({"index_topk"}))};
+    return {fmt::format("{} tq={} d={} dv={} causal=bottom_right", line, context(),
                         size({"qk_nope_head_dim"}) + rotated, size({"v_head_dim"})),
-            fmt::format("{} hkv=1 tq=4 tk={} d={} dv={}", line, context(), rank + rotated, rank)};
+            absorbed + " tq=4 causal=bottom_right"};
   }
 
   [[nodiscard]] Names linear_layers() const {

@@ -16,8 +16,9 @@ namespace {
 
 // The other options say how a caller stores its tensors, which the model does not decide.
 bool belongs_to_model(const Option& option) {
-  return contains({"causal", "scale", "window_left", "window_right", "softcap", "alibi", "sinks"},
-                  option.name);
+  return contains(
+      {"causal", "scale", "window_left", "window_right", "softcap", "alibi", "sinks", "topk"},
+      option.name);
 }
 
 Clause equals(const std::string& key, const Case& c) {
@@ -37,7 +38,7 @@ std::string Layer::name() const {
   for (const Option& x : shape.signature->options) {
     if (x.name == "causal") {
       mask = shape.text(x.name) == "none" ? ", not causal" : ", causal";
-    } else if (shape.keys.contains(x.name)) {
+    } else if (shape.keys.contains(x.name) && belongs_to_model(x)) {
       text += fmt::format(" {}={}", x.name, shape.text(x.name));
     }
   }
