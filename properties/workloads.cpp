@@ -108,9 +108,11 @@ Case affordable(Draw& draw, Case c, const Layer& layer, double budget) {
     c = c.with(name, std::max(least, size >= 256 ? size / 128 * 64 + size % 64 : size / 2));
     return true;
   };
+  // Only a context that is longer than a list of keys can fill it, so there the queries make room.
+  const bool has_lists = c.meets({"topk"});
   const auto shorten = [&, &queries = queries, &keys = keys](int64_t least_queries,
                                                              int64_t least_keys) {
-    const bool square = c.integer(queries) == c.integer(keys);
+    const bool square = c.integer(queries) == c.integer(keys) && !has_lists;
     if (!square && halve(queries, least_queries)) return true;
     if (!halve(keys, least_keys)) return false;
     c = c.with(queries, square ? c.integer(keys) : std::min(c.integer(queries), c.integer(keys)));
@@ -121,7 +123,8 @@ Case affordable(Draw& draw, Case c, const Layer& layer, double budget) {
       {kShortest, kLongContext + kShortest, kLongContext + kShortest, int64_t{INT32_MAX}});
   least_keys = std::max(least_keys, layer.least_keys() + kShortest);
   while (cost_of(draw.kernel, sampled(draw.kernel, c, budget)) > budget) {
-    if (!shorten(least_queries, least_keys) && !halve(batch, 1) && !shorten(kShortest, kShortest))
+    if (!shorten(least_queries, least_keys) && !halve(batch, 1) &&
+        !(has_lists ? shorten(1, layer.least_keys() + kShortest) : shorten(kShortest, kShortest)))
       break;
   }
   return sampled(draw.kernel, c, budget);

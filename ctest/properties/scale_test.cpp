@@ -121,8 +121,7 @@ TEST(Workloads, GiveALatentCacheAndListsToAKernelThatTakesThem) {
   EXPECT_EQ(count_where(latent, "d=576 mla=yes"), 4);
   EXPECT_EQ(count_where(latent, "d=192 mla=no"), 4);
   const auto sparse = drawn(kernel, "workloads", 16, find_model("deepseek-v3.2", 1));
-  EXPECT_EQ(count_where(sparse, "hq=128 d=576 mla=yes topk=2048"), 16);
-  EXPECT_GT(count_where(sparse, "tk>2048"), 0);
+  EXPECT_EQ(count_where(sparse, "hq=128 d=576 mla=yes topk=2048 tk>2048"), 16);
 }
 
 TEST(Scenarios, SumsStayLongForAKernelOfWideHeads) {

@@ -71,7 +71,7 @@ Where Layer::options() const {
 int64_t Layer::least_keys() const {
   int64_t least = 1;
   for (const Option& x : shape.signature->options) {
-    if (x.counts_tokens) least = std::max(least, shape.integer(x.name) + 2);
+    if (x.counts_tokens || x.name == "topk") least = std::max(least, shape.integer(x.name) + 2);
   }
   return least;
 }
