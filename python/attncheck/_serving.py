@@ -113,8 +113,9 @@ class Serving:
 
     def _bind_pages(self) -> None:
         bound = self._bound
-        csr = {x: bound.pop(x) for x in ("page_indptr", "page_indices") if x in bound}
-        csr = csr if len(csr) == 2 else {}  # either name alone means something else
+        parts = ["page_indptr", "page_indices"]
+        csr = {x: bound.pop(x) for x in parts if x in bound}
+        csr = csr if len(csr) == len(parts) else {}  # either name alone means something else
         if csr:
             for name in ("cu_seqlens_k", "indices"):
                 if bound.get(name) in csr.values():
