@@ -47,7 +47,7 @@ Case moved_into(const FeatureClass& wanted, const Case& c, Draw& draw, double bu
 }
 
 // Kernels also choose by products of sizes, such as the blocks of a launch or the bytes of K and V.
-// So one or two sizes that the case's class leaves free grow until the budget is spent, and the
+// So some or all sizes that the case's class leaves free grow until the budget is spent, and the
 // other lengths make room, down to a few tokens or a few tiles. The heads grow together and keep
 // their groups, and their number is seldom a power of 2, which every block of heads would divide.
 Case grown(Case c, const FeatureClass& size, Draw& draw, double budget) {
@@ -79,6 +79,7 @@ Case grown(Case c, const FeatureClass& size, Draw& draw, double budget) {
   }
   std::vector<const Dimension*> turns{draw.pick(free)};
   if (draw.one_in(2)) turns.push_back(draw.pick(free));
+  if (draw.one_in(2)) turns = free;
   for (int step = 0; step < kMostSteps && !turns.empty(); ++step) {
     const Dimension* due = draw.pick(turns);
     Case next = c.with(due->name, draw.near(2 * c.integer(due->name)));

@@ -1,6 +1,7 @@
 // graph: a call is captured with other values and lengths, as a server captures it on dummy
 // requests. The case's own are then written in their place, and the replay is judged as any call.
 #include <algorithm>
+#include <deque>
 
 #include "fixtures/errors.hpp"
 #include "fixtures/sequences.hpp"
@@ -106,10 +107,9 @@ void leave_uncovered(Trial& trial, const std::string& cause) {
   trial.result.reason = "it cannot be captured in a graph: " + cause;
 }
 
-// False ends the check, and the trial's result says why.
-bool check_replay(Trial& trial, Worker& worker, const Case& captured) {
+// `first` is the call to capture. False ends the check, and the trial's result says why.
+bool check_replay(Trial& trial, Worker& worker, Trial& first) {
   // It compiles and tunes in an ordinary call, whose faults are those of that case.
-  Trial first(trial.kernel, trial.pool, captured, trial.execution);
   Outputs before;
   try {
     before = std::move(first.run_in(worker, {in_kept_storage(first, "")})[0]);
@@ -141,7 +141,7 @@ bool check_replay(Trial& trial, Worker& worker, const Case& captured) {
   }
   for (Finding& finding : trial.result.findings) {
     finding.where += (finding.where.empty() ? "" : "; ") +
-                     ("in the replay of a graph that was captured at '" + captured.line() + "'");
+                     ("in the replay of a graph that was captured at '" + first.c.line() + "'");
   }
   return trial.result.outcome == Outcome::pass;
 }
@@ -160,8 +160,11 @@ void check_graph(Trial& trial) {
   // keeps the number of those within the kernel's limit.
   const auto turn = trial.pool.lease();
   Worker worker(trial.kernel.command);
-  for (const Case& captured : captured_calls(trial)) {
-    if (!check_replay(trial, worker, captured)) return;
+  const auto captured = std::make_shared<std::deque<Trial>>();
+  trial.further_trials = captured;
+  for (const Case& c : captured_calls(trial)) {
+    Trial& first = captured->emplace_back(trial.kernel, trial.pool, c, trial.execution);
+    if (!check_replay(trial, worker, first)) return;
   }
 }
 
