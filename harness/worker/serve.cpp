@@ -295,7 +295,8 @@ json run_call(const Message& message, const LoadedKernel& loaded, Mappings& kept
     const auto mapped =
         kept_bytes > 0 ? kept.try_emplace(file.st_ino, message.attachment, kept_bytes)
                        : own.try_emplace(0, message.attachment, request.at("bytes").get<int64_t>());
-    loaded.device->choose_stream(request.contains("timing") || request.at("graph") != "");
+    const std::string graph = request.at("graph");
+    loaded.device->choose_stream(request.contains("timing") || !graph.empty());
     return Invocation(request, mapped.first->second.data(), *loaded.device, same)
         .run(*loaded.kernel);
   } catch (const std::bad_alloc&) {
