@@ -60,12 +60,12 @@ Case grown(Case c, const FeatureClass& size, Draw& draw, double budget) {
     if (fits) c = next;
     return fits;
   };
-  // On the host, wide heads would take the budget that those products need.
+  // On the host, wide heads take much of the budget that those products need.
   Case narrow = c;
   for (const Dimension& x : dimensions) {
     if (x.axis == Axis::channel && draw.kernel.device == "host") narrow = narrow.with(x.name, 16);
   }
-  take(narrow);
+  if (draw.one_in(2)) take(narrow);
   std::vector<const Dimension*> free;
   for (const Dimension& x : dimensions) {
     if (x.axis != Axis::channel) c = c.with(x.name, c.integer(x.name));  // it follows no other

@@ -126,6 +126,8 @@ std::string format_uncovered(const Kernel& kernel, const Summary& summary, Detai
                     100 * summary.least_checked));
   }
   lines.push_back(idle_properties(kernel, summary));
+  if (kernel.device == "cuda" && !summary.properties.contains("graph"))
+    lines.emplace_back("replays of a CUDA graph, which --property graph checks");
   lines.insert(lines.end(), kernel.notes.begin(), kernel.notes.end());
   return field("not covered", join(lines, "\n"));
 }

@@ -76,7 +76,8 @@ Var l2norm(const Var& a) { return a / sqrt(dot(a, a) + 1e-6); }
 // The delta rules' log gate. g and dt_bias are one number in gated_delta_rule, and [d] in kda.
 Var log_gate(Head& x, int64_t t) {
   if (!x.option("gate_in_kernel")) return x("g", t);
-  return -exp(x("A_log")) * softplus(x("g", t) + x("dt_bias"));
+  const double sharpness = x.c.real("softplus_beta");
+  return -exp(x("A_log")) * (1 / sharpness * softplus(sharpness * (x("g", t) + x("dt_bias"))));
 }
 
 // beta is one number. delta_rule has no gate.
@@ -148,13 +149,18 @@ void selective_scan(Head& x) {
   x.final_state(s);
 }
 
-// B, C [d]; x, o [dv]; dt and A are one number each.
+// B, C [d]; x, z, o [dv]; dt, dt_bias, A and D are one number each.
 void ssd(Head& x) {
   Var S = x.initial_state();
   for (int64_t t = 0; t < x.tokens; ++t) {
-    const Var dt = x("dt", t);
+    Var dt = x("dt", t);
+    if (x.option("dt_bias")) dt = dt + x("dt_bias");
+    if (x.option("dt_softplus")) dt = softplus(dt);
     S = exp(dt * x("A")) * S + outer(dt * x("B", t), x("x", t));
-    x.output(t, dot(S, x("C", t)));
+    Var o = dot(S, x("C", t));
+    if (x.option("D")) o = o + x("D") * x("x", t);
+    if (x.option("z")) o = o * x("z", t) * sigmoid(x("z", t));
+    x.output(t, o);
   }
   x.final_state(S);
 }

@@ -61,7 +61,7 @@ class LinearOperator : public Operator {
   [[nodiscard]] double work(const Case& c) const override { return work_with_pool(c, work_(c)); }
 
   [[nodiscard]] double number(const Case& c, const Option& option) const override {
-    return option.name == "scale" ? scale_of(c) : 0;
+    return option.name == "scale" ? scale_of(c) : Operator::number(c, option);
   }
 
   [[nodiscard]] std::vector<int64_t> future(const Case& c, const Operand& /*operand*/,
@@ -86,7 +86,9 @@ class LinearOperator : public Operator {
       if (c.text("scale") != "default") all.push_back({"scale=default", c.without("scale")});
       if (scale_of(c) != 1) all.push_back({"scale=1", c.with("scale", 1)});
     }
-    add_ignored(all, c, {"initial_state", "normalize", "beta_sigmoid", "D", "z", "delta_bias"});
+    add_ignored(all, c,
+                {"initial_state", "normalize", "beta_sigmoid", "softplus_beta", "D", "z",
+                 "delta_bias", "dt_bias"});
     if (has_option(c, "normalize") && !c.meets({"normalize"})) {
       all.push_back({"normalize=yes", c.with("normalize", "yes")});
     }

@@ -23,6 +23,17 @@ Option scale() {
 
 Option gates() { return {.name = "gates", .choices = gate_regimes(), .of_inputs = true}; }
 
+Option softplus_beta() {
+  return {.name = "softplus_beta",
+          .choices = {"1", "2", "0.5"},
+          .numeric = true,
+          .least = 0x1p-4,
+          .most = 16,
+          .opt_in = true,
+          .needs = {"gate_in_kernel"},
+          .uncommon = true};
+}
+
 // [b, t, …]
 Operand by_token(std::string name, Names rest, Role role, const char* maker = "") {
   rest.insert(rest.begin(), {"b", "t"});
@@ -160,7 +171,8 @@ Signature delta_signature(std::string name, Gating gating) {
   s.constraints = "hv%h=0";
   s.operands[1].maker = "unit_key";
   s.options.insert(s.options.end(), {flag("l2norm"), flag("beta_sigmoid")});
-  if (gating != Gating::none) s.options.insert(s.options.end(), {gates(), flag("gate_in_kernel")});
+  if (gating != Gating::none)
+    s.options.insert(s.options.end(), {gates(), flag("gate_in_kernel"), softplus_beta()});
   return with_state(std::move(s), "hv");
 }
 
@@ -205,6 +217,8 @@ Signature selective_scan_signature() {
 }
 
 Signature ssd_signature() {
+  Operand gate = by_token("z", {"h", "dv"}, Role::parameter, "normal");
+  gate.needs = {"z"};
   return with_state(
       {.name = "ssd",
        .dimensions = {{"b", Axis::batch, "1"},
@@ -213,11 +227,13 @@ Signature ssd_signature() {
                       {"t", Axis::token, ""},
                       {"d", Axis::channel, ""},
                       {"dv", Axis::channel, "d"}},
-       .options = {gates()},
+       .options = {gates(), flag("D"), flag("z"), flag("dt_bias"), flag("dt_softplus")},
        .operands = {by_token("x", {"h", "dv"}, Role::value),
-                    by_token("dt", {"h"}, Role::parameter, "step"), weight("A", {"h"}, "rate"),
+                    by_token("dt", {"h"}, Role::parameter, "raw_step"), weight("A", {"h"}, "rate"),
                     by_token("B", {"groups", "d"}, Role::key),
                     by_token("C", {"groups", "d"}, Role::query),
+                    weight("D", {"h"}, "normal", {"D"}), gate,
+                    weight("dt_bias", {"h"}, "step_bias", {"dt_bias"}),
                     by_token("o", {"h", "dv"}, Role::output)},
        .constraints = "h%groups=0"});
 }

@@ -42,7 +42,8 @@ CaseOrder::CaseOrder(const Kernel& kernel, const Plan& plan)
   }
   for (const auto& name : plan.properties) find_property(name);
   for (const Property& property : all_properties()) {
-    if (!is_asked(property, plan)) continue;
+    const bool joins = plan.properties.empty() && property.joins_default(kernel);
+    if (!is_asked(property, plan) && !joins) continue;
     if (const auto first = generate(kernel, property, where, plan.seed, 0, plan.layers)) {
       require_memory(*first);
       for (int repeat = 0; repeat < turns_of(property); ++repeat) {

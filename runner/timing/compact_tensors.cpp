@@ -15,7 +15,7 @@ namespace attncheck::inline runner {
 RowFinder::RowFinder(const Case& c, const Operand& operand) {
   if (!is_rearranged(c, operand)) return;
   lengths_ = sequence_lengths(c, operand.dimensions[1]);
-  if (is_paged(c, operand)) paged_ = paged_rows(c);
+  if (is_moved(c, operand)) paged_ = paged_rows(c);
   if (paged_ || c.text("varlen") != "packed") return;
   starts_.resize(lengths_.size());
   std::exclusive_scan(lengths_.begin(), lengths_.end(), starts_.begin(), int64_t{0});

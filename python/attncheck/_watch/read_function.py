@@ -64,6 +64,8 @@ class FunctionReader:
         inputs = {x: values[x] for x in operator.inputs if values.get(x) is not None}
         if not all(map(torch.is_tensor, inputs.values())):
             raise Unreadable("its inputs are not PyTorch tensors")
+        if "page_indices" in inputs:
+            raise Unreadable("a watch cannot cut a CSR page table")
         if "mask" in inputs and inputs["mask"] is inputs.get("bias"):
             del inputs["bias" if values["mask"].dtype == torch.bool else "mask"]
         if "mask" in inputs and inputs["mask"].is_floating_point():

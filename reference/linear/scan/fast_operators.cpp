@@ -25,6 +25,26 @@ void save_for_backward(Head& x, Var value) {
       [&x, value] { x.tape.add_rounding(*value, x.output_format()); });
 }
 
+// The delta rules' log gate, where the kernel computes it.
+Var computed_gate(Head& x) {
+  const Var rate = exp(x["A_log"]) * -1;
+  const Var raw = x["g"] + x["dt_bias"];
+  const double sharpness = x.c.real("softplus_beta");
+  return rate * (sharpness == 1 ? softplus(raw) : softplus(raw * sharpness) * (1 / sharpness));
+}
+
+// Mamba calls it delta, and Mamba-2 dt.
+Var time_step(Head& x, const std::string& name) {
+  const Var step = x[name + "_bias"] ? x[name] + x[name + "_bias"] : x[name];
+  return x.c.meets({name + "_softplus"}) ? softplus(step) : step;
+}
+
+Var gated_by_z(Head& x, Var ungated) {
+  const Var o = ungated * (x["z"] * sigmoid(x["z"]));
+  save_for_backward(x, ungated);
+  return o;
+}
+
 }  // namespace
 
 double scale_of(const Case& c) {
@@ -73,7 +93,7 @@ void delta_rule(Head& x) {
   const Var q = l2norm ? l2_normalised(x["q"]) : x["q"];
   const Var k = l2norm ? l2_normalised(x["k"]) : x["k"];
   const Var beta = x.c.meets({"beta_sigmoid"}) ? rounded(sigmoid(x["beta"])) : x["beta"];
-  const Var g = x["A_log"] ? exp(x["A_log"]) * -1 * softplus(x["g"] + x["dt_bias"]) : x["g"];
+  const Var g = x["A_log"] ? computed_gate(x) : x["g"];
   x.set_output("o", scan_states(x, {.q = q,
                                     .k = k,
                                     .v = x["v"] * beta,
@@ -117,8 +137,7 @@ void gsa(Head& x) {
 
 // Each channel is a head with one value channel.
 void selective_scan(Head& x) {
-  Var step = x["delta_bias"] ? x["delta"] + x["delta_bias"] : x["delta"];
-  if (x.c.meets({"delta_softplus"})) step = softplus(step);
+  const Var step = time_step(x, "delta");
   Var o = scan_states(x, {.q = x["C"],
                           .k = x["B"],
                           .v = x["u"] * step,
@@ -126,20 +145,16 @@ void selective_scan(Head& x) {
                           .chunk = 1,
                           .tensor_cores = false});
   if (x["D"]) o = o + x["u"] * x["D"];
-  if (const Var z = x["z"]) {
-    const Var ungated = o;
-    o = ungated * (z * sigmoid(z));
-    save_for_backward(x, ungated);
-  }
-  x.set_output("o", o);
+  x.set_output("o", x["z"] ? gated_by_z(x, o) : o);
 }
 
+// Mamba-2 gates in a kernel of its own, which stores the gradient of the ungated output.
 void ssd(Head& x) {
-  x.set_output("o", scan_states(x, {.q = x["C"],
-                                    .k = x["B"],
-                                    .v = x["x"] * x["dt"],
-                                    .g = x["dt"] * x["A"],
-                                    .chunk = kMamba2Chunk}));
+  const Var step = time_step(x, "dt");
+  Var o = scan_states(
+      x, {.q = x["C"], .k = x["B"], .v = x["x"] * step, .g = step * x["A"], .chunk = kMamba2Chunk});
+  if (x["D"]) o = o + x["x"] * x["D"];
+  x.set_output("o", x["z"] ? gated_by_z(x, rounded(o)) : o);
 }
 
 }  // namespace attncheck::linear
