@@ -358,7 +358,42 @@ def test_flex_attention_with_a_block_mask(watch):
     with watch(pairs=32 * 24) as seen, pytest.warns(UserWarning, match="torch.compile"):
         for _ in range(4):
             flex_attention(q, k, v, block_mask=mask)
-    assert seen.ok and [(x.kernel, x.checked) for x in seen.layers] == [("torch:flex", 4)], seen
+        flex_attention(q, k, v, lambda s, b, h, i, j: s.tanh() * reach[b, h], mask)
+    assert seen.ok and [x.checked for x in seen.layers if x.kernel == "torch:flex"] == [4, 1], seen
+
+
+def flex_stand_in(query, key, value, score_mod, scale=None):
+    """Unlike PyTorch's, it has a backward pass on the CPU. It ignores the scale."""
+    scores = query @ key.mT / 4
+    indices = torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")
+    return score_mod(scores, *indices).softmax(-1) @ value
+
+
+def test_a_score_mod_is_judged_as_it_was_during_its_call(watch, monkeypatch, command):
+    flex = sys.modules[flex_attention.__module__]
+    monkeypatch.setattr(flex, "flex_attention", flex_stand_in)
+    q, k, v = tensors(2, 3, 40, 16)
+    table, learned = torch.rand(2, 3, 40), torch.ones((), requires_grad=True)
+    with watch(pairs=2 * 40 * 40) as seen:
+        for _ in range(2):
+            backward(flex.flex_attention(q, k, v, lambda s, b, h, i, j: s + table[b, h, j]))
+            o = flex.flex_attention(q, k, v, lambda s, b, h, i, j: s.tanh() * table[0, h, i])
+            table.mul_(2)
+            backward(o)
+        large = [x.detach() for x in tensors(1, 1, 90, 16)]
+        flex.flex_attention(*large, lambda s, b, h, i, j: s * (i - j).abs().clamp(max=2))
+        backward(flex.flex_attention(q, k, v, lambda s, b, h, i, j: s * learned))
+        flex.flex_attention(q, k, v, lambda s, b, h, i, j: s.tanh() * table[0, h, j], scale=0.251)
+    *right, with_learned, wrong = seen.layers
+    assert [(x.failed, x.checked, x.proven) for x in right] == [
+        *[(False, 2, {"o", "dq", "dk", "dv"})] * 2,
+        (False, 1, {"o"}),
+    ], seen
+    (gap,) = seen.gaps()
+    assert with_learned.name in gap and "a tensor that its score_mod reads" in gap
+    assert wrong.failed and not with_learned.failed
+    status, text = command(str(seen.bad_calls[0]).partition("judge it again")[2])
+    assert status == 1 and "out of bound" in text, text
 
 
 def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, causal=False):

@@ -86,9 +86,10 @@ def flex(
     @formula(
         like="softmax_attention", returns="o lse", where=where + " b=1" * mods.read_the_batch()
     )
-    def flex_attention(q: Any, k: Any, v: Any, scale: float) -> tuple[Any, Any]:
+    def flex_attention(q: Any, k: Any, v: Any, scale: float, mask: Any = None) -> tuple[Any, Any]:
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).transpose(1, 2) for x in (k, v))
         scores = mods.apply(q.transpose(1, 2) @ k.mT * scale)
+        scores = scores if mask is None else scores.masked_fill(~mask, -math.inf)
         is_empty = scores.isneginf().all(-1, keepdim=True)
         scores = scores.masked_fill(is_empty, 0)
         o = scores.softmax(-1).masked_fill(is_empty, 0) @ v

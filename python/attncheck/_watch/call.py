@@ -81,6 +81,7 @@ class Call:
     outputs: Callable[[Any], dict[str, Any]]
     # With dropout: calls the function again with this q and v, and with scores that are all equal.
     probe: Callable[[Any, Any], Any] | None = None
+    score_mod: Callable[..., Any] | None = None  # FlexAttention's
 
 
 def flattened(value: object) -> Iterator[Any]:

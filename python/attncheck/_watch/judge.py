@@ -10,13 +10,16 @@ import subprocess
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from attncheck import _executable
 from attncheck._declare import UsageError
+from attncheck._scratch import import_path, python_environment
 from attncheck._tensor_files import write_safetensors
+from attncheck._watch import score_mod
 from attncheck._watch.call import Shaped
 from attncheck._watch.seen import Check, Seen
 from attncheck._worker.channel import Channel
@@ -31,6 +34,10 @@ class Judge:
         self._seen, self._profile, self._folder = seen, profile, folder
         self._waiting: queue.Queue[tuple[Check, dict[str, Any], Mapping[str, Any]] | None]
         self._waiting = queue.Queue(_MOST_WAITING)
+        self._score_mod = os.memfd_create("attncheck-score-mod")
+        weakref.finalize(self, os.close, self._score_mod)
+        self._score_mod_path = Path(f"/proc/{os.getpid()}/fd/{self._score_mod}")
+        self._formula: dict[str, Any] = {}  # the reply to loading it
         ours, theirs = socket.socketpair()
         words = [_executable.find(), "watch", "--quiet", *[f"--profile={profile}"] * bool(profile)]
         with theirs:
@@ -41,6 +48,7 @@ class Judge:
                 stdout=subprocess.DEVNULL,
                 stderr=(errors := tempfile.TemporaryFile()),  # noqa: SIM115
                 start_new_session=True,
+                env=python_environment(import_path()) | {score_mod.FILE: str(self._score_mod_path)},
             )
         self._channel = Channel(ours)
         with errors:
@@ -84,12 +92,21 @@ class Judge:
         # A file in memory has no name, so it cannot be left behind.
         with open(os.memfd_create("attncheck-call"), "wb") as file:
             write_safetensors(file, tensors)
+            if recording := request.pop("score_mod"):
+                name = f"{score_mod.__name__}:formula"
+                self._formula = self._formula or self._ask({"load": name}, file.fileno())
+                if "error" in self._formula:
+                    return self._formula
+                request |= self._formula
+                self._score_mod_path.write_bytes(recording)
             reply = self._ask(request, file.fileno())
             if not self._seen.wants_dump(reply.get("cause", "")):
                 return reply
             try:
                 folder = tempfile.mkdtemp(prefix="attncheck-watch-", dir=self._folder)
                 path = os.path.join(folder, "call.safetensors")
+                if recording:
+                    request["op_of_dump"] = score_mod.save(recording, folder)
                 return reply | self._ask(request | {"dump": path}, file.fileno()) | {"dump": path}
             except OSError as error:  # the verdict stands
                 return reply | {"error": f"no dump: {error!r}"}

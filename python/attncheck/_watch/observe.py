@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 
+from attncheck._watch import score_mod
 from attncheck._watch.call import Arguments, Call, Form, Unreadable, flattened
 from attncheck._watch.dropout import Dropout
 from attncheck._watch.gradients import Taps, told_apart
 from attncheck._watch.judge import Judge
 from attncheck._watch.layers import Layers, frames
-from attncheck._watch.part import Part
+from attncheck._watch.part import Part, Place
 from attncheck._watch.seen import Check, Layer, Seen
 from attncheck._watch.workloads import Shape
 
@@ -191,6 +192,7 @@ class _Sender:
         self.device = "host"
         self.part: Part | None = None  # None: the call is not checked
         self.tensors: dict[str, Any] = {}
+        self.score_mod = b""  # its recording for that part
 
     def note_sizes(self, tensors: Mapping[str, Any], prefix: str = "") -> str | None:
         """Returns the first of them that is not finite."""
@@ -214,7 +216,8 @@ class _Sender:
             "profile": form.profile,
             "case": " ".join([*form.options, f"grad={'+'.join(inputs) or 'none'}"]),
             "layout": ",".join([form.layout, *orders]),
-            "sample": self.part.sample,
+            "sample": self.part.sample // self.part.step,
+            "score_mod": self.score_mod,
             "unread": [x for x in form.unread if x not in self.observer.ignored],
         }
         check = Check(
@@ -243,16 +246,37 @@ class _Forward:
         self._lost = sender.note_sizes(call.inputs)
         # Of an option's number, only its sign and whether it is 0 make another kind of call.
         options = re.sub(r"\d[\d.]*", lambda x: str(float(x[0]) > 0), " ".join(form.options))
-        self._kind = (id(shape), options, *call.inputs, is_decoding, bool(self._taps.edges))
+        mod = getattr(call.score_mod, "__code__", type(call.score_mod))
+        self._kind = (id(shape), options, mod, *call.inputs, is_decoding, bool(self._taps.edges))
         if observer.is_due(layer, self._kind):
             self._take(_ANYWHERE)
 
-    def _take(self, place: tuple[int | None, int | None]) -> None:
-        sender = self._sender
+    def _take(self, place: Place) -> None:
+        sender, pairs = self._sender, self._observer.pairs
         # Checkpointing repeats a call in the backward pass.
         turn = sender.layer.next_turn((self._kind, torch._C._current_graph_task_id() < 0))
-        part = sender.whole.within(self._observer.pairs, turn, place)
+        if recording := self._recorded_score_mod():
+            pairs = min(pairs, score_mod.MOST_PAIRS)
+            part = sender.whole.within(pairs, turn, place, recording.reads_the_batch())
+            part.step = part.sample
+            queries, keys = range(0, part.sizes["tq"], part.step), range(part.sizes["tk"])
+            sender.score_mod = recording.of_part(part.sequences, part.heads, queries, keys)
+        else:
+            part = sender.whole.within(pairs, turn, place)
         sender.tensors, sender.part = part.cut_inputs(self._call.inputs), part
+
+    def _recorded_score_mod(self) -> score_mod.Recording | None:
+        call, layer = self._call, self._sender.layer
+        if call.score_mod is None:
+            return None
+        recording, captured = score_mod.record(call.score_mod, call.inputs["q"].device)
+        learned = [x for x in captured if x.requires_grad and torch.is_grad_enabled()]
+        if any(x is y for x in learned for y in call.inputs.values()):
+            raise Unreadable("its score_mod reads q, k or v, which adds to their gradients")
+        if learned:
+            reason = "the gradient of a tensor that its score_mod reads is not judged"
+            self._observer.seen.add_unchecked(layer.kernel, layer.name, reason)
+        return recording
 
     def finish(self, result: Any, inner_profiles: list[str]) -> Any:
         """Returns what the model gets."""

@@ -12,6 +12,8 @@ import torch
 
 from attncheck._watch.call import Form, Unreadable
 
+Place = tuple[int | None, int | None]  # a sequence and a group
+
 # What the references take, in pairs of a query and a key of one head.
 _PAIRS_OF_A_KEY = 32  # to load it, however few queries there are
 _PAIRS_OF_A_STEP = 1024  # of a recurrence, for one token of one head
@@ -58,6 +60,7 @@ class Part:
         self._groups = 1 if operator.name == "retention" else max(math.gcd(*heads), 1)
         self._heads = max(heads, default=1)
         self.sequences, self.groups, self.sample = range(self.sizes["b"]), range(self._groups), 1
+        self.step = 1  # between the queries that are copied: `sample`, or 1 if the judge samples
 
     def _lengths_along(self, suffix: str, inputs: Mapping[str, Any]) -> list[int]:
         if f"seqused{suffix}" in inputs:
@@ -80,24 +83,28 @@ class Part:
         """Of the call's rows, as if its sequences had one length."""
         return len(self.sequences) * len(self.groups) / self.sizes["b"] / self._groups / self.sample
 
-    def within(self, pairs: float, turn: int, place: tuple[int | None, int | None]) -> Part:
+    @property
+    def heads(self) -> range:
+        size = self._heads // self._groups
+        return range(self.groups.start * size, self.groups.stop * size)
+
+    def within(self, pairs: float, turn: int, place: Place, one_sequence: bool = False) -> Part:
         """Leaves out heads first, then sequences, then queries. `place` is what `locate` gave."""
-        part, batch = copy.copy(self), self.sizes["b"]
+        part, batch = copy.copy(self), 1 if one_sequence else self.sizes["b"]
         room = max(int(min(pairs / self._pairs_of_one(), batch * self._groups)), 1)
         count = max(room // batch, 1)
         part.groups = _window(self._groups, count, turn, place[1])
         turn //= math.ceil(self._groups / count)
-        part.sequences = _window(batch, min(room, batch), turn, place[0])
+        part.sequences = _window(self.sizes["b"], min(room, batch), turn, place[0])
         if part._pairs_of_one() > pairs and self.sizes.get("tq", 1) > 1:
             part.sample = math.ceil(part._pairs_of_one() / pairs) | 1  # odd, to meet all of a tile
         return part
 
     def describe(self) -> str:
         """As in "sequences 2:3, heads 8:12"; "" for the whole call."""
-        size = self._heads // self._groups
         words = [
             f"sequences {self.sequences.start}:{self.sequences.stop}",
-            f"heads {self.groups.start * size}:{self.groups.stop * size}",
+            f"heads {self.heads.start}:{self.heads.stop}",
             f"one query in {self.sample}",
         ]
         cut = (len(self.sequences) < self.sizes["b"], len(self.groups) < self._groups)
@@ -114,7 +121,7 @@ class Part:
         suffix, size = next(iter(self._operator.ragged.items()))
         return suffix not in self._offsets and min(self._lengths[suffix]) < self.sizes[size]
 
-    def locate(self, name: str, tensor: Any) -> tuple[int | None, int | None]:
+    def locate(self, name: str, tensor: Any) -> Place:
         """The sequence and the group of the first element that is not finite."""
         x = self._form.view(name, tensor)
         axes = self._form.axes(name, x.dim())
@@ -154,6 +161,9 @@ class Part:
         x = self._form.view(name, tensor.detach())
         for axis, span in self._ranges(name, x.shape).items():
             x = x if span is None else x.narrow(axis, span.start, len(span))
+        if self.step > 1 and "tq" in self._operator.tensors[name]["dimensions"]:
+            axis = self._form.axes(name, x.dim()).index("t")
+            x = x[(slice(None),) * axis + (slice(None, None, self.step),)]
         if self._pages is not None and self._operator.tensors[name]["cache"]:
             x = x[self._pages]
         if self._operator.letters[name].endswith("s"):
@@ -180,12 +190,9 @@ class Part:
             self._pages = pages.long().to(inputs["k"].device)
         for name, x in inputs.items():
             if callable(x):
-                size = self._heads // self._groups
-                heads = range(self.groups.start * size, self.groups.stop * size)
-                self._require_room(
-                    (stop - first) * len(heads) * self.sizes["tq"] * self.sizes["tk"]
-                )
-                cut[name] = x(self.sequences, heads).cpu()
+                pairs = self.sizes["tq"] * self.sizes["tk"]
+                self._require_room(len(self.sequences) * len(self.heads) * pairs)
+                cut[name] = x(self.sequences, self.heads)[:, :, :: self.step].cpu().contiguous()
             elif name not in cut:
                 cut[name] = self.cut(name, x)
         return cut

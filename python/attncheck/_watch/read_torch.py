@@ -109,8 +109,6 @@ def dense_mask(block_mask: Any, q: Any, k: Any) -> Callable[[range, range], Any]
 
 def flex(operator: Shaped, function: Callable[..., Any], arguments: Arguments) -> Call:
     given = inspect.signature(function).bind(*arguments[0], **arguments[1]).arguments
-    if given.get("score_mod") is not None:
-        raise Unreadable("it has a score_mod")
     q, k = given["query"], given["key"]
     inputs = {"q": q, "k": k, "v": given["value"]}
     if given.get("block_mask") is not None:
@@ -122,4 +120,9 @@ def flex(operator: Shaped, function: Callable[..., Any], arguments: Arguments) -
     profile = matmul_profile("default" if compiled else "unfused", q.device, q.dtype)
     form = Form(operator, "torch:flex", profile, options, "bhtd")
     names = ["o", "lse"] if has_lse else ["o"]
-    return Call(form, inputs, lambda result: dict(zip(names, flattened(result), strict=False)))
+    return Call(
+        form,
+        inputs,
+        lambda result: dict(zip(names, flattened(result), strict=False)),
+        score_mod=given.get("score_mod"),
+    )
