@@ -200,6 +200,19 @@ def test_scores_may_overflow_fp16_only_where_the_profile_keeps_them_in_it(roundi
     assert want["o"].may_overflow == (rounding != "weights")
 
 
+@pytest.mark.parametrize("gain", [8, 64])
+def test_a_key_that_dominates_keeps_the_output_bounded_under_16_bit_sums(gain):
+    inputs = drawn(torch.bfloat16)
+    inputs["q"] *= gain
+    q, k, v = (inputs[x] for x in "qkv")
+    s = 0
+    for channel in range(SIZES["d"]):
+        s = rounded(s + q[..., channel, None] * k[..., None, :, channel])
+    got = rounded(causal(s / 4, -math.inf).softmax(-1)) @ v
+    want = expected(FORMULAS["softmax"], inputs, torch.bfloat16, "half_sums")["o"]
+    assert share(got, want) < 1 < share(torch.zeros_like(got), want)
+
+
 def recurrence(q, k, v, g):
     state, rows = 0, []
     for i in range(q.shape[2]):
@@ -353,7 +366,7 @@ def test_a_fault_under_any_option_is_refused_unless_where_rules_it_out(fault, wo
         ({"q": "b n t d"}, "'n' does not"),
         ({"q": "b h h2 d"}, "only those of tokens or those of channels may be two"),
         ({"q": "b h t d: loggate"}, "did you mean 'log_gate'"),
-        ({"q": "b h t d: unit"}, "only k can"),
+        ({"q": "b h t d: unit"}, "only beside a k"),
         ({"qq": "b h t d"}, "unknown parameter 'qq'"),
         ({"returns": ""}, "dimensions of its result"),
         ({"returns": "b h d"}, "for the batch and for tokens"),

@@ -35,6 +35,13 @@ class Estimate:
     error: Tensor | None = None  # None: it is exact
 
 
+def _log_sum_of_others(x: Tensor, axis: int) -> Tensor:
+    """For each element, log Σ exp over the rest of its row."""
+    whole, top = x.logsumexp(axis, True), x.argmax(axis, True)
+    others = whole + (x - whole).exp_().neg_().log1p_()
+    return others.scatter_(axis, top, x.scatter(axis, top, -math.inf).logsumexp(axis, True))
+
+
 class Arithmetic:
     """The error model under the profile of one case."""
 
@@ -220,6 +227,21 @@ class Arithmetic:
         unit = self.work_unit * self.has("rounded_sum", "scores") + 2 * self.exp_error()
         absolute = self._sum_weight(terms) + self._weight(unit + 16 * EPSILON)
         return self.function_rounding(y).add_(absolute)
+
+    def normalised_weights(self, y: Tensor, x: Estimate, axis: int, own: Tensor) -> Tensor | None:
+        """Of y = softmax(x), where one set of scores gives both the weights and their sum.
+
+        A weight moves most when its score moves one way and all others the other. So a key that
+        dominates keeps a tight bound. `own` is the LSE's rounding. None for scores without a bound.
+        """
+        reach = self.reach(x.error).masked_fill(x.value.isneginf(), 0)
+        if not reach.max() < FP32_MAX:
+            return None
+        high, low = x.value + reach, x.value - reach
+        most = (high - _log_sum_of_others(low, axis)).sigmoid_()
+        least = (low - _log_sum_of_others(high, axis)).sigmoid_()
+        error = self.jump((most - y).maximum(y - least))
+        return error.add_(self.through(torch.exp, most, Estimate(most.log(), own)))
 
     def exp_error(self) -> float:
         return 2.0**-13 * self.has("polynomial_exp")

@@ -165,7 +165,8 @@ class Evaluation:
         self._by_token = [x for x in inputs if definition.is_data(x) and "t" in definition.axes(x)]
         repeats = any(map(self._repeats, self._by_token))
         self.model = Arithmetic(request, repeats, self._floor(), definition.has_scores)
-        self.errors = Errors(self.model, strict)
+        self._wanted = {y: x for x in shapes if (y := definition.operands[x]["of"])}
+        self.errors = Errors(self.model, strict, gradients=bool(self._wanted))
 
     def _along(self, name: str, letter: str) -> int:
         return self._definition.axes(name).index(letter)
@@ -293,8 +294,7 @@ class Evaluation:
 
     def run(self) -> dict[str, Expected]:
         definition, errors = self._definition, self.errors
-        operands = definition.operands
-        wanted = {operands[x]["of"]: x for x in self._shapes if operands[x]["of"]}
+        operands, wanted = definition.operands, self._wanted
         # The formula may change what it is given.
         inputs = {name: x.clone() for name, x in self._inputs.items()}
         leaves = {}
@@ -330,4 +330,10 @@ class Evaluation:
             elif name in errors.decays and not definition.has_scores:
                 more = UNBOUNDED  # a kernel finds it from a gate's gradient that is not at hand
             expected[gradient] = self._expected(gradient, gradients[name], overflows, more)
-        return expected
+        return expected | (self._forward_alone() if errors.has_steep_weights else {})
+
+    def _forward_alone(self) -> dict[str, Expected]:
+        operands = self._definition.operands
+        inputs = {name: x for name, x in self._inputs.items() if not operands[name]["of"]}
+        shapes = {name: x for name, x in self._shapes.items() if not operands[name]["of"]}
+        return Evaluation(self._definition, self._request, inputs, shapes).run()

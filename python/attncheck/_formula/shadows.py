@@ -5,9 +5,10 @@ The error belongs to a tensor's storage, and has the same layout. So views need 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,8 +16,7 @@ from attncheck._formula import choices
 from attncheck._formula.arithmetic import Estimate, Tensor
 
 
-@dataclass(frozen=True)
-class Traits:
+class Traits(NamedTuple):
     """Where a tensor comes from. A constant has none."""
 
     is_data: bool = False  # it depends on queries, keys, values, states or upstream gradients
@@ -62,18 +62,23 @@ def attach(x: Tensor, error: Tensor | None, traits: Traits | None) -> Tensor:
     return x
 
 
-def tensors_in(values: Any) -> Iterator[Tensor]:
-    if isinstance(values, torch.Tensor):
-        yield values
-    elif isinstance(values, (list, tuple)):
-        for value in values:
-            yield from tensors_in(value)
+def tensors_in(values: Any) -> list[Tensor]:
+    found = []
+    for value in values if isinstance(values, (list, tuple)) else [values]:
+        if isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+        elif isinstance(value, torch.Tensor):
+            found.append(value)
+    return found
 
 
 def merged_traits(operands: Sequence[Any], least_unit: float = 0) -> Traits | None:
     found = [traits for x in tensors_in(operands) if (traits := shadow_of(x).traits)]
-    if not found:
-        return None
+    return _merged(frozenset(found), least_unit) if found else None
+
+
+@functools.lru_cache(1024)  # a loop over tokens merges the same few, again and again
+def _merged(found: frozenset[Traits], least_unit: float) -> Traits:
     return Traits(
         is_data=any(x.is_data for x in found),
         unit=max(least_unit, *(x.unit for x in found)),

@@ -130,8 +130,8 @@ def _input(name: str, text: str) -> Json:
         return operand | {"role": "value"} if is_like_values else operand
     if len(kind) > 1 or kind[0] not in _MAKERS:
         raise unknown_name(f"kind of {name}", " ".join(kind), [*_MAKERS, "index DIMENSION", "fp32"])
-    if kind == ["unit"] and (name != "k" or axes != list("bthd")):
-        raise UsageError(f"{name} cannot be of the kind unit: only k can, with b, t, h and d")
+    if kind == ["unit"] and axes != list("bthd"):
+        raise UsageError(f"{name} is of the kind unit, and so needs the dimensions b, t, h and d")
     if kind == ["log_gate"] and "t" not in axes:
         raise UsageError(f"{name} is a log_gate, and so needs a dimension of tokens")
     operand["maker"] = _MAKERS[kind[0]]
@@ -242,6 +242,9 @@ def _own_signature(
     inputs = [_input(x, description.shapes[x]) for x in parameters if x in description.shapes]
     if not inputs:
         raise UsageError('give the dimensions of its tensors, as in q="b t h d"')
+    units = [x["name"] for x in inputs if x["maker"] == _MAKERS["unit"]]
+    if units and "k" not in units:
+        raise UsageError(f"{units[0]} can be of the kind unit only beside a k of that kind")
     options = _options(description, parameters, inputs, builtins)
     operands = inputs + _outputs(description, inputs)
     dimensions = _dimensions(operands)

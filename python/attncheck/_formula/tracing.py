@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,6 +42,7 @@ Keywords = Mapping[str, Any]
 # backward pass, a kernel may apply a small scale only afterwards.
 _OVERFLOW_MARGIN = 4
 _OVERFLOW_MARGIN_OF_SCORES = 64
+_STEEP = 1 / 8  # the reach of a score's error, beyond which exp is far from linear
 
 
 class Refused(Exception):
@@ -110,9 +110,10 @@ class Values(TorchDispatchMode):  # type: ignore[misc]
 class Errors(Values):
     """Also carries the errors. Each rule gets an operation's result, and attaches its error."""
 
-    def __init__(self, model: Arithmetic, strict: bool = False) -> None:
+    def __init__(self, model: Arithmetic, strict: bool = False, gradients: bool = True) -> None:
         """With `strict`, it refuses what would leave every result without a bound."""
         super().__init__()
+        self._wants_gradients = gradients
         self._model = model
         self._strict = strict
         self._limit = model.work["max"] if model.is_narrow else FP32_MAX
@@ -120,6 +121,7 @@ class Errors(Values):
         self.may_overflow = False
         self.is_lost = False  # nothing that is computed from now on has a bound
         self.wrote_twice = False  # to one place, for which autograd has no true gradient
+        self.has_steep_weights = False  # of a softmax, whose bound is tighter without gradients
         self.saw_scores = False  # a product of two inputs went into a function such as exp
         self.decays: set[str] = set()  # the parameters that went into exp token by token
 
@@ -138,7 +140,7 @@ class Errors(Values):
         return y
 
     def _bound(self, rule: str, operation: Any, args: Arguments, kwargs: Keywords, y: Any) -> None:
-        operands = list(tensors_in(args))
+        operands = tensors_in(args)
         is_constant = all(shadow_of(x).traits is None for x in operands)
         if rule in ("add", "multiply", "divide", "negate"):
             may_flip = any(not _is_real(x) and shadow_of(x).error is not None for x in operands)
@@ -252,7 +254,7 @@ class Errors(Values):
                 return torch.zeros_like(x) if is_value else x
             return 0 if parameter.name == "value" else x
 
-        operands = list(tensors_in(args))
+        operands = tensors_in(args)
         if not _is_real(y) and operations.name_of(operation) == "clone":
             flips = estimate(args[0]).error
             attach(y, None if flips is None else flips.clone(), merged_traits(args))
@@ -303,7 +305,7 @@ class Errors(Values):
         alpha = args[2] if len(args) > 2 else call.keywords.get("alpha", 1)
         traits = merged_traits(args, self._model.operand_unit)
         if traits and any(holds_data(x) and _is_broadcast(x, y) for x in args[:2]):
-            traits = replace(traits, shares_an_error=True)
+            traits = traits._replace(shares_an_error=True)
         attach(y, self._model.addition(y, (a, 1), (b, alpha)), traits)
 
     def _scale(self, x: Tensor, factor: float, y: Tensor) -> None:
@@ -333,8 +335,7 @@ class Errors(Values):
 
     def _product_traits(self, operands: Arguments, shares_an_error: bool = False) -> Traits | None:
         traits = merged_traits(operands)
-        return traits and replace(
-            traits,
+        return traits and traits._replace(
             unit=self._model.operand_unit,
             products=traits.products + all(map(holds_data, operands)),
             shares_an_error=shares_an_error,
@@ -378,7 +379,7 @@ class Errors(Values):
         error = self._model.summation(
             lambda terms: call(terms, *args[1:]), y, estimate(x), factors, shares
         )
-        attach(y, error, traits and replace(traits, shares_an_error=False))
+        attach(y, error, traits and traits._replace(shares_an_error=False))
 
     def _cumsum(self, operation: Any, call: Any, args: Arguments, y: Tensor) -> None:
         if not _is_real(args[0]):
@@ -386,7 +387,7 @@ class Errors(Values):
         traits = merged_traits(args, self._model.operand_unit)
         shares = bool(traits and traits.shares_an_error)
         error = self._model.running_sum(y, estimate(args[0]), args[1], shares)
-        attach(y, error, traits and replace(traits, parameters=frozenset()))
+        attach(y, error, traits and traits._replace(parameters=frozenset()))
 
     def _log_sum(self, reduce: Callable[[Tensor], Tensor], y: Tensor, x: Tensor, n: int) -> Tensor:
         """The error of y = log Σ exp x, with n terms."""
@@ -425,13 +426,18 @@ class Errors(Values):
         model, x, axis = self._model, args[0], args[1]
         lse = x.logsumexp(axis, True)
         error = self._log_sum(lambda moved: moved.logsumexp(axis, True), lse, x, x.shape[axis])
-        own = model.rounded(estimate(x), 4 * EPSILON).error
-        assert own is not None
-        log_weights = Estimate(x - lse.nan_to_num(), own.add_(error).clamp_(max=UNBOUNDED))
+        scores = model.rounded(estimate(x), 4 * EPSILON)
+        is_steep = bool((model.reach(error).nan_to_num(0)[lse.isfinite()] > _STEEP).any())
+        log_weights = Estimate(x - lse.nan_to_num(), (scores.error + error).clamp_(max=UNBOUNDED))
         error = model.through(torch.exp, log_weights.value.exp(), log_weights)
+        self.has_steep_weights |= is_steep
+        if is_steep and not self._wants_gradients:
+            own = model.log_sum_rounding(lse, x.shape[axis])
+            if (tighter := model.normalised_weights(y, scores, axis, own)) is not None:
+                error = error.fmin(tighter)
         error += model.function_rounding(y, model.exp_error())
         traits = merged_traits(args, model.operand_unit)
-        attach(y, error, traits and replace(traits, shares_an_error=False))
+        attach(y, error, traits and traits._replace(shares_an_error=False))
 
     def _pointwise(self, operation: Any, call: Any, args: Arguments, result: Any) -> None:
         """Any function of single elements: moves each operand in turn as far as its error goes."""

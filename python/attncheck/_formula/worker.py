@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
 import os
@@ -20,6 +21,7 @@ from attncheck._formula.tracing import Refused
 from attncheck._formula.trial import Trial
 from attncheck._formula.variants import variants
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of <malloc.h>
 _OWN_FOLDERS = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__)
 
 
@@ -58,6 +60,9 @@ class FormulaServer:
         self._mods = flex.mods_of(function)
         torch.set_default_dtype(torch.float64)
         torch.set_num_threads(1)
+        # Each operation frees a few matrices, whose pages are slow to get anew.
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
     def declaration(self) -> Json:
         return {"status": "ok", "may_be_bias": self._mods is not None, **self._declared}
