@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <span>
 
+#include "cli/common/arguments.hpp"
 #include "cli/common/console.hpp"
 #include "cli/compare/compare.hpp"
 #include "cli/compare/diagnose.hpp"
@@ -17,6 +18,7 @@
 #include "fixtures/inputs.hpp"
 #include "fixtures/text.hpp"
 #include "harness/adapters.hpp"
+#include "harness/formula.hpp"
 #include "harness/python.hpp"
 #include "properties/models/layer.hpp"
 
@@ -128,15 +130,18 @@ std::string cause_of(const Result& result) {
 }
 
 std::string save(const std::string& path, const Dump& dump, const Kernel& kernel,
-                 const std::vector<Finding>& findings, int threads) try {
+                 const std::vector<Finding>& findings, const std::string& op, int threads) try {
+  const std::string flag = op.empty() ? "" : " --op " + shell_quote(op);
   return write_dump(path, dump, kernel, threads, findings, "watch") +
-         field("judge it again", "attncheck compare " + shell_quote(path));
+         field("judge it again", "attncheck compare " + shell_quote(path) + flag);
 } catch (const UsageError& error) {
   return field("no dump", error.what());
 }
 
-// With a `dump` in the request, the reply also has the `text` that explains a bad call.
+// With a `dump` in the request, the reply also has the `text` that explains a bad call. A request
+// to `load` a formula gets the name of its operator.
 json answer(const json& request, const Fd& file, int threads) {
+  if (request.contains("load")) return {{"op", load_operator(request["load"], own_executable())}};
   require_harmless(request.at("unread"));
   const SavedCall call({.files = {fmt::format("/proc/self/fd/{}", file.get())},
                         .case_words = request.at("case"),
@@ -168,7 +173,8 @@ json answer(const json& request, const Fd& file, int threads) {
   for (const auto& hint : explain_outputs(call, dump, result, threads).hints)
     text += field("hint", hint);
   reply["text"] = text + field("diagnosis", judged.diagnosis) +
-                  save(request.at("dump"), dump, kernel, result.findings, threads);
+                  save(request.at("dump"), dump, kernel, result.findings,
+                       request.value("op_of_dump", ""), threads);
   return reply;
 }
 
