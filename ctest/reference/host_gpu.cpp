@@ -39,11 +39,9 @@ class HostGpu final : public Gpu {
 
   void start(const softmax::gpu::Batch& batch) override {
     const auto launch = [this](auto kernel, dim3 grid, const auto&... arguments) {
-      const auto body = [&] { kernel(arguments...); };
-      const auto call = [](const void* closure) { (*static_cast<decltype(&body)>(closure))(); };
       gridDim = grid;
       const LaunchShape shape{{grid.x, grid.y, grid.z}, softmax::gpu::kThreads};
-      if (const char* error = host::run_grid(shape, ++launches_, call, &body))
+      if (const char* error = host::run_grid(shape, ++launches_, [&] { kernel(arguments...); }))
         throw GpuFault(error);
     };
     softmax::gpu::Passes(batch, launch).run();
