@@ -76,8 +76,9 @@ std::shared_ptr<const Expectations> Cache::expected(const Kernel& kernel, const 
       key += std::isnan(x) ? '?' : x == 0 ? '0' : '1';
     }
   }
-  return find<Expectations>(
-      key, [&] { return ReferenceDevice::chosen().evaluate(c, inputs, numerics, threads); });
+  return find<Expectations>(key, [&] {
+    return ReferenceDevice::chosen().evaluate(*kernel.op, c, inputs, numerics, threads);
+  });
 }
 
 }  // namespace attncheck::inline properties

@@ -30,8 +30,8 @@ std::optional<Finding> judge_saved_mask(const Dump& dump) {
 
 JudgedOutputs judge_outputs(const Dump& dump, const Kernel& kernel, int threads) {
   const Numerics numerics = numerics_for(dump.c, kernel.profile);
-  auto expected = std::make_shared<const Expectations>(
-      ReferenceDevice::chosen().evaluate(dump.c, dump.inputs, numerics, threads));
+  auto expected = std::make_shared<const Expectations>(ReferenceDevice::chosen().evaluate(
+      operator_of(dump.c), dump.c, dump.inputs, numerics, threads));
   auto [tensors, findings, weak] =
       judge_confirmed(dump.c, dump.inputs, dump.outputs, expected, numerics, threads);
   const std::string diagnosis = diagnose_range(dump, *expected, findings, kernel.profile, threads);

@@ -59,7 +59,7 @@ TEST(PairCoverage, CountsOnlyPairsThatOneCaseHad) {
   PairCoverage pairs;
   pairs.add(parse_case("hgrn t=1 d=16 dtype=fp16"));
   pairs.add(parse_case("hgrn t=200 d=16 dtype=bf16"));
-  EXPECT_THAT(pairs.describe(), HasSubstr("11 of the 13 pairs"));
+  EXPECT_THAT(pairs.describe(), HasSubstr("11 of the 13 ways"));
   EXPECT_THAT(pairs.missing(),
               ElementsAre("t=1 with: dtype=bf16", "t from 129 to 1024 with: dtype=fp16"));
 }

@@ -40,7 +40,7 @@ struct Device : testing::Test {
   int cases_with(void (*change)(Batch&)) {
     ReferenceDevice device(std::make_unique<Faulty>(change));
     for (int i = 0; i < 5; ++i) try {
-        EXPECT_FALSE(device.evaluate(c, inputs, numerics, 1).at("dk").from_gpu);
+        EXPECT_FALSE(device.evaluate(operator_of(c), c, inputs, numerics, 1).at("dk").from_gpu);
       } catch (const EnvironmentError& error) {
         EXPECT_THAT(error.what(), HasSubstr("a fault of attncheck"));
         return i;
@@ -67,7 +67,7 @@ TEST_F(Device, LetsOnlyTheCpuSwitchACheckOff) {
 TEST_F(Device, ReportsOnlyWhatFailsOnTheCpuToo) {
   ReferenceDevice device(open_gpu());
   const auto findings = [&](double error_of_kernel, double error_of_gpu) {
-    Expectations found = device.evaluate(c, inputs, numerics, 1);
+    Expectations found = device.evaluate(operator_of(c), c, inputs, numerics, 1);
     EXPECT_TRUE(found.at("o").from_gpu);
     Outputs outputs{.values = {{"o", found.at("o").value}}, .dtypes = {{"o", DType::fp32}}};
     outputs.values.at("o").values[5] += error_of_kernel;

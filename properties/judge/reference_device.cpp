@@ -40,11 +40,11 @@ ReferenceDevice& ReferenceDevice::chosen() {
   return device;
 }
 
-Expectations ReferenceDevice::evaluate(const Case& c, const Arrays& inputs, Numerics numerics,
-                                       int threads) {
+Expectations ReferenceDevice::evaluate(const Operator& op, const Case& c, const Arrays& inputs,
+                                       Numerics numerics, int threads) {
   try {
     numerics.gpu = gpu_.get();
-    Expectations all = operator_of(c).evaluate(c, inputs, numerics, threads);
+    Expectations all = op.evaluate(c, inputs, numerics, threads);
     if (is_from_gpu(all)) {
       ++agreed_;
       spdlog::debug("the reference ran on the GPU for: {}", c.line());
@@ -56,7 +56,7 @@ Expectations ReferenceDevice::evaluate(const Case& c, const Arrays& inputs, Nume
     distrust(c, fault.what());
   }
   numerics.gpu = nullptr;
-  return operator_of(c).evaluate(c, inputs, numerics, threads);
+  return op.evaluate(c, inputs, numerics, threads);
 }
 
 Judgement judge_confirmed(const Case& c, const Arrays& inputs, const Outputs& outputs,

@@ -17,7 +17,8 @@ class ReferenceDevice {
   static ReferenceDevice& chosen();
 
   // Throws EnvironmentError if the GPU proves wrong.
-  Expectations evaluate(const Case& c, const Arrays& inputs, Numerics numerics, int threads);
+  Expectations evaluate(const Operator& op, const Case& c, const Arrays& inputs, Numerics numerics,
+                        int threads);
 
  private:
   std::unique_ptr<Gpu> gpu_;
