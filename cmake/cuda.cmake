@@ -17,6 +17,7 @@ if(ATTNCHECK_HAVE_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     # Machine code for Ampere, Ada and Hopper; newer GPUs compile the PTX.
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    set(ATTNCHECK_DEFAULT_GPUS ON)
   endif()
   enable_language(CUDA)
   # CMake before 3.25.2 does not know nvcc's flag for C++20.
@@ -29,6 +30,24 @@ if(ATTNCHECK_HAVE_CUDA)
 else()
   message(STATUS "No CUDA Toolkit 12 or newer: the kernels are built for the host executor only")
 endif()
+
+# attncheck_share_ptx(TARGET EXCEPT SOURCE...) makes Hopper's machine code from Ampere's PTX, which
+# saves a quarter of nvcc's time. The two PTX are the same unless a source tests __CUDA_ARCH__.
+function(attncheck_share_ptx target)
+  if(NOT ATTNCHECK_DEFAULT_GPUS)
+    return()
+  endif()
+  cmake_parse_arguments(arg "" "" EXCEPT ${ARGN})
+  get_target_property(folder ${target} BINARY_DIR)
+  list(TRANSFORM arg_EXCEPT PREPEND ${folder}/)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "/nvcc/")
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES 80-real)
+  set_source_files_properties(${sources} TARGET_DIRECTORY ${target} PROPERTIES COMPILE_OPTIONS
+    "--generate-code=arch=compute_80,code=[compute_80,sm_90]")
+  set_source_files_properties(${arg_EXCEPT} TARGET_DIRECTORY ${target} PROPERTIES COMPILE_OPTIONS
+    "--generate-code=arch=compute_90,code=[compute_90,sm_90]")
+endfunction()
 
 # Compiles a target for every GPU that the Toolkit knows, whatever CMAKE_CUDA_ARCHITECTURES holds.
 # The oldest GPU's PTX serves GPUs that are newer than the Toolkit. The others get machine code too,

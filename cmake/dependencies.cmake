@@ -51,7 +51,7 @@ attncheck_require(random123 TARGET Random123::Random123 GITHUB DEShawResearch/ra
 
 # Debian's librapidcheck.a is not position-independent: only executables may link it.
 find_package(rapidcheck CONFIG QUIET)
-attncheck_require(rapidcheck TARGET rapidcheck GITHUB emil-e/rapidcheck TAG 08b5058)
+attncheck_require(rapidcheck TARGET rapidcheck GITHUB emil-e/rapidcheck TAG ff6af6f)
 
 # Debian builds spdlog and fmt as shared libraries, so a static build takes their headers alone.
 add_library(attncheck_format INTERFACE)
@@ -62,8 +62,13 @@ find_package(spdlog CONFIG QUIET)
 attncheck_require(spdlog TARGET spdlog::spdlog GITHUB gabime/spdlog TAG v1.10.0 HEADERS include)
 if(ATTNCHECK_STATIC)
   get_target_property(spdlog_headers spdlog::spdlog INTERFACE_INCLUDE_DIRECTORIES)
-  target_include_directories(attncheck_log SYSTEM INTERFACE ${spdlog_headers})
   target_link_libraries(attncheck_format INTERFACE fmt::fmt-header-only)
+  add_library(attncheck_spdlog STATIC cmake/spdlog.cpp)
+  target_include_directories(attncheck_spdlog SYSTEM PUBLIC ${spdlog_headers})
+  target_compile_definitions(attncheck_spdlog PUBLIC SPDLOG_COMPILED_LIB SPDLOG_FMT_EXTERNAL)
+  target_compile_options(attncheck_spdlog PRIVATE -O1)
+  target_link_libraries(attncheck_spdlog PUBLIC attncheck_format)
+  target_link_libraries(attncheck_log INTERFACE attncheck_spdlog)
   # libgcc stays shared: exceptions cross between objects, which must have one unwinder.
   add_link_options(-static-libstdc++)
 else()
