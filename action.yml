@@ -20,7 +20,7 @@ runs:
       shell: bash
       working-directory: ${{ github.action_path }}
       run: echo "digest=$(find . -type f -print0 | sort -z | xargs -0 sha256sum | sha256sum | cut -c1-32)" >> "$GITHUB_OUTPUT"
-    # The wheel takes minutes to compile, so each version is built once.
+    # The wheel takes minutes to compile, so each version is built once, for all kinds of runner.
     - id: cache
       uses: actions/cache/restore@v4
       with:
@@ -28,7 +28,9 @@ runs:
         key: attncheck-${{ runner.arch }}-${{ steps.source.outputs.digest }}
     - if: steps.cache.outputs.cache-hit != 'true'
       shell: bash
-      run: python3 -m pip wheel --no-deps --wheel-dir "$RUNNER_TEMP/attncheck-wheel" "$GITHUB_ACTION_PATH"
+      run: >
+        python3 -m pip wheel --no-deps --wheel-dir "$RUNNER_TEMP/attncheck-wheel"
+        --config-settings cmake.define.ATTNCHECK_EVERY_PROCESSOR=ON "$GITHUB_ACTION_PATH"
     - if: steps.cache.outputs.cache-hit != 'true'
       uses: actions/cache/save@v4
       with:

@@ -4,9 +4,24 @@
 # The dynamic loader picks: it looks in glibc-hwcaps/LEVEL/ for the best level that the processor
 # has, and then in the folder itself.
 
+option(ATTNCHECK_EVERY_PROCESSOR "Be fast on every x86-64, and not only on this machine's" OFF)
+
+# The baseline is always built, so that the wheel runs wherever it is copied. On aarch64 it is all.
+set(levels baseline)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  file(STRINGS /proc/cpuinfo features REGEX "^flags" LIMIT_COUNT 1)
+  if(ATTNCHECK_EVERY_PROCESSOR)
+    list(APPEND levels x86-64-v3 x86-64-v4)
+  elseif(features MATCHES " avx512vl")
+    list(APPEND levels x86-64-v4)
+  elseif(features MATCHES " avx2")
+    list(APPEND levels x86-64-v3)
+  endif()
+endif()
+
 set(numerical attncheck_fixtures attncheck_reference)
 
-# Each object keeps its templates and its C++ library to itself, so all three export the same.
+# Each object keeps its templates and its C++ library to itself, so all export the same.
 set(exports ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
 file(CONFIGURE OUTPUT ${exports}
      CONTENT "{ global: _ZN9attncheck*; _ZNK9attncheck*; _ZT?N9attncheck*; local: *; };\n")
@@ -35,11 +50,11 @@ endfunction()
 
 find_package(Threads REQUIRED)
 add_custom_target(attncheck_wheel DEPENDS attncheck)
-foreach(level x86-64 x86-64-v3 x86-64-v4)
+foreach(level IN LISTS levels)
   set(target attncheck_numerics_${level})
   add_library(${target} SHARED)
   foreach(library IN LISTS numerical)
-    if(level STREQUAL x86-64)
+    if(level STREQUAL baseline)
       set(folder lib)
       target_sources(${target} PRIVATE $<TARGET_OBJECTS:${library}>)
     else()
@@ -59,6 +74,6 @@ endforeach()
 # Named first, the shared object leaves nothing to take from the static libraries.
 foreach(program attncheck time_reference)
   get_target_property(libraries ${program} LINK_LIBRARIES)
-  set_target_properties(${program} PROPERTIES INSTALL_RPATH $ORIGIN/../lib
-                                              LINK_LIBRARIES "attncheck_numerics_x86-64;${libraries}")
+  set_target_properties(${program} PROPERTIES
+    INSTALL_RPATH $ORIGIN/../lib LINK_LIBRARIES "attncheck_numerics_baseline;${libraries}")
 endforeach()

@@ -37,9 +37,10 @@ std::string loaded_bytes(const std::string& path) {
 }
 
 bool is_runtime(const std::string& library) {
-  return contains({"ld-linux-x86-64", "libc", "libm", "libmvec", "libdl", "librt", "libpthread",
-                   "libgomp", "libgcc_s", "libstdc++", "libcuda", "libcudart"},
-                  library.substr(0, library.find(".so")));
+  return contains(
+      {"ld-linux-x86-64", "ld-linux-aarch64", "libc", "libm", "libmvec", "libdl", "librt",
+       "libpthread", "libgomp", "libgcc_s", "libstdc++", "libcuda", "libcudart"},
+      library.substr(0, library.find(".so")));
 }
 
 }  // namespace

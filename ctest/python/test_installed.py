@@ -1,6 +1,7 @@
 """Outside the checkout, a wheel and a git URL each give a command and a package that work."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -29,6 +30,7 @@ def test_tensors():
     q, k, v = torch.randn(3, 1, 9, 2, 32)
     attncheck.assert_close("softmax_attention", dict(q=q, k=k, v=v), dict(o=attention(q, k, v)))
 """
+x86_64 = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has levels")
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +64,8 @@ def installed(request, run, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     target = f"git+{ROOT.as_uri()}"
     if request.param == "wheel":
-        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, cwd=ROOT)
+        released = "-Ccmake.define.ATTNCHECK_EVERY_PROCESSOR=ON"
+        run(sys.executable, "-m", "build", "--no-isolation", released, "--outdir", folder, cwd=ROOT)
         (target,) = folder.glob("attncheck-*-py3-none-linux_*.whl")
     venv.create(folder / "env")
     (packages,) = folder.glob("env/lib/python*/site-packages")
@@ -81,13 +84,24 @@ def test_the_main_job_runs(installed, run, tmp_path):
     assert "3 passed" in run(python, "-m", "pytest", "test_user.py", cwd=tmp_path)
 
 
+def levels_in(installed):
+    return sorted(x.name for x in installed.glob("lib/*/site-packages/attncheck/lib/*/x86-64-*"))
+
+
+@x86_64
+def test_a_release_serves_every_processor_and_another_build_this_one(installed, run, tmp_path):
+    loader = run("/lib64/ld-linux-x86-64.so.2", "--help", cwd=tmp_path)
+    best = re.findall(r"(x86-64-v[34]) \(supported", loader)[:1]
+    released = installed.parent.name.startswith("wheel")
+    assert levels_in(installed) == (["x86-64-v3", "x86-64-v4"] if released else best)
+
+
+@x86_64
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
-@pytest.mark.parametrize(
-    ("processor", "folder"), [("qemu64", "lib"), ("Haswell", "lib/glibc-hwcaps/x86-64-v3")]
-)
-def test_each_processor_gets_its_own_references(installed, run, tmp_path, processor, folder):
+@pytest.mark.parametrize(("processor", "level"), [("qemu64", None), ("Haswell", "x86-64-v3")])
+def test_each_processor_gets_references_that_it_can_run(installed, run, tmp_path, processor, level):
     (executable,) = installed.glob("lib/*/site-packages/attncheck/bin/attncheck")
-    assert (executable.parents[1] / "lib/glibc-hwcaps/x86-64-v4/libattncheck_numerics.so").exists()
+    folder = f"lib/glibc-hwcaps/{level}" if level in levels_in(installed) else "lib"
     traced = ["-E", "LD_DEBUG=bindings", "-E", "LD_DEBUG_OUTPUT=loader"]
     words = ["verify", "plain", "cosine", "chunk_gla", "--cases=4", "--property=accuracy"]
     printed = run("qemu-x86_64", "-cpu", processor, *traced, executable, *words, cwd=tmp_path)
