@@ -53,10 +53,20 @@ install_python() {
     die "pip install failed"
 }
 
+# install_nvcc FOLDER makes FOLDER/cuda a CUDA Toolkit, from NVIDIA's wheels.
+install_nvcc() {
+  install_python "$1" 'cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.*'
+  ln -sfn "$1"/lib/python3*/site-packages/nvidia/cu13 "$1/cuda"
+  ln -sfn lib "$1/cuda/lib64"
+  ln -sf libcudart.so.13 "$1/cuda/lib/libcudart.so"
+}
+
 configure() {
   if command -v ccache >/dev/null; then
     export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
   fi
+  # Only a new build folder gets this, so that a developer's own choice stays.
+  [[ -f $build/CMakeCache.txt ]] || set -- -DATTNCHECK_UNITY=ON "$@"
   cmake -S "$root" --preset default --log-level=NOTICE "$@" >&2 || die "CMake could not configure"
 }
 
