@@ -103,7 +103,7 @@ std::vector<Feature> features_for(const Draw& draw) {
   return features;
 }
 
-Case draw_case(Draw& draw) {
+Case draw_for_combinations(Draw& draw) {
   const auto features = features_for(draw);
   const auto lengths = cycle_lengths(features);
   // A spare turn gets any class, and so does one whose class the conditions seem to rule out.
@@ -156,7 +156,7 @@ extern const Property kCombinations{
     .name = "combinations",
     .summary = "every pair of a size, an option, a pattern, a dtype, a group size and a head dim",
     .weight = 3,
-    .draw = draw_case,
+    .draw = draw_for_combinations,
     .check = check_accuracy};
 
 }  // namespace attncheck::inline properties

@@ -11,7 +11,7 @@ namespace attncheck::inline properties {
 namespace {
 
 // Two terms add up alike in either order, so a case needs three tiles to show an order.
-Case draw_case(Draw& draw) {
+Case draw_for_determinism(Draw& draw) {
   if (!draw.one_in(4)) draw.require(draw.dimension(Axis::token).name + ">=130");
   return draw.any_case();
 }
@@ -87,7 +87,7 @@ extern const Property kDeterminism{
     .summary =
         "reruns under other schedules are bit-equal where promised, and always within bounds",
     .weight = 2,
-    .draw = draw_case,
+    .draw = draw_for_determinism,
     .check = check_reruns};
 
 }  // namespace attncheck::inline properties

@@ -14,7 +14,7 @@ bool has_dropout(const Signature& signature) {
   return std::ranges::count(signature.operands, Role::observed, &Operand::role) > 0;
 }
 
-Case draw_case(Draw& draw) {
+Case draw_for_dropout(Draw& draw) {
   const auto observed = std::ranges::find(draw.signature.operands, Role::observed, &Operand::role);
   draw.require(observed->needs[0] + "!=0");
   draw.budget *= 4;
@@ -56,7 +56,7 @@ extern const Property kDropout{
     .name = "dropout",
     .summary = "the mask has its rate, is independent, follows the seed, and is backward's too",
     .weight = 1,
-    .draw = draw_case,
+    .draw = draw_for_dropout,
     .check = check_seeds,
     .suits = has_dropout};
 

@@ -19,7 +19,7 @@ constexpr double kBudgetShare = 1.0 / 16;
 constexpr size_t kCompiledChanges = 3;
 
 // Masks and windows need some rows and keys to show.
-Case draw_case(Draw& draw) {
+Case draw_for_history(Draw& draw) {
   draw.budget *= kBudgetShare;
   Case c = draw.any_case().with("inputs", "normal").without("scale");
   for (const auto& [name, axis, fallback] : draw.signature.dimensions) {
@@ -157,7 +157,7 @@ extern const Property kHistory{
     .name = "history",
     .summary = "right after a call that differs in one input, option, stride or dtype, it is right",
     .weight = 1,
-    .draw = draw_case,
+    .draw = draw_for_history,
     .check = check_history};
 
 }  // namespace attncheck::inline properties

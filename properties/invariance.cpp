@@ -15,7 +15,7 @@ namespace {
 
 struct Declined {};
 
-Case draw_case(Draw& draw) {
+Case draw_for_invariance(Draw& draw) {
   if (draw.attempt < kLongPatience) draw.require(draw.dimension(Axis::batch).name + ">=2");
   Case c = draw.any_case();
   // The options that have an equivalent, and ragged lengths, come more often than elsewhere.
@@ -151,7 +151,7 @@ extern const Property kInvariance{
     .summary =
         "later tokens change no earlier result; alone, packed, paged or split, it is the same",
     .weight = 2,
-    .draw = draw_case,
+    .draw = draw_for_invariance,
     .check = check_invariance};
 
 }  // namespace attncheck::inline properties

@@ -41,7 +41,7 @@ void displace(Case& c, const Operand& operand, int64_t way, int64_t unit, Draw& 
   }
 }
 
-Case draw_case(Draw& draw) {
+Case draw_for_layout(Draw& draw) {
   draw.require("contiguous=0");
   Case c = draw.settled(draw.any_case());
   // Every tensor at once, off its alignment, in each way in turn: no way is left to chance.
@@ -86,7 +86,7 @@ extern const Property kLayout{
     .summary =
         "permuted, padded, offset and broadcast tensors, right after dense ones of that shape",
     .weight = 2,
-    .draw = draw_case,
+    .draw = draw_for_layout,
     .check = check_both_ways,
     .applies = moves_something};
 

@@ -77,7 +77,7 @@ Case far_offsets(Draw& draw) {
   return c;
 }
 
-Case draw_case(Draw& draw) {
+Case draw_for_limits(Draw& draw) {
   // After a few attempts, the domain or `where` rules out the kind that this index stands for.
   const int64_t turn = draw.attempt < kLongPatience ? draw.index : draw.between(0, 3);
   switch (turn % 4) {
@@ -98,7 +98,7 @@ extern const Property kLimits{
     .name = "limits",
     .summary = "each side of each limit, head dims 1 to 576, empty tensors, 16- and 32-bit indices",
     .weight = 2,
-    .draw = draw_case,
+    .draw = draw_for_limits,
     .check = check_accuracy};
 
 }  // namespace attncheck::inline properties

@@ -7,7 +7,7 @@ namespace attncheck::inline properties {
 namespace {
 
 // Gaps of whole 16-byte vectors keep a kernel on its fast path.
-Case draw_case(Draw& draw) {
+Case draw_for_memory(Draw& draw) {
   Case c = draw.settled(draw.any_case());
   if (draw.one_in(3)) return c;
   for (const Operand* operand : draw.placed_operands(c)) {
@@ -33,7 +33,7 @@ extern const Property kMemory{
     .name = "memory",
     .summary = "inputs, guard bands and gaps stay as they were, and their poison reaches no result",
     .weight = 2,
-    .draw = draw_case,
+    .draw = draw_for_memory,
     .check = check_poisons,
     .applies = [](const Kernel& kernel, const Case&) { return kernel.sees_memory; }};
 

@@ -15,7 +15,7 @@ Case as_under_autograd(const Case& c, const Operand& upstream) {
   return follows ? c.with(key, c.text(first.name + ".dtype")) : c.without(key);
 }
 
-Case draw_case(Draw& draw) {
+Case draw_for_mixed_dtype(Draw& draw) {
   draw.require("dtype!=fp32");
   Case c = draw.any_case();
   const Operand* optional = draw.optional_input(c);
@@ -56,7 +56,7 @@ extern const Property kMixedDtype{
     .name = "mixed_dtype",
     .summary = "fp32 beside 16-bit operands, fp16 beside bf16, and loss-scaled gradients",
     .weight = 2,
-    .draw = draw_case,
+    .draw = draw_for_mixed_dtype,
     .check = check_accuracy,
     .applies = is_mixed};
 

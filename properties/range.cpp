@@ -5,7 +5,7 @@
 namespace attncheck::inline properties {
 namespace {
 
-Case draw_case(Draw& draw) {
+Case draw_for_range(Draw& draw) {
   Case c = draw.any_case();
   if (draw.one_in(5)) return c.with("gain", draw.pick({"0.0001", "0.03", "5", "12", "300"}));
   c.keys["inputs"] = draw.pattern(PatternKind::extreme);
@@ -25,7 +25,7 @@ extern const Property kRange{
     .name = "range",
     .summary = "huge, tiny and very negative scores, values near overflow, and subnormals",
     .weight = 3,
-    .draw = draw_case,
+    .draw = draw_for_range,
     .check = check_accuracy,
     .applies = is_extreme};
 

@@ -18,7 +18,7 @@ constexpr const char* kPartialCopies =
     "\nIf this read is a cp.async with a smaller source size: initcheck counts the whole copy as "
     "read, so write the bytes after the source too.";
 
-Case draw_case(Draw& draw) {
+Case draw_for_sanitizer(Draw& draw) {
   draw.budget = 4e6;
   return draw.any_case();
 }
@@ -83,7 +83,7 @@ extern const Property kSanitizer{
     .name = "sanitizer",
     .summary = "memcheck, racecheck, synccheck and initcheck find nothing (with --sanitize)",
     .weight = 0,
-    .draw = draw_case,
+    .draw = draw_for_sanitizer,
     .check = check_tools};
 
 }  // namespace attncheck::inline properties

@@ -167,7 +167,7 @@ void require(Draw& draw, const Where& where) {
   draw.domain.insert(draw.domain.end(), where.begin(), where.end());
 }
 
-Case draw_case(Draw& draw) {
+Case draw_for_workloads(Draw& draw) {
   const bool named = !draw.layers.empty();
   const Layer* layer = next_layer(draw, named);
   Case c = draw.plain_case(1, kSmallHeadDim);
@@ -212,7 +212,7 @@ extern const Property kWorkloads{
     .name = "workloads",
     .summary = "training, prefill, decoding and mixed batches, at the heads of real models",
     .weight = 2,
-    .draw = draw_case,
+    .draw = draw_for_workloads,
     .check = check_accuracy,
     .suits = is_in_some_model};
 

@@ -33,7 +33,12 @@ void request_sample() {
   struct sigaction action{};
   action.sa_flags = SA_SIGINFO | SA_RESTART;
   action.sa_sigaction = [](int, siginfo_t*, void* context) {
-    sampled_address = static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_RIP];
+    const mcontext_t& registers = static_cast<ucontext_t*>(context)->uc_mcontext;
+#ifdef __aarch64__
+    sampled_address = registers.pc;
+#else
+    sampled_address = registers.gregs[REG_RIP];
+#endif
   };
   sigaction(SIGPROF, &action, nullptr);
   const itimerval once{.it_value = {.tv_usec = 1000}};
