@@ -155,7 +155,8 @@ std::vector<Summary> verify_aloud(std::vector<Task> tasks, ResultsFolder& folder
 }
 
 int run_verify(VerifyArguments& arguments, const std::string& command_line) {
-  const Plan plan = arguments.plan.plan(arguments.kernel.execution());
+  Plan plan = arguments.plan.plan(arguments.kernel.execution());
+  plan.ends_if_slow = true;
   arguments.kernel.learn = true;
   const auto conditions = conditions_for_any_operator(plan.where);
   arguments.kernel.learn_within = conditions.value_or("");

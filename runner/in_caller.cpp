@@ -48,9 +48,10 @@ class Selection {
         features_.insert(x.name + "=" + c.text(x.name));
     }
     if (cases.size() >= kFirstCases && features_.size() == known) return;
-    // compute-sanitizer cannot watch a process that is already running.
-    cases.push_back(
-        {&find_property(result.property == "sanitizer" ? "accuracy" : result.property), c});
+    // compute-sanitizer cannot watch a process that is already running, and a capture can leave one
+    // in any state.
+    const bool needs_worker = result.property == "sanitizer" || result.property == "graph";
+    cases.push_back({&find_property(needs_worker ? "accuracy" : result.property), c});
   }
 
   std::vector<GivenCase> cases;

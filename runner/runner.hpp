@@ -32,6 +32,7 @@ struct Plan {
   // Run before the drawn cases, whatever the limits on those. Their indices start at 0.
   std::vector<GivenCase> given;
   bool only_given = false;
+  bool ends_if_slow = false;  // whether a run of the default length may end early
 };
 
 // The cases that a plan draws, in words; its shard and seed are no part of that.

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import random
+import resource
+import signal
 import subprocess
 import sys
 import threading
@@ -79,3 +81,16 @@ def test_a_caller_without_threads_is_not_changed_and_survives_a_crash():
         [sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True
     )
     assert (done.returncode, "own process it crashes" in done.stdout) == (0, True), done
+
+
+def test_a_caller_may_have_many_files_but_must_not_ignore_its_children():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as undo:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2048)), hard))
+        undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        for _ in range(1100):
+            undo.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        assert attncheck.repro(kernels.attention, CASE).ok
+        undo.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_IGN))
+        with pytest.raises(attncheck.UsageError, match="SIGCHLD"):
+            attncheck.repro(kernels.attention, CASE)

@@ -82,3 +82,12 @@ def test_an_option_that_needs_another_is_checked_beside_it(command):
         f"attncheck verify undeclared_kernels.py:window_only_if_causal {QUICK} {where}"
     )
     assert status == 1 and "ignores window_left" in text, text
+
+
+@pytest.mark.parametrize(("page", "status"), [(0, 1), (16, 0)])
+def test_a_function_that_tests_its_page_table_is_checked_both_ways(command, page, status):
+    kernel = "undeclared_kernels.py:wrong_without_pages --no-probe"
+    ran = command(
+        f"attncheck repro 'softmax_attention tq=2 tk=5 d=8 grad=none page={page}' --kernel {kernel}"
+    )
+    assert ran[0] == status, ran[1]

@@ -111,3 +111,12 @@ def decodes_from_pages(query, key_cache, value_cache, block_tables, seq_lens):
 def window_only_if_causal(q, k, v, causal, window_size=(-1, -1)):
     assert window_size[1] == -1 and (causal or window_size[0] == -1)
     return right(q, k, v, causal)
+
+
+def wrong_without_pages(q, k, v, block_table, seqused_k, cache_batch_idx):
+    def gather(x, i):
+        return np.concatenate(x[block_table[i, : -(-seqused_k[i] // x.shape[1])]])[None]
+
+    if block_table is None:
+        return np.zeros((*q.shape[:3], v.shape[3]), q.dtype)
+    return right(q, gather(k, 0)[:, : seqused_k[0]], gather(v, 0)[:, : seqused_k[0]])

@@ -9,6 +9,7 @@ from attncheck import _executable
 
 def main() -> None:
     os.environ.setdefault("ATTNCHECK_PYTHON", sys.executable)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         executable = _executable.find()
     except FileNotFoundError as error:

@@ -10,10 +10,11 @@ import contextlib
 import ctypes
 import os
 import random
-import select
+import selectors
 import signal
 import socket
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,8 +30,17 @@ from attncheck._worker.channel import Channel
 CALLER = "ATTNCHECK_CALLER"
 _PR_SET_PDEATHSIG = 1  # of <linux/prctl.h>
 _LOOK_EVERY_SECONDS = 0.25
+_ONE_AT_A_TIME = threading.Lock()  # each puts back the settings that it found
 
 Function = Callable[..., Any] | None  # None: the one that the runner names
+
+
+def readable(channels: list[Channel], seconds: float) -> list[Channel]:
+    """Waits that long at most. `select` would fail in a process with over 1024 open files."""
+    with selectors.PollSelector() as selector:
+        for channel in channels:
+            selector.register(channel, selectors.EVENT_READ, channel)
+        return [key.data for key, _ in selector.select(seconds)]
 
 
 def serve(relay: Channel, function: Function, is_running: Callable[[], bool]) -> None:
@@ -38,7 +48,7 @@ def serve(relay: Channel, function: Function, is_running: Callable[[], bool]) ->
     servers: dict[Channel, _worker.Answers] = {}
     try:
         while is_running():
-            for ready in select.select([*servers, relay], [], [], _LOOK_EVERY_SECONDS)[0]:
+            for ready in readable([*servers, relay], _LOOK_EVERY_SECONDS):
                 if ready is relay:
                     message = relay.receive()
                     if message is None:
@@ -69,6 +79,12 @@ def _as_in_a_worker() -> Iterator[None]:
         undo.callback(np.random.set_state, np.random.get_state())
         if torch := sys.modules.get("torch"):
             undo.enter_context(torch.inference_mode(False))
+            # Another thread or stream of the caller may be using a free block of the GPU's cache.
+            cache = "attncheck._worker.frameworks.gpu_cache"
+            undo.enter_context(mock.patch.multiple(cache, poison=mock.DEFAULT, trim=mock.DEFAULT))
+            if dynamo := sys.modules.get("torch._dynamo"):
+                for name in ("cache_size_limit", "accumulated_cache_size_limit"):
+                    undo.callback(setattr, dynamo.config, name, getattr(dynamo.config, name))
             if torch.cuda.is_initialized():
                 undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
             undo.callback(torch.set_rng_state, torch.get_rng_state())
@@ -93,7 +109,7 @@ def confirming(
 
     pid = forking.start_if_forkable(in_fork)
     if pid is None:
-        with _as_in_a_worker():
+        with _ONE_AT_A_TIME, _as_in_a_worker():
             serve(relay, function, is_running)
     relay.connection.close()  # so that nobody waits for a fork that has crashed
     try:

@@ -61,7 +61,9 @@ class Serving:
         self._require("topk_length", "topk!=0 topk_length=yes")
         self._require("rotary_cos", "append=yes rotary_dim!=0")
         for name in ("cache_batch_idx", "cache_leftpad"):
-            self._require(name, f"{name}=yes")
+            # Neither goes with a page table, so beside one they must take None.
+            if "block_table" not in self._bound and self._require(name, f"{name}=yes"):
+                self.notes.append(f"calls without {name}, which has no default")
 
     def _first(self, *spellings: str) -> Parameter | None:
         return next((self._named[x] for x in spellings if x in self._named), None)

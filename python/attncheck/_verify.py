@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import re
-import select
 import shutil
 import socket
 import subprocess
@@ -123,7 +122,7 @@ def _follow(
             print("attncheck", line, end="", file=sys.stderr, flush=True)
         return runner.poll() is None
 
-    while not select.select([relay], [], [], _ECHO_EVERY_SECONDS)[0]:
+    while not _in_caller.readable([relay], _ECHO_EVERY_SECONDS):
         if not is_running():
             return
     is_asked = relay.connection.recv(1, socket.MSG_PEEK)  # else the runner is ending

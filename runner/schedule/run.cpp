@@ -58,7 +58,7 @@ bool Run::deliver(Result& result, double elapsed) {
   observer.amend(result);
   summary_.add(result);
   const bool has_default_length = plan.cases == 0 && plan.seconds == 0 && plan.shards == 1;
-  late |= has_default_length && summary_.shortened > 0 &&
+  late |= plan.ends_if_slow && has_default_length && summary_.shortened > 0 &&
           elapsed >= kTimeoutsOfSlowRun * plan.execution.timeout &&
           result.index - order.first_drawn() + 1 >= kLeastCasesOfSlowRun;
   observer.on_result(result, std::min(progress, 1.0));

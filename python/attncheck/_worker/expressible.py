@@ -16,6 +16,8 @@ from attncheck._worker.layout import Layout
 _WINDOWS = ("window_left", "window_right")
 # Without causal, these count from the bottom right, which a top-left kernel does not.
 _POSITIONAL = (*_WINDOWS, "alibi")
+# What is inside these may never run.
+_CONDITIONAL = (ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.Match, ast.FunctionDef, ast.Lambda)
 
 
 def is_same(text: str, other: str) -> bool:
@@ -29,23 +31,35 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[^\s,]+", text)
 
 
-def _always_uses(function: object, name: str) -> bool:
+def _always_indexes(function: object, name: str) -> bool:
     """Whether its source indexes that parameter, or reads an attribute of it, under no condition.
 
-    It can then not be given None.
+    It can then not be given None. Where the source leaves a doubt, the answer is no.
     """
     try:
         source = textwrap.dedent(inspect.getsource(implementation(function)))
-        nodes: list[ast.AST] = [ast.parse(source)]
-    except (OSError, SyntaxError, TypeError):
+        (definition,) = ast.parse(source).body
+    except (OSError, SyntaxError, TypeError, ValueError):
         return False
+
+    def is_it(node: ast.AST) -> bool:
+        return isinstance(node, ast.Name) and node.id == name
+
+    def indexes(node: ast.AST) -> bool:
+        return isinstance(node, (ast.Subscript, ast.Attribute)) and is_it(node.value)
+
+    # Any other use may test it, replace it or give it another name.
+    everything = list(ast.walk(definition))
+    arguments = [x for node in everything if isinstance(node, ast.Call) for x in node.args]
+    if sum(map(is_it, everything)) > sum(map(indexes, everything)) + sum(map(is_it, arguments)):
+        return False
+    nodes = [*reversed(getattr(definition, "body", []))]
     while nodes:
-        node = nodes.pop()
-        if isinstance(node, (ast.Subscript, ast.Attribute)) and ast.unparse(node.value) == name:
+        if indexes(node := nodes.pop()):
             return True
-        if not isinstance(node, (ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.Match)):
+        if not isinstance(node, _CONDITIONAL):
             nodes += reversed([*ast.iter_child_nodes(node)])
-        elif any(isinstance(x, ast.Return) or getattr(x, "id", "") == name for x in ast.walk(node)):
+        elif any(isinstance(x, (ast.Return, ast.Continue, ast.Break)) for x in ast.walk(node)):
             break
     return False
 
@@ -184,7 +198,8 @@ class Expressible:
         if "page" in self._on:
             used, offsets = self._cache_lengths()
             table = self._bound["block_table"]
-            if table.default is table.empty and _always_uses(self._binding.function, table.name):
+            if table.default is table.empty and _always_indexes(self._binding.function, table.name):
+                self._binding.serving.notes.append(f"contiguous caches: it indexes {table.name}")
                 yield "page!=0"
             if used not in self._bound:
                 yield "page!=0->varlen=packed"
