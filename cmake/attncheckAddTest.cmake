@@ -31,7 +31,7 @@ function(attncheck_add_test target)
   endforeach()
   if(NOT arg_PROPERTIES)
     set(arg_PROPERTIES ${known})
-    list(REMOVE_ITEM arg_PROPERTIES sanitizer dropout)  # few kernels can run these
+    list(REMOVE_ITEM arg_PROPERTIES sanitizer dropout graph)  # not every kernel can run these
   endif()
   list(REMOVE_ITEM arg_PROPERTIES ${arg_EXCLUDE} "")
   if(NOT arg_PROPERTIES)

@@ -53,9 +53,12 @@ Case few_steps(Draw& draw, int64_t turn) {
   enum Kind { states, tensors, switches, three_tokens, small_scale, kinds };
   const auto kind = Kind(turn / 2 % kinds);
   draw.budget *= 4;
-  Case c = draw.plain_case(kind == three_tokens ? 3 : 1, 16).with("dtype", "bf16");
-  c = c.with("inputs", turn % 2 == 0 ? "uniform" : "positive");
+  // Without heads, each channel is a scan with one value for each token. The errors of a lone value
+  // count as coherent, which keeps them from the tests over many elements.
   const bool by_heads = draw.has(Axis::head);
+  const bool longer = kind == three_tokens || (!by_heads && kind == switches);
+  Case c = draw.plain_case(longer ? 3 : 1, 16).with("dtype", "bf16");
+  c = c.with("inputs", turn % 2 == 0 ? "uniform" : "positive");
   const int64_t count = (by_heads ? 512 : 128) * int64_t{kind == small_scale ? 2 : 1};
   for (const auto& [name, axis, fallback] : draw.signature.dimensions) {
     if (axis == (by_heads ? Axis::head : Axis::batch)) c = c.with(name, count);

@@ -65,7 +65,9 @@ __device__ inline void count_ties(int32_t* ties, int64_t length) {
     return -max_over(length, -kInfinity,
                      [&](int j) { return ties[j] < 0 ? -kInfinity : -double(ties[j] >> 1); });
   };
-  for (double lowest = lowest_left(); lowest < kInfinity; lowest = lowest_left()) {
+  while (true) {
+    const double lowest = lowest_left();
+    if (lowest == kInfinity) break;
     const auto in_window = [&](auto visit) {
       each(length, [&](int j) {
         const int slot = (ties[j] >> 1) - int(lowest);
