@@ -112,6 +112,19 @@ def test_the_interpreter_is_not_blamed_on_the_kernel_in_bf16(tuned, command):
     assert status == 3 and "interpreter computes wrongly in bf16" in text, text
 
 
+@pytest.mark.parametrize(
+    ("name", "wanted", "words"),
+    [
+        ("casts_an_index", 3, "interpreter cannot run this kernel"),
+        ("has_assembly", 3, "interpreter lacks something: inline_asm"),
+        ("has_a_typo", 1, "no_such_method"),
+    ],
+)
+def test_an_exception_is_blamed_on_the_interpreter_only_for_its_gaps(tuned, name, wanted, words):
+    status, text = tuned(name)
+    assert status == wanted and words in text, text
+
+
 def test_a_fault_in_one_configuration_names_it(tuned):
     status, text = tuned("wrong_in_the_last")
     assert status == 1, text

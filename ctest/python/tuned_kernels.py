@@ -68,3 +68,28 @@ def doubles_in_its_dtype(q, k, v):
     o = resets_its_sum(q, k, v).to(q.dtype) / 2
     add[(triton.cdiv(o.numel(), 1024),)](o.clone(), o, o.numel(), 1024)
     return o
+
+
+@triton.jit
+def stumble(x, HOW: tl.constexpr):
+    for i in range(2):
+        if HOW == "casts_an_index":
+            tl.load(x + i.to(tl.int64))
+        elif HOW == "has_assembly":
+            tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(x)], tl.float32, True, 1)
+        else:
+            tl.load(x).no_such_method()
+
+
+def _stumbling(how):
+    def attention(q, k, v):
+        o = resets_its_sum(q, k, v)
+        stumble[(1,)](o, how)
+        return o
+
+    return attention
+
+
+casts_an_index = _stumbling("casts_an_index")
+has_assembly = _stumbling("has_assembly")
+has_a_typo = _stumbling("has_a_typo")

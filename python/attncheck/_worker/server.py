@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from attncheck._binding import BadResult, Binding, ambiguity
-from attncheck._declare import Unsupported, UsageError
+from attncheck._declare import Unavailable, Unsupported, UsageError
 from attncheck._states.translation import Translation
 from attncheck._worker import compilation, exceptions
 from attncheck._worker.arguments import Arguments
@@ -180,6 +180,8 @@ class Server:
             status, message = "error", f"{fault}\n{message}"
         elif isinstance(error, Unsupported):
             status = "unsupported"
+        elif isinstance(error, Unavailable):
+            return {"status": "environment", "message": str(error)}
         elif _DEVICE_ERROR.search(message) or isinstance(error, BadResult):
             status = "error"
         elif not self._in_function:

@@ -14,7 +14,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import Any
 from unittest import mock
 
-from attncheck._declare import Unsupported
+from attncheck._worker.compilation.triton_interpreter import minding_its_gaps
 
 # Once a kernel has been launched: "triton", "interpreter", or "other" for a release of Triton
 # before 3.5, whose specialisations are not read here.
@@ -46,17 +46,6 @@ def _code_of(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     return name
 
 
-def _refusing_bf16(run: Callable[..., Any]) -> Callable[..., Any]:
-    """The interpreter keeps bf16 as NumPy's uint16, and computes with those integers."""
-
-    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(str(getattr(x, "dtype", "")) == "torch.bfloat16" for x in (*args, *kwargs.values())):
-            raise Unsupported("Triton's interpreter computes wrongly in bf16")
-        return run(self, *args, **kwargs)
-
-    return checked
-
-
 @contextlib.contextmanager
 def watched(code: list[str] | None) -> Iterator[None]:
     """Notes that Triton is used. With a list, each launch only adds the name of its code to it."""
@@ -77,7 +66,7 @@ def watched(code: list[str] | None) -> Iterator[None]:
         if interpreter := sys.modules.get("triton.runtime.interpreter"):
             used = used or "interpreter"
             kind = interpreter.InterpretedFunction
-            patches.enter_context(mock.patch.object(kind, "run", _refusing_bf16(kind.run)))
+            patches.enter_context(mock.patch.object(kind, "run", minding_its_gaps(kind.run)))
         yield
 
 
