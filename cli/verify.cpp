@@ -67,24 +67,6 @@ std::vector<Task> pick_bundled(const std::vector<Kernel>& kernels, const Plan& p
   return picked;
 }
 
-// Those on the dtype, and grad=none; nothing if the conditions suit no operator. A kernel's
-// operator is not known before it is loaded, so a slip in them is left for the run to report.
-std::optional<std::string> conditions_for_any_operator(const std::string& where) {
-  for (const Operator* op : operators()) {
-    std::vector<std::string> kept;
-    try {
-      for (const Clause& x : parse_where(op->signature, where)) {
-        if (x.premises.empty() && (x.key == "dtype" || x.text() == "grad=none"))
-          kept.push_back(x.text());
-      }
-    } catch (const UsageError&) {
-      continue;
-    }
-    return join(kept, " ");
-  }
-  return std::nullopt;
-}
-
 // Learning never earns a pass. The declaration gets the limits that probing found only where the
 // whole run bears them out, since a refusal inside a declared domain is a failure.
 void require_declaration(Task& task) {
@@ -158,9 +140,7 @@ int run_verify(VerifyArguments& arguments, const std::string& command_line) {
   Plan plan = arguments.plan.plan(arguments.kernel.execution());
   plan.ends_if_slow = true;
   arguments.kernel.learn = true;
-  const auto conditions = conditions_for_any_operator(plan.where);
-  arguments.kernel.learn_within = conditions.value_or("");
-  arguments.kernel.no_probe |= !conditions;  // so that the message comes at once
+  arguments.kernel.learn_within = plan.where;
   std::vector<Kernel> found = load_kernels(arguments.kernel, 1);
   for (Kernel& kernel : found) note_limits(kernel);
   for (Kernel& kernel : found) choose_variants(kernel, plan);

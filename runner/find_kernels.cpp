@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "fixtures/errors.hpp"
 #include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "runner/diagnose/learn.hpp"
@@ -23,9 +24,20 @@ void limit_to_one_token(Kernel& kernel, const Case& plain) {
   kernel.notes.emplace_back("more than one token: it raised an exception on every longer case");
 }
 
-void examine(Kernel& kernel, const KernelRequest& request, const Where& where) {
+void examine(Kernel& kernel, const KernelRequest& request, const std::string& conditions) {
   const bool learns = request.learn && has_undeclared(kernel);
   if (!learns && !kernel.is_function) return;
+  Where all;
+  try {
+    all = parse_where(kernel.op->signature, conditions);
+  } catch (const UsageError&) {
+    return;  // the run reports the slip at once, or leaves out a kernel that nobody named
+  }
+  // Conventions show only in cases of some size, so learning heeds no other conditions.
+  Where where = all;
+  std::erase_if(where, [](const Clause& x) {
+    return !x.premises.empty() || (x.key != "dtype" && x.text() != "grad=none");
+  });
   if (!kernel.spare) kernel.spare = std::make_shared<WorkerPool>(kernel.command, 1);
   const Phase phase(learns ? "learning" : "probing", "the conventions of " + kernel.name);
   std::string refusal;
@@ -35,7 +47,7 @@ void examine(Kernel& kernel, const KernelRequest& request, const Where& where) {
   if (kernel.is_function && plain) {
     const Phase limits("probing", "the limits of " + kernel.name);
     limit_to_one_token(kernel, *plain);
-    probe_limits(kernel, *kernel.spare, *plain, request.timeout);
+    probe_limits(kernel, *kernel.spare, *plain, request.timeout, all);
   }
   if (kernel.is_function && !plain && !kernel.declares_limits && !refusal.empty())
     spdlog::warn("{}", refusal);
@@ -50,7 +62,7 @@ void examine(Kernel& kernel, const KernelRequest& request, const Where& where) {
 std::vector<Kernel> find_kernels(const KernelRequest& request, const std::string& where) {
   std::vector<Kernel> kernels = declared_kernels(request);
   for (Kernel& kernel : kernels) {
-    if (request.probe) examine(kernel, request, parse_where(kernel.op->signature, where));
+    if (request.probe) examine(kernel, request, where);
     if (!request.keep_worker) kernel.spare = nullptr;
     // The flags now hold what a single case needs of what was found.
     if (kernel.is_function) kernel.flags.emplace_back("--no-probe");

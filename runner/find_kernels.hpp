@@ -6,7 +6,8 @@
 namespace attncheck::inline runner {
 
 // A plugin may hold several kernels. No rounding is learned from a dtype, or from gradients, that
-// the conditions of `where` rule out. Throws UsageError and EnvironmentError.
+// the conditions of `where` rule out, and no long case is probed that they rule out. Throws
+// UsageError and EnvironmentError.
 std::vector<Kernel> find_kernels(const KernelRequest& request, const std::string& where = "");
 
 }  // namespace attncheck::inline runner

@@ -17,7 +17,7 @@ struct KernelArguments {
   std::vector<std::string> declarations;
   bool no_probe = false;
   bool learn = false;        // set by a command that never passes a kernel on what was learned
-  std::string learn_within;  // conditions on the dtype and the gradients
+  std::string learn_within;  // the conditions of the run
 
   // Throws UsageError for the slips that show before any kernel is loaded.
   void check() const;

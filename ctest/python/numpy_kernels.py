@@ -74,6 +74,11 @@ def narrow(q, k, v, causal, scale):
     return right(q, k, v, causal, scale)
 
 
+def up_to_300_keys(q, k, v):
+    assert k.shape[1] <= 300
+    return right(q, k, v)
+
+
 def refuses_odd_lengths(q, k, v):
     if q.shape[1] % 2:
         raise attncheck.Unsupported("an odd length")

@@ -52,6 +52,16 @@ def test_probing_prints_a_domain_that_can_be_pasted():
     assert declared.counts["unsupported"] == 0
 
 
+def test_probing_tries_no_long_case_that_the_conditions_rule_out():
+    def limits(where):
+        result = attncheck.verify(kernels.up_to_300_keys, **QUICK | {"where": where})
+        assert result.ok, result
+        return re.findall(r'domain="(.*)"', result.report)
+
+    assert any("tk<=256" in x for x in limits("tq<=40 tk<=400 dtype=fp32"))
+    assert not any("tk<=" in x for x in limits("tq<=40 tk<=40 dtype=fp32"))
+
+
 def test_a_raise_of_its_own_is_a_refusal_only_outside_declared_limits():
     case = "softmax_attention tq=41 d=32 dtype=fp32"
     assert attncheck.repro(kernels.raises_when_long, case).counts == {"unsupported": 1}

@@ -72,9 +72,13 @@ class Probe {
     return std::nullopt;
   }
 
-  void run(const Case& plain) {
+  void run(const Case& plain, const Where& where) {
     if (std::ranges::count(kernel_.suspects, plain) > 0) return;
     plain_ = plain;
+    std::ranges::copy_if(where, std::back_inserter(upper_limits_), [](const Clause& x) {
+      return x.relation.starts_with('<') && x.modulus.empty() && x.premises.empty() &&
+             parse_integer(x.values[0]);
+    });
     const Reply reply = call(plain);
     if (reply.status != "ok") return;
     const std::string compiler = compiler_of(reply);
@@ -92,6 +96,7 @@ class Probe {
     Kernel copy = kernel_;
     Probe rehearsal(copy, pool_, timeout_);
     rehearsal.plain_ = plain_;
+    rehearsal.upper_limits_ = upper_limits_;
     rehearsal.compiler_ = compiler_;
     const auto& wanted = rehearsal.wanted_.emplace();
     rehearsal.find_all(reply);
@@ -429,6 +434,10 @@ class Probe {
     Sizes taken;
     Sizes refused;
     for (const int64_t size : sizes_to_try(dimension.axis, kernel_.compiles)) {
+      // Long cases take a slow function minutes, which is why users limit the lengths.
+      if (dimension.axis == Axis::token && size > kAlwaysProbedTokens &&
+          !allows(upper_limits_, signature_, dimension.name, std::to_string(size)))
+        continue;
       Case c = pinned.with(dimension.name, size);
       if (!is_open(c)) c = plain_.with(dimension.name, size);
       if (is_open(c)) (refuses(c) ? refused : taken).push_back(size);
@@ -437,6 +446,7 @@ class Probe {
     for (const auto& clause : size_clauses(dimension.name, taken, refused)) narrow(clause);
   }
 
+  static constexpr int64_t kAlwaysProbedTokens = 256;  // two of the largest usual tiles
   static constexpr int kMostBroken = 2;
   static constexpr size_t kMostSuspects = 8;  // more would use up --max-failures on one cause
 
@@ -446,6 +456,7 @@ class Probe {
   WorkerPool& pool_;
   double timeout_;
   Case plain_;
+  Where upper_limits_;                       // those of --where
   std::shared_ptr<Compiler> compiler_;       // null where dry calls tell nothing
   std::optional<std::vector<Case>> wanted_;  // in a rehearsal: the cases that need real calls
   std::vector<Case> refused_;                // ordinary ones, by an exception
@@ -463,8 +474,9 @@ std::optional<Case> find_plain_case(Kernel& kernel, WorkerPool& pool, double tim
   return Probe(kernel, pool, timeout).find_plain_case(preferred, refusal);
 }
 
-void probe_limits(Kernel& kernel, WorkerPool& pool, const Case& plain, double timeout) {
-  Probe(kernel, pool, timeout).run(plain);
+void probe_limits(Kernel& kernel, WorkerPool& pool, const Case& plain, double timeout,
+                  const Where& where) {
+  Probe(kernel, pool, timeout).run(plain, where);
 }
 
 }  // namespace attncheck::inline runner
