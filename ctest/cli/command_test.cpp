@@ -130,6 +130,9 @@ TEST(Repro, ReadsAFileAsWindowsSavesIt) {
       clean.out);
   EXPECT_EQ(run("# two\rsoftmax_attention tq=4 d=8\rsoftmax_attention tq=5 d=8\r").out, clean.out);
   EXPECT_THAT(run("\nsoftmax_attention tq=4 dd=8\n").err, HasSubstr("cases.txt:2: unknown key"));
+  const std::string listed = run("softmax_attention tq=4 d=8 nothing_like_it=8\n").err;
+  EXPECT_THAT(listed, HasSubstr("TENSOR.dtype"));
+  EXPECT_THAT(listed, testing::Not(HasSubstr("q.dtype")));
 }
 
 }  // namespace
