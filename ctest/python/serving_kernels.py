@@ -102,6 +102,20 @@ def on_hopper(q, k, v, q_scale=1.0, k_scale=1.0, v_scale=1.0, fault=False):
     return (o * v_scale / p.sum(-1, keepdim=True)).transpose(1, 2).float(), s.logsumexp(-1).float()
 
 
+def cut_once_a_step(q, k, v, q_scale=1.0, k_scale=1.0, v_scale=1.0, fault=False):
+    """For one query. With its fault, the sum of P V is cut to 14 bits after every 32 keys."""
+    q, k, v = (x[0, :, 0].double() for x in (q, k, v))
+    s = k @ q[0] * q_scale * k_scale * q.shape[-1] ** -0.5
+    p = (s - s.max()).exp()
+    total = torch.zeros_like(v[0])
+    for step in (to_fp8(p)[:, None] * v).split(32):
+        total = total + step.sum(0)
+        if fault:
+            mantissa, exponent = total.frexp()
+            total = torch.ldexp((mantissa * 2**14).trunc(), exponent - 14.0)
+    return (total * v_scale / p.sum()).float()[None, None, None]
+
+
 def int8(q, k, v, fault=False):
     """As SageAttention: K loses its mean, and each head of Q and K has a step of its own."""
 

@@ -264,6 +264,14 @@ def test_a_short_accumulator_is_allowed_within_a_tile_and_beyond_it_once_declare
     assert verdict("tq=1 tk=8192 inputs=largest", "default+fp8_long_sums", True) != "fail"
 
 
+@pytest.mark.parametrize(("fault", "wanted"), [(True, "fail"), (False, "pass")])
+def test_the_mildest_short_accumulator_shows_within_131072_keys(fault, wanted):
+    where = f"b=1 hq=1 tq=1 tk>=1 tk<=131072 d=16 dv=d dtype=bf16 fp8_query=yes {FP8}"
+    more = {"domain": where, "arguments": f"fault={fault}"}
+    run = {"properties": "accuracy", "cases": 18, "shrink_time": 0}
+    assert attncheck.verify(kernels.cut_once_a_step, **run, **declared(more)).verdict == wanted
+
+
 def test_an_adapter_without_its_gpu_gives_no_verdict(command):
     status, text = command("attncheck verify flashinfer:mla --device host")
     assert status == 3
