@@ -4,10 +4,12 @@ if(NOT ATTNCHECK_TEST_PYTHON)
 endif()
 
 function(attncheck_pytest name path)
+  # Many images forbid Python to keep bytecode. Each of hundreds of workers would compile PyTorch.
+  set(environment PYTHONDONTWRITEBYTECODE= PYTHONPATH=${PROJECT_SOURCE_DIR}/python
+                  ATTNCHECK_EXECUTABLE=$<TARGET_FILE:attncheck>)
   add_test(NAME Python.${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
            COMMAND "${ATTNCHECK_TEST_PYTHON}" -m pytest -q -rs -p no:cacheprovider ${path})
-  set_tests_properties(Python.${name} PROPERTIES LABELS host ENVIRONMENT
-    "PYTHONPATH=${PROJECT_SOURCE_DIR}/python;ATTNCHECK_EXECUTABLE=$<TARGET_FILE:attncheck>")
+  set_tests_properties(Python.${name} PROPERTIES LABELS host ENVIRONMENT "${environment}")
   if(NOT ATTNCHECK_TEST_PYTHON)
     set_tests_properties(Python.${name} PROPERTIES DISABLED ON)
   endif()
