@@ -12,6 +12,7 @@
 #include "cli/common/verdict_screen.hpp"
 #include "cli/report/report.hpp"
 #include "fixtures/errors.hpp"
+#include "fixtures/parallel.hpp"
 #include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
 #include "properties/ordinary.hpp"
@@ -42,20 +43,22 @@ std::optional<Plan> own_plan(const Kernel& kernel, Plan plan, Where clauses) {
 }
 
 std::vector<Task> pick_bundled(const std::vector<Kernel>& kernels, const Plan& plan) {
-  std::vector<Task> picked;
-  std::vector<std::string> complaints;
-  for (const Kernel& kernel : kernels) {
-    Where clauses;
+  // It takes seconds to find that a kernel has no case.
+  std::vector<std::optional<Plan>> plans(kernels.size());
+  std::vector<std::string> complaints(kernels.size());
+  parallel_for(std::ssize(kernels), plan.execution.threads, [&](int64_t i) {
     try {
-      clauses = parse_where(kernel.op->signature, plan.where);
+      plans[i] = own_plan(kernels[i], plan, parse_where(kernels[i].op->signature, plan.where));
     } catch (const UsageError& error) {
-      complaints.emplace_back(error.what());
-      continue;
+      complaints[i] = error.what();
     }
-    if (const auto own = own_plan(kernel, plan, clauses)) picked.push_back({kernel, *own});
+  });
+  std::vector<Task> picked;
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    if (const auto& own = plans[i]) picked.push_back({kernels[i], *own});
   }
   if (picked.empty()) {
-    throw UsageError(complaints.empty() || complaints.size() < kernels.size()
+    throw UsageError(complaints.empty() || contains(complaints, "")
                          ? "no bundled kernel has a case that meets '" + plan.where + "'"
                          : complaints[0]);
   }
