@@ -117,11 +117,18 @@ def test_the_interpreter_is_not_blamed_on_the_kernel_in_bf16(tuned, command):
     [
         ("casts_an_index", 3, "interpreter cannot run this kernel"),
         ("has_assembly", 3, "interpreter lacks something: inline_asm"),
+        ("has_libdevice", 3, "interpreter lacks something: libdevice"),
+        ("has_cudas_libdevice", 3, "interpreter lacks a built-in"),
+        ("casts_to_bf16", 3, "interpreter computes wrongly in bf16"),
+        ("misspells_an_argument", 1, "axes"),
         ("has_a_typo", 1, "no_such_method"),
     ],
 )
-def test_an_exception_is_blamed_on_the_interpreter_only_for_its_gaps(tuned, name, wanted, words):
-    status, text = tuned(name)
+def test_the_interpreter_is_blamed_only_for_its_gaps(tuned, command, name, wanted, words):
+    status, text = command(
+        "attncheck repro 'softmax_attention tq=3 d=8 dtype=fp32 grad=none' --device host "
+        f"--no-probe --kernel tuned_kernels.py:{name}"
+    )
     assert status == wanted and words in text, text
 
 

@@ -3,6 +3,8 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.language.extra.libdevice import tanh
 from triton.runtime.errors import OutOfResources
 
 
@@ -77,6 +79,14 @@ def stumble(x, HOW: tl.constexpr):
             tl.load(x + i.to(tl.int64))
         elif HOW == "has_assembly":
             tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(x)], tl.float32, True, 1)
+        elif HOW == "has_libdevice":
+            tl.store(x, tanh(tl.load(x)))
+        elif HOW == "has_cudas_libdevice":
+            tl.store(x, cuda_libdevice.tanh(tl.load(x)))
+        elif HOW == "casts_to_bf16":
+            tl.store(x, (tl.load(x).to(tl.bfloat16) * 2).to(tl.float32) / 2)
+        elif HOW == "misspells_an_argument":
+            tl.sum(tl.load(x + tl.arange(0, 1)), axes=0)
         else:
             tl.load(x).no_such_method()
 
@@ -92,4 +102,8 @@ def _stumbling(how):
 
 casts_an_index = _stumbling("casts_an_index")
 has_assembly = _stumbling("has_assembly")
+has_libdevice = _stumbling("has_libdevice")
+has_cudas_libdevice = _stumbling("has_cudas_libdevice")
+casts_to_bf16 = _stumbling("casts_to_bf16")
+misspells_an_argument = _stumbling("misspells_an_argument")
 has_a_typo = _stumbling("has_a_typo")

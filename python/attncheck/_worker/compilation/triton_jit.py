@@ -65,8 +65,8 @@ def watched(code: list[str] | None) -> Iterator[None]:
         patches.enter_context(mock.patch.object(function, "run", run_or_name))
         if interpreter := sys.modules.get("triton.runtime.interpreter"):
             used = used or "interpreter"
-            kind = interpreter.InterpretedFunction
-            patches.enter_context(mock.patch.object(kind, "run", minding_its_gaps(kind.run)))
+            launch = minding_its_gaps(interpreter)
+            patches.enter_context(mock.patch.object(interpreter.InterpretedFunction, "run", launch))
         yield
 
 
