@@ -60,6 +60,9 @@ def test_probing_tries_no_long_case_that_the_conditions_rule_out():
 
     assert any("tk<=256" in x for x in limits("tq<=40 tk<=400 dtype=fp32"))
     assert not any("tk<=" in x for x in limits("tq<=40 tk<=40 dtype=fp32"))
+    assert not any("tk<=" in x for x in limits("tq<=40 tk=40 dtype=fp32"))
+    narrow = attncheck.verify(kernels.narrow, **QUICK)
+    assert "a limit may be missing" in narrow.report
 
 
 def test_a_raise_of_its_own_is_a_refusal_only_outside_declared_limits():

@@ -54,7 +54,7 @@ Case few_steps(Draw& draw, int64_t turn) {
   const auto kind = Kind(turn / 2 % kinds);
   draw.budget *= 4;
   // Without heads, each channel is a scan with one value for each token. The errors of a lone value
-  // count as coherent, which keeps them from the tests over many elements.
+  // count as coherent, and the tests over many elements skip them, so one kind gets three tokens.
   const bool by_heads = draw.has(Axis::head);
   const bool longer = kind == three_tokens || (!by_heads && kind == switches);
   Case c = draw.plain_case(longer ? 3 : 1, 16).with("dtype", "bf16");

@@ -1,5 +1,6 @@
 // The definition of softmax_attention: its plain formula in fp64, with the steps numbered as in
 // docs/softmax.md. The tests hold the fast reference to it, so the two must share no arithmetic.
+// Start at `attend`, which is o = softmax(scale · q kᵀ + bias) v for one head.
 //
 //   q, dq   [b, tq, hq, d]     k, dk  [b, tk, hkv, d]     mask, bias, dbias, keep  [b, tq, hq, tk]
 //   o, do   [b, tq, hq, dv]    v, dv  [b, tk, hkv, dv]    alibi_slopes, sinks, dsinks  [hq]

@@ -76,8 +76,9 @@ class Probe {
     if (std::ranges::count(kernel_.suspects, plain) > 0) return;
     plain_ = plain;
     std::ranges::copy_if(where, std::back_inserter(upper_limits_), [](const Clause& x) {
-      return x.relation.starts_with('<') && x.modulus.empty() && x.premises.empty() &&
-             parse_integer(x.values[0]);
+      const auto is_number = [](const std::string& value) { return !!parse_integer(value); };
+      return contains({"<", "<=", "="}, x.relation) && x.modulus.empty() &&
+             std::ranges::all_of(x.values, is_number);
     });
     const Reply reply = call(plain);
     if (reply.status != "ok") return;
@@ -140,6 +141,9 @@ class Probe {
         fmt::format("cases outside the limits that trial calls found. To declare these limits:\n"
                     "  @attncheck.declare({})",
                     join(found_, ", ")));
+    if (skipped_long_cases_)
+      kernel_.notes.emplace_back(
+          "  under --where, long cases were not tried: a limit may be missing");
     for (const auto& [kind, example] : said_)
       kernel_.notes.push_back("  outside them it raised " + example);
   }
@@ -436,8 +440,10 @@ class Probe {
     for (const int64_t size : sizes_to_try(dimension.axis, kernel_.compiles)) {
       // Long cases take a slow function minutes, which is why users limit the lengths.
       if (dimension.axis == Axis::token && size > kAlwaysProbedTokens &&
-          !allows(upper_limits_, signature_, dimension.name, std::to_string(size)))
+          !allows(upper_limits_, signature_, dimension.name, std::to_string(size))) {
+        skipped_long_cases_ = true;
         continue;
+      }
       Case c = pinned.with(dimension.name, size);
       if (!is_open(c)) c = plain_.with(dimension.name, size);
       if (is_open(c)) (refuses(c) ? refused : taken).push_back(size);
@@ -461,6 +467,7 @@ class Probe {
   std::optional<std::vector<Case>> wanted_;  // in a rehearsal: the cases that need real calls
   std::vector<Case> refused_;                // ordinary ones, by an exception
   std::vector<Case> taken_;                  // ordinary ones, without gradients
+  bool skipped_long_cases_ = false;
   int broken_ = 0;
   Words clauses_;
   Words found_;  // keywords of the declaration to paste

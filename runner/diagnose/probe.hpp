@@ -15,7 +15,7 @@ std::optional<Case> find_plain_case(Kernel& kernel, WorkerPool& pool, double tim
 // Finds whether it has a backward pass and returns an LSE and, unless it declares limits, which
 // cases it refuses. The kernel gains what was found, and a note with the declaration to paste.
 // Nothing is judged here: a call that crashes, has an accident or gives wrong values counts as
-// taken. Long cases that `where` rules out are not tried.
+// taken. Where `where` limits a length by a number, long cases past that are not tried.
 void probe_limits(Kernel& kernel, WorkerPool& pool, const Case& plain, double timeout,
                   const Where& where);
 
