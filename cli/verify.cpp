@@ -30,6 +30,11 @@ constexpr size_t kManyKernels = 8;
 constexpr int64_t kBriefHostCases = 100;
 constexpr int64_t kBriefGpuCases = 500;
 
+// A verdict is due in three minutes, and the cases under way and their faults take the rest of
+// that. However long the kernel took to compile, its cases get the second figure.
+constexpr double kSecondsToLastCase = 155;
+constexpr double kLeastSecondsOfCases = 35;
+
 // A bundled kernel that nobody named is asked only for what it has: its own dtypes, and nothing
 // where the conditions speak of another operator's keys or leave it no case.
 std::optional<Plan> own_plan(const Kernel& kernel, Plan plan, Where clauses) {
@@ -141,12 +146,12 @@ std::vector<Summary> verify_aloud(std::vector<Task> tasks, ResultsFolder& folder
 
 int run_verify(VerifyArguments& arguments, const std::string& command_line) {
   Plan plan = arguments.plan.plan(arguments.kernel.execution());
-  plan.ends_if_slow = true;
   arguments.kernel.learn = true;
   arguments.kernel.learn_within = plan.where;
   std::vector<Kernel> found = load_kernels(arguments.kernel, 1);
   for (Kernel& kernel : found) note_limits(kernel);
   for (Kernel& kernel : found) choose_variants(kernel, plan);
+  plan.time_left = std::max(kSecondsToLastCase - seconds_of_command(), kLeastSecondsOfCases);
   std::vector<Task> all;
   if (arguments.kernel.names.empty()) {
     all = pick_bundled(found, plan);

@@ -32,7 +32,9 @@ struct Plan {
   // Run before the drawn cases, whatever the limits on those. Their indices start at 0.
   std::vector<GivenCase> given;
   bool only_given = false;
-  bool ends_if_slow = false;  // whether a run of the default length may end early
+  // Seconds after which a run of the default length should end, if it has failed by then. With 0,
+  // no run ends early, not even that of a slow function.
+  double time_left = 0;
 };
 
 // The cases that a plan draws, in words; its shard and seed are no part of that.

@@ -14,6 +14,8 @@ namespace {
 std::set<int64_t> smaller_sizes(int64_t size, Axis axis) {
   std::set<int64_t> sizes;
   if (axis == Axis::channel) sizes = {16, 32, 64, 128};
+  // Few of the sizes below would leave the heads in whole groups.
+  if (axis == Axis::head) sizes = {2, size / 3, size / 2};
   // A bug in a tail stays when whole tiles go.
   if (axis == Axis::token) sizes = {2, 3, 17, 33, 65, 129, size % 64, size % 64 + 64, size - 64};
   // A common head dim is a better reproducer than a head dim of 1.

@@ -9,6 +9,7 @@
 #include "fixtures/parallel.hpp"
 #include "fixtures/phase.hpp"
 #include "fixtures/text.hpp"
+#include "harness/reserve.hpp"
 #include "properties/models/models.hpp"
 #include "runner/schedule/interrupt.hpp"
 
@@ -25,6 +26,7 @@ constexpr int kMostFaultsInCase = 3;
 // so slow that cases had to be shortened. Its cases then depend on the machine's speed anyway.
 constexpr double kTimeoutsOfSlowRun = 6;
 constexpr int64_t kLeastCasesOfSlowRun = 64;  // two turns of every property
+constexpr int64_t kLeastCasesOfFailedRun = 600;
 
 }  // namespace
 
@@ -42,6 +44,25 @@ std::shared_ptr<WorkerPool> Run::resize(int size) {
   return std::exchange(pool, std::move(fresh));
 }
 
+bool Run::may_end_early() const {
+  return plan.time_left > 0 && plan.cases == 0 && plan.seconds == 0 && plan.shards == 1;
+}
+
+bool Run::is_overdue(int64_t drawn) const {
+  const bool slow = summary_.shortened > 0 && drawn >= kLeastCasesOfSlowRun &&
+                    elapsed_ >= kTimeoutsOfSlowRun * plan.execution.timeout;
+  const bool failed =
+      summary_.cases.failed > 0 && drawn >= kLeastCasesOfFailedRun && elapsed_ >= plan.time_left;
+  return may_end_early() && (slow || failed);
+}
+
+double Run::seconds_to_shrink() const {
+  double left = kShrinkTimes * plan.shrink_seconds - shrinking_;
+  if (may_end_early() && plan.shrink_seconds == Plan{}.shrink_seconds)
+    left = std::min(left, plan.time_left - elapsed_);
+  return std::max(left / 2, kLeastShrinkShare * plan.shrink_seconds);
+}
+
 bool Run::deliver(Result& result, double elapsed) {
   const double progress = std::max(double(result.index + plan.shards) / double(order.end()),
                                    plan.seconds > 0 ? elapsed / plan.seconds : 0);
@@ -57,10 +78,8 @@ bool Run::deliver(Result& result, double elapsed) {
   }
   observer.amend(result);
   summary_.add(result);
-  const bool has_default_length = plan.cases == 0 && plan.seconds == 0 && plan.shards == 1;
-  late |= plan.ends_if_slow && has_default_length && summary_.shortened > 0 &&
-          elapsed >= kTimeoutsOfSlowRun * plan.execution.timeout &&
-          result.index - order.first_drawn() + 1 >= kLeastCasesOfSlowRun;
+  elapsed_ = elapsed;
+  late |= is_overdue(result.index - order.first_drawn() + 1);
   observer.on_result(result, std::min(progress, 1.0));
   if (result.outcome != Outcome::fail) return false;
   const Result fresh = faults_.unexplained(result);
@@ -102,10 +121,12 @@ void Run::diagnose(const Result& result, const History* history) {
     const bool looks_new = !faults_.has_look_of(fresh);
     if (looks_new) observer.on_discovery(fresh);
     const auto start = Clock::now();
-    hurried.shrink_seconds = std::max((kShrinkTimes * plan.shrink_seconds - shrinking_) / 2,
-                                      kLeastShrinkShare * plan.shrink_seconds);
+    hurried.shrink_seconds = seconds_to_shrink();
+    // Shrinking takes several new workers, and one on a GPU needs a second or two to start.
+    if (kernel.device != "host") fill_reserve(kernel.command);
     Failure failure = isolate(hurried, fresh, history);
     shrinking_ += seconds_since(start);
+    elapsed_ += seconds_since(start);
     if (!looks_new && !faults_.has_cause_of(failure)) observer.on_discovery(fresh);
     faults_.add(std::move(failure), fresh);
   }
@@ -146,9 +167,10 @@ void Run::note_omissions() {
   if (late && !stopped && plan.seconds == 0 && next < order.end()) {
     summary_.remarks.push_back(
         {"ended early",
-         fmt::format("after {0} of the usual {1} cases, because the kernel is slow; --cases {1} "
-                     "runs them all",
-                     next - order.first_drawn(), order.end() - order.first_drawn())});
+         fmt::format("after {0} of the usual {1} cases, because {2}; --cases {1} runs them all",
+                     next - order.first_drawn(), order.end() - order.first_drawn(),
+                     summary_.shortened > 0 ? "the kernel is slow"
+                                            : "it had failed, and the verdict was due")});
   }
   if (!kernel.doubt.empty()) summary_.omissions.push_back(kernel.doubt);
   Asked& asked = summary_.asked;

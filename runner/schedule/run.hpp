@@ -61,6 +61,9 @@ class Run {
   void report_failures();
 
  private:
+  [[nodiscard]] bool may_end_early() const;
+  [[nodiscard]] bool is_overdue(int64_t drawn) const;
+  [[nodiscard]] double seconds_to_shrink() const;
   [[nodiscard]] Setting setting() const;
   void count_failure(const Result& result);
   void note_omissions();
@@ -68,6 +71,7 @@ class Run {
 
   std::vector<std::weak_ptr<WorkerPool>> pools_;
   KnownFaults faults_;
+  double elapsed_ = 0;    // its part of the wall time so far
   double shrinking_ = 0;  // seconds so far
   Summary summary_;
 };

@@ -56,6 +56,11 @@ struct Job {
   double seconds = 0;
 };
 
+bool has_lost_its_worker(const Job& job) {
+  return job.result && !job.result->findings.empty() &&
+         job.result->findings[0].symptom <= Symptom::hang;
+}
+
 // Takes kernels through their cases in steps. A step is one turn of each, and falls to one thread,
 // which holds a case's inputs and reference just until the last kernel has used them.
 class SideBySide {
@@ -210,6 +215,7 @@ class SideBySide {
         return std::pair(node.key(), std::move(node.mapped()));
       }
       if (delivering_ && taken_ - delivered_ > kMostAhead) continue;
+      if (delivered_ <= last_crash_) continue;
       if (std::vector<Job> jobs = take_jobs(); !jobs.empty())
         return std::pair(taken_++, std::move(jobs));
       if (delivered_ == taken_) break;
@@ -280,6 +286,7 @@ class SideBySide {
     for (Job& job : jobs) {
       job.run->busy += job.seconds;
       busy_ += std::exchange(job.seconds, 0);
+      if (has_lost_its_worker(job)) last_crash_ = std::max(last_crash_, position);
     }
     (std::ranges::any_of(jobs, is_stale) ? stale_ : waiting_).emplace(position, std::move(jobs));
     // One thread at a time delivers, since it gives up the lock to diagnose a failure.
@@ -287,6 +294,7 @@ class SideBySide {
       for (; waiting_.contains(delivered_); ++delivered_) {
         auto node = waiting_.extract(delivered_);
         for (Job& job : node.mapped()) deliver(job, lock);
+        if (delivered_ == last_crash_) changed_.notify_all();
       }
       delivering_ = false;
     }
@@ -307,6 +315,9 @@ class SideBySide {
   std::mutex mutex_;  // guards the rest, and the runs
   int64_t taken_ = 0;
   int64_t delivered_ = 0;
+  // No new step is taken until this one is delivered, and later cases can be steered round its
+  // fault. A crash on a GPU stalls every worker, and many at once can take the GPU down.
+  int64_t last_crash_ = -1;
   std::map<int64_t, std::vector<Job>> waiting_;  // for their turn to be delivered
   std::map<int64_t, std::vector<Job>> stale_;    // to be drawn again
   bool delivering_ = false;

@@ -23,6 +23,10 @@ def amend(declaration: dict[str, Any], declared: Mapping[str, str]) -> None:
         declaration["compiles"] = declared.get("compiles") != "False"
         version = getattr(sys.modules.get("flashinfer"), "__version__", "unknown")
         declaration["versions"]["flashinfer"] = version
+        if declaration["op"] == "softmax_attention":
+            for key in ("domain", "expressible"):
+                declaration[key] += " " + flashinfer_jit.SAFE_CASES
+            declaration["notes"].append(flashinfer_jit.UNSAFE_CASES)
     if declared.get("autotune") == "False":
         if not importlib.util.find_spec("triton"):
             raise UsageError("autotune is Triton's, and Triton is not installed")

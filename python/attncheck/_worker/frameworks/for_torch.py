@@ -205,7 +205,10 @@ class Arrays(Framework):
 
     def seed(self, seed: int) -> None:
         super().seed(seed)
-        torch.manual_seed(seed)
+        # torch.manual_seed formats a traceback for each kind of device that is not in use.
+        torch.default_generator.manual_seed(seed)
+        if self.device == "cuda":
+            torch.cuda.manual_seed_all(seed)
 
     def generator(self, seed: int) -> Any:
         return torch.Generator(self._place).manual_seed(seed)
