@@ -1,4 +1,4 @@
-// Kernels that are wrong, each in one way.
+// Kernels that are wrong, each in one way, and a right one.
 #include <fcntl.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <map>
 #include <new>
 #include <string_view>
@@ -85,6 +86,15 @@ bool groups_heads(const attncheck_call* call) {
   return attncheck_find_option(call, "hq")->number != attncheck_find_option(call, "hkv")->number;
 }
 
+// It adds the seed of each such case to the file $CRASH_LOG.
+const char* crashes_with_gqa(const attncheck_call* call) {
+  const char* path = std::getenv("CRASH_LOG");
+  if (path == nullptr) return "CRASH_LOG is not set";
+  if (!groups_heads(call)) return styled<Style{}>(call);
+  std::ofstream(path, std::ios::app) << attncheck_find_option(call, "seed")->text << '\n';
+  std::abort();
+}
+
 // Two of its faults give the same symptom: a frequent one at an edge, and a rare one.
 const char* four_faults(const attncheck_call* call) {
   const DLTensor* q = attncheck_find_tensor(call, "q");
@@ -137,6 +147,8 @@ const attncheck_kernel* const* attncheck_kernels() {
       describe("truncates", "tensor_core", "dtype=bf16 mixed=0",
                styled<Style{.weights = true, .truncated_output = true}>),
       describe("crashes", "fp32", nullptr, crashes),
+      describe("crashes_with_gqa", "fp32", nullptr, crashes_with_gqa),
+      describe("right", "fp32", nullptr, styled<Style{}>),
       describe("hangs", "fp32", nullptr, hangs),
       describe("reports_an_error", "fp32", nullptr, reports_an_error),
       describe("remembers", "fp32", nullptr, remembers),

@@ -1,5 +1,11 @@
 // Triggers, and runs that go on past a fault.
 #include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <iterator>
+#include <set>
 
 #include "ctest/support/command.hpp"
 #include "properties/generate/shrink.hpp"
@@ -36,10 +42,40 @@ TEST(Trigger, IsTheConditionThatWasPlanted) {
   EXPECT_EQ(found_for("", "d=32" + busy), "always");
   EXPECT_EQ(found_for("d%16!=0", "d=40" + busy), "d%16!=0");
   EXPECT_EQ(found_for("dv!=d", "d=32 dv=64" + busy), "dv!=d");
+  EXPECT_EQ(found_for("dv>d", "d=1 dv=64" + busy), "dv>d");
   EXPECT_EQ(found_for("aligned=0", "d=32 q.offset=1 k.offset=8" + busy), "aligned=0");
   EXPECT_EQ(found_for("mixed=1", "d=32 v.dtype=bf16" + busy), "mixed=1");
   EXPECT_EQ(found_for("b=0", "b=0 tq=5 d=32"), "b=0");
   EXPECT_EQ(found_for("tq=1", "tq=1 tk=70 d=32"), "tq=1");
+}
+
+TEST(Trigger, NamesAKeyThatTheKernelTakesOnlyWithAnother) {
+  const Case c = parse_case("softmax_attention tq=1 d=32 window_left=2 window_right=2");
+  const auto shows = [](const Case& x) {
+    if (x.text("window_left") != x.text("window_right")) return Shows::refused;
+    return x.text("window_left") == "-1" ? Shows::no : Shows::yes;
+  };
+  EXPECT_EQ(to_string(find_trigger(c, shows)), "window_left!=-1");
+}
+
+TEST(Shrinking, KeepsHeadsInGroupsAndAWindowOnBothSides) {
+  const Case c = parse_case("softmax_attention hq=32 hkv=8 tq=1 d=16 window_left=2 window_right=2");
+  const Where where = parse_where(*c.signature, "hkv!=hq hkv>=2 window_right=window_left");
+  EXPECT_EQ(shrink(c, [&](const Case& x) { return holds(where, x); }).line(),
+            parse_case("softmax_attention hq=4 hkv=2 tq=1 d=16").line());
+}
+
+TEST(Causes, DifferWhereOneTriggerHoldsForACaseThatPasses) {
+  const auto failure = [](const std::string& keys, const char* trigger) {
+    return Failure{.result = {.c = parse_case("softmax_attention tq=2 tk=1 d=16 " + keys),
+                              .findings = {{.symptom = Symptom::not_finite, .tensor = "o"}}},
+                   .trigger = trigger};
+  };
+  const Failure empty_row = failure("causal=bottom_right", "causal!=none tk<tq");
+  Failure other = failure("causal=bottom_right alibi=standard", "alibi!=none");
+  EXPECT_TRUE(have_one_cause(other, empty_row));
+  other.passing = {"alibi=none"};
+  EXPECT_FALSE(have_one_cause(other, empty_row));
 }
 
 TEST(Trigger, BlamesOnlyTheSizeWhoseTailIsWrong) {
@@ -92,7 +128,7 @@ struct Watched {
   std::vector<std::string> triggers;
 };
 
-Watched watch(const std::string& name, int threads, int64_t cases = 300) {
+Watched watch(const std::string& name, int threads, int64_t cases = 300, double time_left = 0) {
   const Kernel kernel =
       find_kernels({.name = std::string(BROKEN_KERNELS) + ":" + name, .executable = executable()})
           .at(0);
@@ -103,7 +139,8 @@ Watched watch(const std::string& name, int threads, int64_t cases = 300) {
               .where = "b<=3 hq<=4 tq<=40 tk<=40 d<=32 dv<=32",
               .cases = cases,
               .shrink_seconds = 600,
-              .execution = {.threads = threads}},
+              .execution = {.threads = threads},
+              .time_left = time_left},
              {.on_result = [&](const Result& x, double) { run.cases.push_back(x.c.line()); }});
   for (const Failure& failure : run.summary.failures) run.triggers.push_back(failure.trigger);
   return run;
@@ -133,6 +170,27 @@ TEST(Steering, ChecksTheValuesOfAKernelThatAlwaysOverwritesAnInput) {
 TEST(Steering, FindsASteadyFaultBehindOneThatComesAndGoes) {
   const Watched run = watch("flaky_and_steady", 1);
   EXPECT_THAT(run.triggers, ElementsAre("", HasSubstr("hkv!=hq")));
+}
+
+TEST(Steering, TakesNoFurtherCaseUntilACrashHasItsTrigger) {
+  constexpr int kThreads = 3;
+  const std::string log = testing::TempDir() + "crashes-" + std::to_string(getpid());
+  setenv("CRASH_LOG", log.c_str(), 1);
+  EXPECT_THAT(watch("crashes_with_gqa", kThreads).triggers, ElementsAre("hkv!=hq"));
+  std::ifstream file(log);
+  const std::set<int> seeds(std::istream_iterator<int>(file), {});
+  // One case on each thread, and shrinking's own seed.
+  EXPECT_THAT(seeds, testing::SizeIs(testing::AllOf(testing::Ge(1), testing::Le(kThreads + 1))));
+  std::filesystem::remove(log);
+}
+
+TEST(Steering, EndsADefaultRunThatIsOverdueOnlyIfItHasFailed) {
+  constexpr double kAtOnce = 1e-9;
+  const Summary failed = watch("overwrites_k", 1, 0, kAtOnce).summary;
+  EXPECT_EQ(failed.cases.total(), 150);
+  EXPECT_THAT(failed.remarks.at(0).text, HasSubstr("after 150 of the usual 600 cases"));
+  EXPECT_EQ(watch("overwrites_k", 1, 200, kAtOnce).summary.cases.total(), 200);
+  EXPECT_EQ(watch("right", 1, 0, kAtOnce).summary.cases.total(), 600);
 }
 
 TEST(Steering, EndsARunInWhichNothingElseCanShow) {

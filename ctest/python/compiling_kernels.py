@@ -54,6 +54,11 @@ def wrong_and_quick_to_compile(q, k, v):
     return module(q.dtype, q.shape[1], k.shape[1])(q, k, v) * (1 + (k.shape[1] > 20))
 
 
+def by_heads_and_quick_to_compile(q, k, v, causal, scale):
+    sys.modules["attncheck._worker.compilation"]._compiler = lambda: "triton"
+    return module(q.dtype, q.shape[2:], v.shape[2:])(q, k, v, causal, scale)
+
+
 def lacks_a_tile_size(q, k, v, causal, scale):
     if causal:
         {"bfloat16": 64, "float32": 32}[q.dtype.name]

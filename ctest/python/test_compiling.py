@@ -56,6 +56,21 @@ def test_lengths_that_cost_are_held_whatever_the_threads(verify):
     assert verify("by_lengths_too", f"{flags} --threads 1")[2] == cases
 
 
+def test_a_model_gets_code_of_its_own_for_its_heads(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("COMPILE_LOG", str(tmp_path / "log"))
+    kernel = "compiling_kernels.py:by_heads_and_quick_to_compile"
+    status, text = command(f"attncheck verify {kernel} {PLAIN} --model llama-3.2-1b --cases 8")
+    assert status == 0 and "hq=32, hkv=8" in text, text
+
+
+@pytest.mark.parametrize("keys", ["q.offset=1", "tk=0", "k.stride_t=0"])
+def test_flashinfer_gets_no_tensor_without_a_tma_descriptor(command, monkeypatch, tmp_path, keys):
+    monkeypatch.setenv("COMPILE_LOG", str(tmp_path / "log"))
+    kernel = "--kernel compiling_kernels.py:by_dtype_and_head_dim --no-probe"
+    status, text = command(f"attncheck repro 'softmax_attention tq=4 d=64 {keys}' {kernel} {PLAIN}")
+    assert status == 3 and "it takes" in text and not (tmp_path / "log").exists(), text
+
+
 def test_a_fault_in_one_variant_is_found(verify):
     status, text, _, _ = verify("wrong_in_one_module", "--cases 25 --shrink-time 0")
     assert status == 1 and "d=128" in text, text

@@ -17,10 +17,10 @@ def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def unified(v, causal, window, **options):
-    out = torch.empty_like(v)
+def unified(v, causal, window=(-1, -1), q=ZEROS, keys=T, out=None, **options):
+    out = torch.empty_like(q) if out is None else out
     unified_attention(
-        *(ZEROS, ZEROS[None], v[None], out, ints(0, T), T, ints(T), T),
+        *(q, ZEROS[None], v[None], out, ints(0, len(q)), len(q), ints(keys), keys),
         *(1.0, causal, window, ints(0)[None], 0, None, None, None),
         **options,
     )
@@ -37,6 +37,37 @@ def image_wider_than_window():
     """All tokens are one image, so they all see each other. V is 1."""
     o = unified(ZEROS + 1, causal=True, window=(7, 0), mm_prefix_range=ints(0, T - 1)[None, None])
     return f"the last row is {o[-1]}, and should be 1"
+
+
+def alibi_with_sinks():
+    """The same token, at the end of a prompt and as a decoding step. V is 1."""
+    options = {"causal": True, "alibi_slopes": torch.ones(1), "sinks": torch.zeros(1)}
+    prompt, step = (unified(ZEROS + 1, q=q, **options)[-1] for q in (ZEROS, ZEROS[:1]))
+    return f"the last row is {prompt} in a prompt, and {step} as a decoding step"
+
+
+def row_without_keys():
+    o = unified(ZEROS + 1, causal=True, q=ZEROS[:2], keys=1)
+    return f"the first row is {o[0]}, and should be 0"
+
+
+def other_head_dim_of_v():
+    """V is 1. Its rows are half as wide as Q's, or twice as wide, in a buffer of zeros."""
+    written = []
+    for width in (D // 2, 2 * D):
+        buffer = torch.zeros(T, 1, 2 * D, dtype=torch.float16)
+        unified((buffer + 1)[..., :width], causal=True, out=buffer[..., :width])
+        written.append(f"{buffer[0].count_nonzero()} channels are written for a dv of {width}")
+    return ", and ".join(written)
+
+
+def strided_channels():
+    """Q is 0, with NaN between its elements, and the output has zeros between its own."""
+    wide = torch.zeros(2, T, 1, 2 * D, dtype=torch.float16)
+    wide[0, ..., 1::2] = torch.nan
+    o = unified(ZEROS + 1, causal=True, q=wide[0, ..., ::2], out=ZEROS.clone())
+    unified(ZEROS + 1, causal=True, out=wide[1, ..., ::2])
+    return f"a strided Q gives {o[0]}; {wide[1, ..., 1::2].count_nonzero()} gaps of O are written"
 
 
 def alibi_with_window():
@@ -67,5 +98,14 @@ def decode_wide_groups():
     return f"the heads {wrong.tolist()} read the wrong KV head"
 
 
-for check in (two_sided_window, image_wider_than_window, alibi_with_window, decode_wide_groups):
+for check in (
+    two_sided_window,
+    image_wider_than_window,
+    alibi_with_sinks,
+    row_without_keys,
+    other_head_dim_of_v,
+    strided_channels,
+    alibi_with_window,
+    decode_wide_groups,
+):
     print(f"{check.__name__}: {check()}")

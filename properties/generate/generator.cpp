@@ -147,7 +147,7 @@ std::optional<Case> draw_once(const Property& property, const Where& where, Draw
                           : draw.settled(property.draw(draw));
   const bool fits = inconsistency(c).empty() && holds(draw.conditions(), c) &&
                     property.applies(kernel, c) &&
-                    (aim != nullptr || property.name == "limits" || !kernel.variants ||
+                    (aim != nullptr || has_own_sizes(property.name) || !kernel.variants ||
                      is_cheap(kernel, shares ? c : undisturbed(c)));
   return fits ? std::optional(c) : std::nullopt;
 }

@@ -73,6 +73,12 @@ std::vector<std::string> optional_keys(const Case& c) {
 std::vector<Case> smaller_cases(const Case& c) {
   std::vector<Case> candidates;
   for (const auto& key : optional_keys(c)) candidates.push_back(c.without(key));
+  // Some kernels take a window only on both sides.
+  Case open = c;
+  for (const Option& x : c.signature->options) {
+    if (x.counts_tokens) open = open.without(x.name);
+  }
+  candidates.push_back(open);
   for (const Axis axis : {Axis::batch, Axis::head, Axis::token}) shrink_sizes(c, axis, candidates);
   candidates.push_back(c.without("seed"));
   if (c.has_backward()) candidates.push_back(c.without("grad"));

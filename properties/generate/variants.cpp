@@ -111,6 +111,10 @@ bool has_own_variants(std::string_view property) {
   return contains({"layout", "memory", "mixed_dtype", "limits", "workloads"}, property);
 }
 
+bool has_own_sizes(std::string_view property) {
+  return contains({"limits", "workloads"}, property);
+}
+
 bool is_cheap(const Kernel& kernel, const Case& c) {
   return !kernel.variants || is_cheap(*kernel.variants, c);
 }

@@ -17,5 +17,7 @@ bool is_cheap(const Kernel& kernel, const Case& c);
 
 // Whether the property's cases differ from all others in a way that compilers specialise on.
 bool has_own_variants(std::string_view property);
+// Those of them that choose heads and head dims too, and so start from no shared variant.
+bool has_own_sizes(std::string_view property);
 
 }  // namespace attncheck::inline properties

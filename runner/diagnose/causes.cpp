@@ -81,8 +81,16 @@ bool have_one_cause(const Failure& a, const Failure& b) {
   // Extreme patterns each have faults of their own.
   const bool by_values = !has_moderate_values(a.result.c) && !has_moderate_values(b.result.c);
   // A trigger that names fewer features, and holds for the other's case, is the better account.
+  // One that names others must not hold for a neighbour of that case which passes.
   const auto covers = [](const Failure& x, const Failure& y) {
-    return !features(x).empty() && holds(trigger_of(x).value_or(Where{}), y.result.c);
+    const Where trigger = trigger_of(x).value_or(Where{});
+    const auto refutes = [&](const std::string& change) {
+      const size_t equals = change.find('=');
+      return holds(trigger, y.result.c.with(change.substr(0, equals), change.substr(equals + 1)));
+    };
+    return !features(x).empty() && holds(trigger, y.result.c) &&
+           (std::ranges::includes(features(y), features(x)) ||
+            std::ranges::none_of(y.passing, refutes));
   };
   return (features(a) == features(b) || covers(a, b) || covers(b, a)) &&
          (!by_values || look_alike(a.result, b.result));

@@ -261,7 +261,9 @@ class Triage {
   // Any finding with the fault's mark counts: its error may be smaller in another case.
   Shows shows(const Case& c) {
     const auto [known, is_new] = answers_.try_emplace(c.line(), Shows::unknown);
-    if (!setting_.kernel.takes(c) && !setting_.kernel.guards_domain) return Shows::refused;
+    const Kernel& kernel = setting_.kernel;
+    if (!holds(kernel.expressible, c) || (!kernel.takes(c) && !kernel.guards_domain))
+      return Shows::refused;
     if (!is_new || !has_time() || !compilations_.admits(c)) return known->second;
     const Result result = attempt(c, {}, false);
     const std::string mark = mark_of(failure_.result.findings.front());

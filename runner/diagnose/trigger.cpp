@@ -86,7 +86,7 @@ class Search {
   void vary_key(const std::string& key) {
     const Case without = pruned(c_.without(key));
     const Shows answer = ask(without);
-    if (answer == Shows::refused) return;  // every case of this kernel has the key
+    if (answer == Shows::refused) return vary_with_partner(key);
     if ((inconsistency(without).empty() && !is_within(without)) || answer == Shows::yes ||
         (key == "inputs" && answer != Shows::no))
       return;
@@ -107,6 +107,16 @@ class Search {
       const Clause clause = parse_where(*c_.signature, trait).at(0);
       if (clause.holds(c_) && !clause.holds(with_dense_tensors(c_)))
         return add(clause.key, "=", clause.values);
+    }
+  }
+
+  // The kernel may take the key only together with another, as the two sides of a window. If not,
+  // every case of this kernel has it.
+  void vary_with_partner(const std::string& key) {
+    for (const auto& other : optional_keys(c_)) {
+      if (other != key && ask(c_.without(other)) == Shows::refused &&
+          ask(c_.without(other).without(key)) == Shows::no)
+        return add(key, "!=", {c_.without(key).text(key)});
     }
   }
 
@@ -189,8 +199,7 @@ class Search {
     };
     if (both_at(std::max(own, others)) != Shows::no || both_at(std::min(own, others)) == Shows::yes)
       return;
-    const bool one_way =
-        axis == Axis::token && ask(c_.with(name, others).with(other, own)) == Shows::no;
+    const bool one_way = ask(c_.with(name, others).with(other, own)) == Shows::no;
     add(name, !one_way ? "!=" : own < others ? "<" : ">", {other});
   }
 

@@ -59,6 +59,7 @@ const std::map<std::string, std::string> kFeatures{
     {"empty!=none", "empty parts"},
     {"empty_rows!=no", "a row whose parts are all empty"},
     {"grad!=none", "gradients"},
+    {"gain!=1", "inputs far larger or smaller than usual"},
     {"mixed=1", "mixed dtypes"},
     {"contiguous=0", "tensors that are not contiguous"},
     {"aligned=0", "rows that are not 16-byte aligned"},

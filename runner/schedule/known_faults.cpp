@@ -2,6 +2,7 @@
 #include "runner/schedule/known_faults.hpp"
 
 #include <fmt/core.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
 
@@ -14,6 +15,7 @@ namespace {
 
 constexpr int kMostSightings = 24;    // each costs a shrink
 constexpr int64_t kMostRepeats = 20;  // of a fault that hides all others and cannot be avoided
+constexpr int64_t kFrequent = 4;      // such a fault shows in one of so many cases, or more
 constexpr int64_t kMostHangs = 3;     // each costs a whole timeout
 constexpr size_t kExamplesKept = 16;  // of a fault's failing cases, against which hints are tried
 constexpr int64_t kShortestUseful = 16;  // tokens. Steering below this would leave little to check
@@ -59,6 +61,7 @@ bool KnownFaults::Fault::explains(const Result& result, const Finding& finding) 
 
 void KnownFaults::add(Failure failure, const Result& found) {
   ++sightings_;
+  spdlog::debug("shrunk to '{}', with the trigger '{}'", failure.result.c.line(), failure.trigger);
   Sighting sighting{.trigger = trigger_of(failure),
                     .gross = !is_subtle(failure.result) || !is_subtle(found)};
   for (const Finding& finding : failure.result.findings) sighting.marks.insert(mark_of(finding));
@@ -158,7 +161,7 @@ std::optional<GivenCase> KnownFaults::case_at(const CaseOrder& order, int64_t in
   return other || costly ? other : drawn;
 }
 
-std::string KnownFaults::dead_end() const {
+std::string KnownFaults::dead_end(int64_t cases) const {
   if (sightings_ >= kMostSightings)
     return fmt::format("{} failures had been shrunk, which is the most for one run", sightings_);
   int64_t hangs = 0;
@@ -170,7 +173,10 @@ std::string KnownFaults::dead_end() const {
     });
     if (finding.symptom == Symptom::hang) hangs += unavoidable ? kMostHangs : failure.cases;
     if (hangs >= kMostHangs) return "each further hang would cost a whole timeout";
-    if (unavoidable && hides_others(failure.result.c, finding) && failure.cases >= kMostRepeats) {
+    // Its trigger may be missing only because the search had no time. Then most cases pass.
+    const bool frequent = finding.symptom <= Symptom::hang || failure.cases * kFrequent >= cases;
+    if (unavoidable && frequent && hides_others(failure.result.c, finding) &&
+        failure.cases >= kMostRepeats) {
       return "a fault shows again and again, and no kind of case was found that avoids it";
     }
   }

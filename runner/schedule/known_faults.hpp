@@ -27,7 +27,7 @@ class KnownFaults {
   // The case at that index, or another in its place if it would only show a known fault again.
   [[nodiscard]] std::optional<GivenCase> case_at(const CaseOrder& order, int64_t index) const;
   // Why more cases would show nothing more; empty: they may.
-  [[nodiscard]] std::string dead_end() const;
+  [[nodiscard]] std::string dead_end(int64_t cases) const;
 
   // The gravest first.
   [[nodiscard]] std::vector<Failure> ranked() const;

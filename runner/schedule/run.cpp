@@ -26,7 +26,7 @@ constexpr int kMostFaultsInCase = 3;
 // so slow that cases had to be shortened. Its cases then depend on the machine's speed anyway.
 constexpr double kTimeoutsOfSlowRun = 6;
 constexpr int64_t kLeastCasesOfSlowRun = 64;  // two turns of every property
-constexpr int64_t kLeastCasesOfFailedRun = 600;
+constexpr int64_t kLeastPartOfFailedRun = 4;  // it checks one in so many of its cases, or more
 
 }  // namespace
 
@@ -51,8 +51,8 @@ bool Run::may_end_early() const {
 bool Run::is_overdue(int64_t drawn) const {
   const bool slow = summary_.shortened > 0 && drawn >= kLeastCasesOfSlowRun &&
                     elapsed_ >= kTimeoutsOfSlowRun * plan.execution.timeout;
-  const bool failed =
-      summary_.cases.failed > 0 && drawn >= kLeastCasesOfFailedRun && elapsed_ >= plan.time_left;
+  const bool failed = summary_.cases.failed > 0 && elapsed_ >= plan.time_left &&
+                      drawn >= (order.end() - order.first_drawn()) / kLeastPartOfFailedRun;
   return may_end_early() && (slow || failed);
 }
 
@@ -139,8 +139,9 @@ void Run::go_on(const Result& result) {
 
 void Run::count_failure(const Result& result) {
   faults_.count(result);
-  const std::string dead_end =
-      summary_.cases.failed == plan.max_failures ? "of --max-failures" : faults_.dead_end();
+  const std::string dead_end = summary_.cases.failed == plan.max_failures
+                                   ? "of --max-failures"
+                                   : faults_.dead_end(summary_.cases.total());
   if (dead_end.empty()) return;
   summary_.omissions.push_back(
       fmt::format("the run ended after {} cases, because {}", summary_.cases.total(), dead_end));

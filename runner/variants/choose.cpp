@@ -236,9 +236,8 @@ class Chooser {
     };
     for (const Property& property : all_properties()) {
       if (!is_asked(property, plan_)) continue;
-      // These two draw head dims that no sample can vouch for.
-      Queue own{.name = std::string(property.name),
-                .may_be_free = !contains({"limits", "workloads"}, property.name)};
+      // No sample can vouch for the sizes that some draw.
+      Queue own{.name = std::string(property.name), .may_be_free = !has_own_sizes(property.name)};
       std::set<int64_t> aimed;
       for (const Scenario& scenario : scenarios()) {
         const Draw draw(kernel_, where_, rc::Random(), scenario.first, 0);
