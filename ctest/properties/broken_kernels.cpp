@@ -115,10 +115,18 @@ const char* flaky_and_steady(const attncheck_call* call) {
   return nullptr;
 }
 
+// Its values are wrong in the smallest case too.
 const char* overwrites_k(const attncheck_call* call) {
-  emulate(*call, {.dropped_keys = groups_heads(call)});
+  emulate(*call, {.dropped_keys = !groups_heads(call)});
   const DLTensor* k = attncheck_find_tensor(call, "k");
   if (k->shape[0] * k->shape[1] > 0) *static_cast<unsigned char*>(k->data) ^= 1;
+  return nullptr;
+}
+
+// Its values are wrong in every case, and it reports an error with GQA.
+const char* wrong_and_raises(const attncheck_call* call) {
+  if (groups_heads(call)) return "groups are not implemented";
+  emulate(*call, {.dropped_keys = 1});
   return nullptr;
 }
 
@@ -159,6 +167,7 @@ const attncheck_kernel* const* attncheck_kernels() {
       describe("four_faults", "fp32", nullptr, four_faults),
       describe("flaky_and_steady", "fp32", nullptr, flaky_and_steady),
       describe("overwrites_k", "fp32", nullptr, overwrites_k),
+      describe("wrong_and_raises", "fp32", nullptr, wrong_and_raises),
       describe("slow", "fp32", nullptr, slow),
       refusing(),
   };

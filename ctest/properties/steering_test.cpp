@@ -97,6 +97,7 @@ TEST(Trigger, ClaimsNoMoreThanAnOptionWhereThereIsNoTimeToAsk) {
   };
   EXPECT_EQ(found("b=3 tq=70 tk=99 d=32 softcap=2 inputs=peaked"), "softcap!=0");
   EXPECT_EQ(found("tq=1 tk=2000 d=32"), "tk>=2000");
+  EXPECT_EQ(found("tq=1 d=32 dv=64"), "dv!=d");
 }
 
 TEST(Edges, AreEachTakenAwayAlone) {
@@ -163,8 +164,12 @@ TEST(Steering, ChecksTheValuesOfAKernelThatAlwaysOverwritesAnInput) {
   const Watched run = watch("overwrites_k", 2, 120);
   ASSERT_EQ(run.summary.failures.size(), 2) << testing::PrintToString(run.triggers);
   EXPECT_EQ(run.summary.failures[0].result.findings[0].symptom, Symptom::input_changed);
-  EXPECT_THAT(run.triggers[1], HasSubstr("hkv!=hq"));
+  EXPECT_EQ(run.summary.failures[1].result.findings[0].tensor, "o");
   EXPECT_EQ(run.summary.cases.total(), 120);
+}
+
+TEST(Steering, FindsTheTriggerOfAnErrorAmongCasesWithKnownWrongValues) {
+  EXPECT_THAT(watch("wrong_and_raises", 1).triggers, testing::Contains("hkv!=hq"));
 }
 
 TEST(Steering, FindsASteadyFaultBehindOneThatComesAndGoes) {

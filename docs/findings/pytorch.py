@@ -122,6 +122,31 @@ def dropout_rows():
     print("chance is 0.5")
 
 
+def infinite_output():
+    """Dropout doubles the weights that it keeps, so one channel of O overflows in some rows."""
+    q, k, v = qkv(1, 1, 128, 8, 128)
+    v[..., 0] = 60000
+
+    def run(values):
+        torch.manual_seed(0)
+        with sdpa_kernel(CUDNN):
+            o = scaled_dot_product_attention(q.requires_grad_(), k, values, dropout_p=0.5)
+        return o, *torch.autograd.grad(o, q, torch.full_like(o, 2**-8))
+
+    (o, dq), (_, half) = run(v), run(v / 2)  # dq is linear in V, and half of it does not overflow
+    rows = o.isinf().any(-1) & dq.isfinite().all(-1)
+    error = (dq[rows] - 2 * half[rows]).float().norm() / (2 * half[rows]).float().norm()
+    print(f"dq is finite in {rows.sum()} rows whose output is not, and off by {error:.0%} there")
+
+
+def many_sequences_with_bias():
+    leaves = [x.requires_grad_() for x in (*qkv(65536, 1, 1, 1, 16), randn(65536, 1, 1, 1))]
+    with sdpa_kernel(EFFICIENT):
+        o = scaled_dot_product_attention(*leaves)
+    o.backward(torch.ones_like(o))
+    print("no error")
+
+
 def only_bias_gradient():
     bias = randn(2, 3, 32, 32).requires_grad_()
     with sdpa_kernel(EFFICIENT):
@@ -182,6 +207,8 @@ FINDINGS = {
     "cudnn-masked-row": masked_row,
     "cudnn-fp32-bias": fp32_bias,
     "cudnn-dropout-rows": dropout_rows,
+    "cudnn-infinite-output": infinite_output,
+    "efficient-many-sequences-with-bias": many_sequences_with_bias,
     "efficient-only-bias-gradient": only_bias_gradient,
     "varlen-no-queries": lambda: varlen_empty(0, 16),
     "varlen-no-keys": lambda: varlen_empty(16, 0),

@@ -23,27 +23,33 @@ def tail():
         print(f"with {t} keys the mean output is {sageattn(q, k, v * 0 + 1).mean():.3f}")
 
 
-def compare(q, k, v, **options):
-    scale = options.get("sm_scale", 0.125)
-    scores = q.double() @ k.double().mT * scale
-    want = scores.softmax(-1) @ v.double()
-    o = sageattn(q, k.clone(), v, **options)
-    print(f"{o.isnan().sum()} NaN; off by {(o - want).abs().max():.2g} of {want.abs().max():.2g}")
+def other_head_dim_of_v():
+    q, k, v = qkv()
+    print(f"the output has {sageattn(q, k, v[..., :16]).shape[-1]} channels, and V has 16")
 
 
-def scaled(factors, dtype=torch.bfloat16):
-    compare(*(x * factor for x, factor in zip(qkv(dtype=dtype), factors, strict=True)))
+def far_head():
+    """The third head of Q starts past 2^31 elements."""
+    q, k, v = qkv(h=3, t=1)
+    far = q.new_empty(2 * 1431656984 + 64).as_strided(q.shape, (0, 1431656984, 64, 1)).copy_(q)
+    print(f"off by {(sageattn(far, k.clone(), v) - sageattn(q, k, v)).abs().max():.2g}")
+
+
+def values_of_size(size):
+    """bf16 has the range of fp32, but V is cast to fp16."""
+    q, k, v = qkv(dtype=torch.bfloat16)
+    print(f"the mean output is {sageattn(q, k, v * 0 + size).mean():.2g}, and should be {size}")
 
 
 FINDINGS = {
     "overwrites-k": overwrites_k,
     "tail": tail,
-    "one-key": lambda: compare(*qkv(t=1)),
-    "scale-0": lambda: compare(*qkv(), sm_scale=0.0),
-    "large-values": lambda: scaled((1, 1, 1e5)),
-    "small-values": lambda: scaled((1, 1, 1e-9)),
-    "many-sequences": lambda: compare(*qkv(b=65536, t=2)),
-    "many-heads": lambda: compare(*qkv(h=65536, t=2)),
+    "other-head-dim": other_head_dim_of_v,
+    "far-head": far_head,
+    "large-values": lambda: values_of_size(1e5),
+    "small-values": lambda: values_of_size(1e-9),
+    "many-sequences": lambda: sageattn(*qkv(b=65536, t=2)),
+    "many-heads": lambda: sageattn(*qkv(h=65536, t=2)),
 }
 
 if __name__ == "__main__":

@@ -64,6 +64,16 @@ std::string mark_of(const Finding& finding) {
          (raised ? join(split(lines.back(), "0123456789"), "") : "");
 }
 
+std::set<std::string> marks_of(const Result& result) {
+  // An overwritten input is no cause of wrong values, which get a diagnosis of their own.
+  const bool overwrites = result.findings[0].symptom == Symptom::input_changed;
+  std::set<std::string> marks;
+  for (const Finding& finding : result.findings) {
+    if (!overwrites || !is_about_values(finding)) marks.insert(mark_of(finding));
+  }
+  return marks;
+}
+
 bool comes_and_goes(const Failure& failure) { return failure.failed_runs < failure.runs; }
 
 bool look_alike(const Result& a, const Result& b) {
@@ -72,9 +82,7 @@ bool look_alike(const Result& a, const Result& b) {
 }
 
 bool have_one_cause(const Failure& a, const Failure& b) {
-  const bool alike = std::ranges::any_of(a.result.findings, [&](const Finding& x) {
-    return mark_of(x) == mark_of(b.result.findings[0]);
-  });
+  const bool alike = marks_of(a.result).contains(mark_of(b.result.findings[0]));
   if (alike && comes_and_goes(a) && comes_and_goes(b)) return true;
   if (!alike || is_at_edge(a) != is_at_edge(b)) return false;
   if (a.trigger.empty() || b.trigger.empty()) return skeleton(a.result.c) == skeleton(b.result.c);

@@ -1,6 +1,8 @@
 // Which failures are shown as one, and in which order, in a run and in a report of several.
 #pragma once
 
+#include <set>
+
 #include "properties/result.hpp"
 
 namespace attncheck::inline runner {
@@ -14,6 +16,8 @@ bool is_subtle(const Result& result);
 // What findings of one fault have in common: the tensor whose values are wrong, the kind of
 // exception, or else the symptom.
 std::string mark_of(const Finding& finding);
+// Those of a failing result's findings that may have the same cause as its first.
+std::set<std::string> marks_of(const Result& result);
 
 // Whether its case passed in some of its runs.
 bool comes_and_goes(const Failure& failure);

@@ -82,6 +82,7 @@ class Inquiry {
  public:
   Inquiry(const Setting& setting, const Failure& failure)
       : kernel_(setting.kernel),
+        may_compile_(setting.may_compile),
         failure_(failure),
         smallest_(failure.result.c),
         unshrunk_(failure.examples),
@@ -94,7 +95,10 @@ class Inquiry {
   std::string hint() {
     const auto& findings = failure_.result.findings;
     const Finding& first = findings.front();
-    if (first.symptom == Symptom::hang) return "";
+    // A dropout mask is neither rounded nor a matter of limits.
+    const Operand* observed = observed_operand(smallest_);
+    if (first.symptom == Symptom::hang || (observed != nullptr && first.tensor == observed->name))
+      return "";
     // A changed input or a stray write comes before the values, and must not hide them.
     const auto about_values = std::ranges::find_if(findings, is_about_values);
     const bool wrong =
@@ -131,6 +135,8 @@ class Inquiry {
   }
 
   [[nodiscard]] std::string mistake(const std::string& profile) const {
+    // Where the right formula fits that profile too, so does a mistake that changes nothing here.
+    if (judge_under(profile, samples_[0], threads()).findings.empty()) return "";
     for (const Mistake& mistake : kernel_.op->mistakes(samples_[0].c)) {
       bool explains = true;
       for (size_t i = 0; i < samples_.size() && explains; ++i) {
@@ -163,7 +169,7 @@ class Inquiry {
     const Case fresh = fresh_case();
     const bool small = kernel_.op->work(fresh) <= kMostHintWork / 100;
     std::vector<Sample> samples = plan_samples(sampler_, fresh, /*with_long_sums=*/small);
-    CompileAllowance allowance(kernel_, sampler_.execution);
+    CompileAllowance allowance(kernel_, sampler_.execution, may_compile_);
     std::erase_if(samples, [&](const Sample& x) { return !allowance.admits(x.c); });
     samples = take_samples(sampler_, std::move(samples));
     samples.insert(samples.end(), samples_.begin(), samples_.end());
@@ -197,8 +203,6 @@ class Inquiry {
   std::string limit(const Finding& finding) {
     const bool raised = finding.symptom <= Symptom::error;
     if (!raised && is_ordinary(smallest_)) return "";
-    const Operand* observed = observed_operand(smallest_);
-    if (observed != nullptr && finding.tensor == observed->name) return "";
     for (const Limit& limit : usual_limits(smallest_)) {
       const Where where = parse_where(*smallest_.signature, limit.clause);
       // Wrong values must owe to an edge, and not to GQA in a case that has an edge as well.
@@ -237,6 +241,7 @@ class Inquiry {
   [[nodiscard]] int threads() const { return sampler_.execution.threads; }
 
   const Kernel& kernel_;
+  const bool may_compile_;
   const Failure& failure_;
   const Case& smallest_;
   std::vector<Case> unshrunk_;  // the least work first

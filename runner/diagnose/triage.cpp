@@ -86,7 +86,11 @@ class Triage {
     }
     shrink_case(edges);
     share_ = 1;
-    if (steady && edges.empty()) failure_.trigger = to_string(trigger());
+    if (steady && edges.empty()) {
+      // A search that was cut short has not shown that the fault is always there.
+      const Where found = trigger();
+      if (!found.empty() || !is_search_cut_) failure_.trigger = to_string(found);
+    }
     if (steady) find_passing_neighbours();
     return std::move(failure_);
   }
@@ -96,6 +100,12 @@ class Triage {
     return !result.findings.empty() && result.findings.front().symptom == symptom_ &&
            (symptom_ != Symptom::error || mark_of(result.findings.front()) == mark_) &&
            (!gross_ || is_gross(result));
+  }
+
+  // Whether the case ran to its end with only known wrong values, which hide no other symptom.
+  [[nodiscard]] bool is_clear_of_it(const Result& result) const {
+    return result.outcome == Outcome::known && !result.tensors.empty() &&
+           !is_about_values(failure_.result.findings.front());
   }
 
   [[nodiscard]] bool has_time() const {
@@ -130,6 +140,10 @@ class Triage {
       const auto& [condition, without] = edges.front();
       tried.insert(condition.text());
       if (!holds(setting_.where, without) || !holds(needed, without)) continue;
+      if (!setting_.may_compile && !compilations_.admits(without)) {
+        needed.push_back(condition);
+        continue;
+      }
       std::vector<Case> others(edges.size());
       std::ranges::transform(edges, others.begin(), &Edge::without);
       compilations_.expect(std::move(others));
@@ -138,7 +152,8 @@ class Triage {
       result.index = failure_.result.index;
       if (fails_alike(result) && result.after.empty()) {
         failure_.result = std::move(result);
-      } else if (result.outcome == Outcome::pass || result.outcome == Outcome::fail) {
+      } else if (result.outcome == Outcome::pass || result.outcome == Outcome::fail ||
+                 is_clear_of_it(result)) {
         needed.push_back(condition);
       }
     }
@@ -261,15 +276,18 @@ class Triage {
   // Any finding with the fault's mark counts: its error may be smaller in another case.
   Shows shows(const Case& c) {
     const auto [known, is_new] = answers_.try_emplace(c.line(), Shows::unknown);
-    const Kernel& kernel = setting_.kernel;
-    if (!holds(kernel.expressible, c) || (!kernel.takes(c) && !kernel.guards_domain))
-      return Shows::refused;
-    if (!is_new || !has_time() || !compilations_.admits(c)) return known->second;
+    const bool is_taken = setting_.kernel.takes(c);
+    if (!is_new) return known->second;
+    if ((!is_taken && !setting_.kernel.guards_domain) || !has_time() || !compilations_.admits(c)) {
+      is_search_cut_ |= is_taken;
+      return known->second = is_taken ? Shows::unknown : Shows::refused;
+    }
     const Result result = attempt(c, {}, false);
     const std::string mark = mark_of(failure_.result.findings.front());
     if (std::ranges::count(result.findings, mark, mark_of) > 0) known->second = Shows::yes;
     if (result.outcome == Outcome::unsupported) known->second = Shows::refused;
-    if (result.outcome == Outcome::pass && !result.weak) known->second = Shows::no;
+    if ((result.outcome == Outcome::pass && !result.weak) || is_clear_of_it(result))
+      known->second = Shows::no;
     return known->second;
   }
 
@@ -308,11 +326,12 @@ class Triage {
   std::string mark_;
   bool gross_;
   WorkerPool pool_;
-  CompileAllowance compilations_{setting_.kernel, setting_.execution};
+  CompileAllowance compilations_{setting_.kernel, setting_.execution, setting_.may_compile};
   Failure failure_;
   std::vector<Case> suspected_;           // the calls that its property made just before it
   std::map<std::string, Shows> answers_;  // by case line
-  double share_ = kShareForShrinking;     // of the time that may have passed
+  bool is_search_cut_ = false;         // a case got no answer, for lack of time or of compilations
+  double share_ = kShareForShrinking;  // of the time that may have passed
   Clock::time_point start_ = Clock::now();
 };
 

@@ -12,6 +12,7 @@ struct Setting {
   Execution execution;
   Where where;
   double shrink_seconds = 30;  // 0: the case stays as it is
+  bool may_compile = true;     // whether it may run cases whose code is not compiled yet
   // Takes from a result what known faults explain, so that shrinking does not end at one of those.
   std::function<Result(Result)> unexplained = [](Result result) { return result; };
   bool beside_flaky = false;  // a known fault comes and goes, so any case may fail once

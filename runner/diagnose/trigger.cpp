@@ -114,8 +114,9 @@ class Search {
   // every case of this kernel has it.
   void vary_with_partner(const std::string& key) {
     for (const auto& other : optional_keys(c_)) {
-      if (other != key && ask(c_.without(other)) == Shows::refused &&
-          ask(c_.without(other).without(key)) == Shows::no)
+      const Case neither = pruned(c_.without(other).without(key));
+      if (other == key || !is_within(neither) || ask(c_.without(other)) != Shows::refused) continue;
+      if (const Shows answer = ask(neither); answer == Shows::no || answer == Shows::unknown)
         return add(key, "!=", {c_.without(key).text(key)});
     }
   }
@@ -197,8 +198,10 @@ class Search {
     const auto both_at = [&](int64_t size) {
       return ask(c_.with(dimension.fallback, size).without(dimension.name));
     };
-    if (both_at(std::max(own, others)) != Shows::no || both_at(std::min(own, others)) == Shows::yes)
-      return;
+    // Head dims seldom differ, so like an option that stays where there is no answer.
+    const Shows larger = both_at(std::max(own, others));
+    const bool stays = larger == Shows::no || (larger == Shows::unknown && axis == Axis::channel);
+    if (!stays || both_at(std::min(own, others)) == Shows::yes) return;
     const bool one_way = ask(c_.with(name, others).with(other, own)) == Shows::no;
     add(name, !one_way ? "!=" : own < others ? "<" : ">", {other});
   }

@@ -63,12 +63,12 @@ void KnownFaults::add(Failure failure, const Result& found) {
   ++sightings_;
   spdlog::debug("shrunk to '{}', with the trigger '{}'", failure.result.c.line(), failure.trigger);
   Sighting sighting{.trigger = trigger_of(failure),
+                    .marks = marks_of(failure.result),
                     .gross = !is_subtle(failure.result) || !is_subtle(found)};
-  for (const Finding& finding : failure.result.findings) sighting.marks.insert(mark_of(finding));
   // A wrong gradient can vanish from a small case, as dk does for a single key.
   if (is_about_values(found.findings[0]) &&
       (!sighting.trigger || holds(*sighting.trigger, found.c))) {
-    for (const Finding& finding : found.findings) sighting.marks.insert(mark_of(finding));
+    sighting.marks.merge(marks_of(found));
   }
   auto same = std::ranges::find_if(
       faults_, [&](const Fault& x) { return have_one_cause(x.failure, failure); });

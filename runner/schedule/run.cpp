@@ -48,12 +48,27 @@ bool Run::may_end_early() const {
   return plan.time_left > 0 && plan.cases == 0 && plan.seconds == 0 && plan.shards == 1;
 }
 
-bool Run::is_overdue(int64_t drawn) const {
-  const bool slow = summary_.shortened > 0 && drawn >= kLeastCasesOfSlowRun &&
-                    elapsed_ >= kTimeoutsOfSlowRun * plan.execution.timeout;
-  const bool failed = summary_.cases.failed > 0 && elapsed_ >= plan.time_left &&
-                      drawn >= (order.end() - order.first_drawn()) / kLeastPartOfFailedRun;
-  return may_end_early() && (slow || failed);
+bool Run::is_overdue() const { return may_end_early() && elapsed_ >= plan.time_left; }
+
+// Cases that are under way still count for a slow kernel. For one that has failed they are dropped,
+// since each further fault among them would take seconds.
+void Run::end_if_due() {
+  const int64_t done = summary_.cases.total();
+  const int64_t usual = order.end() - order.first_drawn();
+  late |= may_end_early() && summary_.shortened > 0 && done >= kLeastCasesOfSlowRun &&
+          elapsed_ >= kTimeoutsOfSlowRun * plan.execution.timeout;
+  if (!is_overdue() || summary_.cases.failed == 0 || done < usual / kLeastPartOfFailedRun ||
+      done >= usual)
+    return;
+  note_early_end(done, "it had failed, and the verdict was due");
+  stop();
+}
+
+void Run::note_early_end(int64_t done, const char* cause) {
+  summary_.remarks.push_back(
+      {"ended early",
+       fmt::format("after {0} of the usual {1} cases, because {2}; --cases {1} runs them all", done,
+                   order.end() - order.first_drawn(), cause)});
 }
 
 double Run::seconds_to_shrink() const {
@@ -79,7 +94,7 @@ bool Run::deliver(Result& result, double elapsed) {
   observer.amend(result);
   summary_.add(result);
   elapsed_ = elapsed;
-  late |= is_overdue(result.index - order.first_drawn() + 1);
+  end_if_due();
   observer.on_result(result, std::min(progress, 1.0));
   if (result.outcome != Outcome::fail) return false;
   const Result fresh = faults_.unexplained(result);
@@ -95,6 +110,7 @@ bool Run::deliver(Result& result, double elapsed) {
 
 Setting Run::setting() const {
   Setting setting{kernel, plan.execution, order.where, plan.shrink_seconds};
+  setting.may_compile = !is_overdue();
   setting.execution.where = order.where;
   setting.execution.cache = nullptr;  // shrinking would fill it with cases that never return
   return setting;
@@ -165,14 +181,8 @@ void Run::note_omissions() {
     return allows(order.where, signature, key, value);
   };
   if (interrupted()) summary_.omissions.emplace_back("the run was interrupted");
-  if (late && !stopped && plan.seconds == 0 && next < order.end()) {
-    summary_.remarks.push_back(
-        {"ended early",
-         fmt::format("after {0} of the usual {1} cases, because {2}; --cases {1} runs them all",
-                     next - order.first_drawn(), order.end() - order.first_drawn(),
-                     summary_.shortened > 0 ? "the kernel is slow"
-                                            : "it had failed, and the verdict was due")});
-  }
+  if (late && !stopped && plan.seconds == 0 && next < order.end())
+    note_early_end(next - order.first_drawn(), "the kernel is slow");
   if (!kernel.doubt.empty()) summary_.omissions.push_back(kernel.doubt);
   Asked& asked = summary_.asked;
   asked = {.properties = plan.properties, .gradients = !allowed("grad", "none")};

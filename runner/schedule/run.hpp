@@ -62,7 +62,9 @@ class Run {
 
  private:
   [[nodiscard]] bool may_end_early() const;
-  [[nodiscard]] bool is_overdue(int64_t drawn) const;
+  [[nodiscard]] bool is_overdue() const;
+  void end_if_due();
+  void note_early_end(int64_t done, const char* cause);
   [[nodiscard]] double seconds_to_shrink() const;
   [[nodiscard]] Setting setting() const;
   void count_failure(const Result& result);

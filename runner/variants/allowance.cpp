@@ -7,11 +7,14 @@
 
 namespace attncheck::inline runner {
 
-CompileAllowance::CompileAllowance(const Kernel& kernel, const Execution& execution)
+CompileAllowance::CompileAllowance(const Kernel& kernel, const Execution& execution,
+                                   bool may_compile)
     : kernel_(kernel),
       cores_(execution.threads),
       compiled_(kernel.variants ? *kernel.variants : Variants{}),
-      compiler_(kernel, execution.timeout, execution.threads) {}
+      compiler_(kernel, execution.timeout, execution.threads) {
+  if (!may_compile) compiled_.spare = 0;
+}
 
 Code CompileAllowance::code_lacking(const Case& c) {
   if (compiled_.code.empty() || is_cheap(compiled_, c)) return {};

@@ -12,8 +12,8 @@ namespace attncheck::inline runner {
 // It admits every case of a kernel without variants.
 class CompileAllowance {
  public:
-  // The kernel must outlive it.
-  CompileAllowance(const Kernel& kernel, const Execution& execution);
+  // The kernel must outlive it. Without `may_compile` it admits only what is compiled already.
+  CompileAllowance(const Kernel& kernel, const Execution& execution, bool may_compile);
 
   // The cases that will probably come next, in their order. Cores that one case's code leaves idle
   // compile theirs. That saves time, and changes no answer.
