@@ -115,9 +115,10 @@ const char* flaky_and_steady(const attncheck_call* call) {
   return nullptr;
 }
 
-// Its values are wrong in the smallest case too.
+// Its values are wrong with GQA, or else in a tail, and so in the smallest case too.
+template <bool InTail>
 const char* overwrites_k(const attncheck_call* call) {
-  emulate(*call, {.dropped_keys = !groups_heads(call)});
+  emulate(*call, {.dropped_keys = InTail ? length(call, "k") % 8 != 0 : groups_heads(call)});
   const DLTensor* k = attncheck_find_tensor(call, "k");
   if (k->shape[0] * k->shape[1] > 0) *static_cast<unsigned char*>(k->data) ^= 1;
   return nullptr;
@@ -166,7 +167,8 @@ const attncheck_kernel* const* attncheck_kernels() {
       describe("needs_room", "fp32", nullptr, needs_room),
       describe("four_faults", "fp32", nullptr, four_faults),
       describe("flaky_and_steady", "fp32", nullptr, flaky_and_steady),
-      describe("overwrites_k", "fp32", nullptr, overwrites_k),
+      describe("overwrites_k", "fp32", nullptr, overwrites_k<false>),
+      describe("overwrites_k_and_drops_tail", "fp32", nullptr, overwrites_k<true>),
       describe("wrong_and_raises", "fp32", nullptr, wrong_and_raises),
       describe("slow", "fp32", nullptr, slow),
       refusing(),

@@ -164,8 +164,10 @@ TEST(Steering, ChecksTheValuesOfAKernelThatAlwaysOverwritesAnInput) {
   const Watched run = watch("overwrites_k", 2, 120);
   ASSERT_EQ(run.summary.failures.size(), 2) << testing::PrintToString(run.triggers);
   EXPECT_EQ(run.summary.failures[0].result.findings[0].symptom, Symptom::input_changed);
-  EXPECT_EQ(run.summary.failures[1].result.findings[0].tensor, "o");
+  EXPECT_THAT(run.triggers[1], HasSubstr("hkv!=hq"));
   EXPECT_EQ(run.summary.cases.total(), 120);
+  EXPECT_THAT(watch("overwrites_k_and_drops_tail", 2, 60).triggers,
+              ElementsAre("always", "tk%8!=0"));
 }
 
 TEST(Steering, FindsTheTriggerOfAnErrorAmongCasesWithKnownWrongValues) {
