@@ -74,6 +74,8 @@ struct Failure {
   // The conditions under which it shows, as in "scale<=0", or "always". Empty where they could not
   // be found: it was not shrunk, comes and goes, or needs earlier calls.
   std::string trigger;
+  // Its search lacked time or compilations, so the trigger is partly a guess. This is not stored.
+  bool is_hurried = false;
   std::vector<Case> examples;  // some of its failing cases, unshrunk. They are not stored
   std::vector<std::string> hints;
   std::string reproduce;  // a shell command

@@ -10,7 +10,7 @@ add_library(attncheck_runner STATIC
   results/read_folder.cpp results/records.cpp results/results_file.cpp results/scale_coverage.cpp results/summary.cpp
   results/traceback.cpp results/write_file.cpp
   variants/allowance.cpp variants/choose.cpp variants/compiler.cpp variants/costs.cpp
-  variants/modules.cpp variants/pairs.cpp variants/try_out.cpp
+  variants/modules.cpp variants/pairs.cpp variants/try_out.cpp variants/unsafe_cases.cpp
   timing/compact_tensors.cpp timing/cost.cpp timing/measure.cpp timing/measurement.cpp
   timing/sampled_reference.cpp)
 target_compile_options(attncheck_runner PRIVATE ${ATTNCHECK_ARCH_FLAGS})

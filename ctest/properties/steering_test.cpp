@@ -14,6 +14,7 @@
 #include "runner/diagnose/trigger.hpp"
 #include "runner/find_kernels.hpp"
 #include "runner/runner.hpp"
+#include "runner/schedule/known_faults.hpp"
 
 namespace attncheck::test {
 namespace {
@@ -76,6 +77,23 @@ TEST(Causes, DifferWhereOneTriggerHoldsForACaseThatPasses) {
   EXPECT_TRUE(have_one_cause(other, empty_row));
   other.passing = {"alibi=none"};
   EXPECT_FALSE(have_one_cause(other, empty_row));
+}
+
+TEST(Causes, AGuessedTriggerOfNanExplainsNoFiniteValues) {
+  const auto result = [](Symptom symptom) {
+    return Result{.c = parse_case("softmax_attention hq=3 tq=2 d=16 causal=top_left"),
+                  .outcome = Outcome::fail,
+                  .findings = {{.symptom = symptom, .tensor = "o"}}};
+  };
+  const Result nan = result(Symptom::not_finite);
+  const Result wrong = result(Symptom::out_of_bound);
+  KnownFaults known;
+  known.add({.result = nan, .trigger = "hq>=2", .is_hurried = true}, nan);
+  known.add({.result = nan, .trigger = "causal!=none", .is_hurried = true}, nan);
+  EXPECT_EQ(known.ranked().at(0).trigger, "hq>=2");
+  EXPECT_THAT(known.unexplained(nan).findings, testing::IsEmpty());
+  EXPECT_EQ(known.unexplained(wrong).findings.size(), 1);
+  EXPECT_FALSE(known.has_cause_of({.result = wrong, .trigger = "hq>=3"}));
 }
 
 TEST(Trigger, BlamesOnlyTheSizeWhoseTailIsWrong) {

@@ -59,6 +59,16 @@ def by_heads_and_quick_to_compile(q, k, v, causal, scale):
     return module(q.dtype, q.shape[2:], v.shape[2:])(q, k, v, causal, scale)
 
 
+def needs_alignment_by_itself(q, k, v, causal, scale):
+    aligned = all(x.ctypes.data % 16 == 0 for x in (q, k, v))
+    return right(q, k, v, causal, scale) * (1 if aligned else 2)
+
+
+def needs_alignment_for_flashinfer(q, k, v, causal, scale):
+    module(q.dtype)
+    return needs_alignment_by_itself(q, k, v, causal, scale)
+
+
 def lacks_a_tile_size(q, k, v, causal, scale):
     if causal:
         {"bfloat16": 64, "float32": 32}[q.dtype.name]

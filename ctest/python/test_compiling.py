@@ -63,12 +63,17 @@ def test_a_model_gets_code_of_its_own_for_its_heads(command, monkeypatch, tmp_pa
     assert status == 0 and "hq=32, hkv=8" in text, text
 
 
-@pytest.mark.parametrize("keys", ["q.offset=1", "tk=0", "k.stride_t=0"])
-def test_flashinfer_gets_no_tensor_without_a_tma_descriptor(command, monkeypatch, tmp_path, keys):
-    monkeypatch.setenv("COMPILE_LOG", str(tmp_path / "log"))
-    kernel = "--kernel compiling_kernels.py:by_dtype_and_head_dim --no-probe"
-    status, text = command(f"attncheck repro 'softmax_attention tq=4 d=64 {keys}' {kernel} {PLAIN}")
-    assert status == 3 and "it takes" in text and not (tmp_path / "log").exists(), text
+@pytest.mark.parametrize(
+    ("name", "flags", "expected"),
+    [
+        ("needs_alignment_for_flashinfer", "", 0),
+        ("needs_alignment_for_flashinfer", "--no-probe", 0),
+        ("needs_alignment_by_itself", "", 1),
+    ],
+)
+def test_only_a_call_of_flashinfer_is_spared_misaligned_tensors(verify, name, flags, expected):
+    status, text, _, _ = verify(name, f"--cases 30 --property layout --shrink-time 0 {flags}")
+    assert (status, "can take a GPU down" in text) == (expected, expected == 0), text
 
 
 def test_a_fault_in_one_variant_is_found(verify):

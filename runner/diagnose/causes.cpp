@@ -85,6 +85,10 @@ bool have_one_cause(const Failure& a, const Failure& b) {
   const bool alike = marks_of(a.result).contains(mark_of(b.result.findings[0]));
   if (alike && comes_and_goes(a) && comes_and_goes(b)) return true;
   if (!alike || is_at_edge(a) != is_at_edge(b)) return false;
+  // A guess is no reason to put finite wrong values down to a fault that gives NaN.
+  if ((a.is_hurried || b.is_hurried) &&
+      a.result.findings[0].symptom != b.result.findings[0].symptom)
+    return false;
   if (a.trigger.empty() || b.trigger.empty()) return skeleton(a.result.c) == skeleton(b.result.c);
   // Extreme patterns each have faults of their own.
   const bool by_values = !has_moderate_values(a.result.c) && !has_moderate_values(b.result.c);

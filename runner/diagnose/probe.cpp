@@ -17,6 +17,7 @@
 #include "runner/diagnose/probe_cases.hpp"
 #include "runner/variants/compiler.hpp"
 #include "runner/variants/modules.hpp"
+#include "runner/variants/unsafe_cases.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -83,6 +84,7 @@ class Probe {
     const Reply reply = call(plain);
     if (reply.status != "ok") return;
     const std::string compiler = compiler_of(reply);
+    rule_out_unsafe_cases(kernel_, compiler);
     if (!contains(kernel_.declared, "compiles")) kernel_.compiles = !compiler.empty();
     if (kernel_.compiles && names_its_code(compiler)) compile_ahead(reply);
     find_all(reply);

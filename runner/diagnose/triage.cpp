@@ -89,7 +89,7 @@ class Triage {
     if (steady && edges.empty()) {
       // A search that was cut short has not shown that the fault is always there.
       const Where found = trigger();
-      if (!found.empty() || !is_search_cut_) failure_.trigger = to_string(found);
+      if (!found.empty() || !failure_.is_hurried) failure_.trigger = to_string(found);
     }
     if (steady) find_passing_neighbours();
     return std::move(failure_);
@@ -279,11 +279,13 @@ class Triage {
     const bool is_taken = setting_.kernel.takes(c);
     if (!is_new) return known->second;
     if ((!is_taken && !setting_.kernel.guards_domain) || !has_time() || !compilations_.admits(c)) {
-      is_search_cut_ |= is_taken;
+      failure_.is_hurried |= is_taken;
       return known->second = is_taken ? Shows::unknown : Shows::refused;
     }
     const Result result = attempt(c, {}, false);
     const std::string mark = mark_of(failure_.result.findings.front());
+    // Only a later call of the property failed, and that is another case.
+    if (!result.after.empty()) return known->second = Shows::no;
     if (std::ranges::count(result.findings, mark, mark_of) > 0) known->second = Shows::yes;
     if (result.outcome == Outcome::unsupported) known->second = Shows::refused;
     if ((result.outcome == Outcome::pass && !result.weak) || is_clear_of_it(result))
@@ -330,8 +332,7 @@ class Triage {
   Failure failure_;
   std::vector<Case> suspected_;           // the calls that its property made just before it
   std::map<std::string, Shows> answers_;  // by case line
-  bool is_search_cut_ = false;         // a case got no answer, for lack of time or of compilations
-  double share_ = kShareForShrinking;  // of the time that may have passed
+  double share_ = kShareForShrinking;     // of the time that may have passed
   Clock::time_point start_ = Clock::now();
 };
 

@@ -54,7 +54,9 @@ uint64_t scrambled(int64_t index) { return uint64_t(index) * 0x9e3779b97f4a7c15 
 bool KnownFaults::Fault::explains(const Result& result, const Finding& finding) const {
   return std::ranges::any_of(sightings, [&](const Sighting& x) {
     const bool graver = !x.gross && !is_subtle(result) && is_about_values(result.findings[0]);
-    return x.marks.contains(mark_of(finding)) && !graver &&
+    const bool unlike =
+        x.only && std::ranges::count(result.findings, *x.only, &Finding::symptom) == 0;
+    return x.marks.contains(mark_of(finding)) && !graver && !unlike &&
            (!x.trigger || holds(*x.trigger, result.c));
   });
 }
@@ -65,6 +67,7 @@ void KnownFaults::add(Failure failure, const Result& found) {
   Sighting sighting{.trigger = trigger_of(failure),
                     .marks = marks_of(failure.result),
                     .gross = !is_subtle(failure.result) || !is_subtle(found)};
+  if (failure.is_hurried) sighting.only = failure.result.findings[0].symptom;
   // A wrong gradient can vanish from a small case, as dk does for a single key.
   if (is_about_values(found.findings[0]) &&
       (!sighting.trigger || holds(*sighting.trigger, found.c))) {
@@ -76,7 +79,13 @@ void KnownFaults::add(Failure failure, const Result& found) {
     failure.cases = 0;
     same = faults_.insert(same, {.failure = std::move(failure)});
   } else if (const auto shown = trigger_of(same->failure); shown && sighting.trigger) {
-    same->failure.trigger = to_string(widened(*shown, *sighting.trigger));
+    // Two guesses that have nothing in common do not show that the fault is always there.
+    const Where both = widened(*shown, *sighting.trigger);
+    if (!both.empty() || !(failure.is_hurried || same->failure.is_hurried)) {
+      same->failure.trigger = to_string(both);
+    } else if (!failure.is_hurried) {
+      same->failure.trigger = failure.trigger;
+    }
   }
   same->sightings.push_back(std::move(sighting));
 }

@@ -38,6 +38,7 @@ class KnownFaults {
     std::optional<Where> trigger;  // unset: it is not known, so any case may show the fault
     std::set<std::string> marks;   // of its findings. See `mark_of`
     bool gross;
+    std::optional<Symptom> only;  // the one that it explains, where its trigger is a guess
   };
 
   struct Fault {

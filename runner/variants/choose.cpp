@@ -18,6 +18,7 @@
 #include "runner/variants/modules.hpp"
 #include "runner/variants/pairs.hpp"
 #include "runner/variants/try_out.hpp"
+#include "runner/variants/unsafe_cases.hpp"
 
 namespace attncheck::inline runner {
 namespace {
@@ -68,6 +69,7 @@ class Chooser {
     const auto first = first_case();
     if (!first) return;
     const DryCall call = compiler_.ask(*first);
+    rule_out_unsafe_cases(kernel_, call.compiler);
     variants_->configs = call.configs;
     is_measured_ = call.ran() && names_its_code(call.compiler);
     const bool shows_none = call.ran() && call.compiler.empty();

@@ -23,10 +23,6 @@ def amend(declaration: dict[str, Any], declared: Mapping[str, str]) -> None:
         declaration["compiles"] = declared.get("compiles") != "False"
         version = getattr(sys.modules.get("flashinfer"), "__version__", "unknown")
         declaration["versions"]["flashinfer"] = version
-        if declaration["op"] == "softmax_attention":
-            for key in ("domain", "expressible"):
-                declaration[key] += " " + flashinfer_jit.SAFE_CASES
-            declaration["notes"].append(flashinfer_jit.UNSAFE_CASES)
     if declared.get("autotune") == "False":
         if not importlib.util.find_spec("triton"):
             raise UsageError("autotune is Triton's, and Triton is not installed")
@@ -58,6 +54,7 @@ def around(request: Mapping[str, Any], declared: Mapping[str, str]) -> Iterator[
     added: dict[str, Any] = {}
     code: list[str] | None = [] if request.get("dry") else None
     configurations: dict[str, autotune.Choice] = {}
+    had_flashinfer = flashinfer_jit.is_imported()
     try:
         with contextlib.ExitStack() as patches:
             if _may_use_triton():
@@ -69,10 +66,12 @@ def around(request: Mapping[str, Any], declared: Mapping[str, str]) -> Iterator[
                     number = int(request.get("config", 0))
                     tuned = code is None and not request.get("timing")
                     patches.enter_context(autotune.held(number, configurations, tuned))
-            if flashinfer_jit.is_imported():
+            if had_flashinfer:
                 patches.enter_context(flashinfer_jit.watched(code, added))
             yield added
     finally:
+        # A function that imports it in the middle of a call does so to use it.
+        flashinfer_jit.used |= flashinfer_jit.is_imported() and not had_flashinfer
         added["compiler"] = _compiler()
         if configurations:
             added["configurations"] = configurations

@@ -13,10 +13,6 @@ from unittest import mock
 _CORE = "flashinfer.jit.core"
 _CORES_FOR_A_MODULE = 4  # ninja compiles its files side by side, one for each kind of mask
 
-# Where it cannot make a TMA descriptor for a tensor, its Hopper kernel is launched all the same.
-SAFE_CASES = "aligned=1 broadcast=0 tq>=1 tk>=1"
-UNSAFE_CASES = "empty, broadcast or misaligned tensors, on which FlashInfer can take a GPU down"
-
 used = False
 _jobs: dict[str, Callable[[], object]] = {}  # by the name of the module that each builds
 
