@@ -8,6 +8,7 @@
 #include <set>
 
 #include "ctest/support/command.hpp"
+#include "harness/variants.hpp"
 #include "properties/generate/shrink.hpp"
 #include "runner/diagnose/causes.hpp"
 #include "runner/diagnose/edges.hpp"
@@ -147,10 +148,14 @@ struct Watched {
   std::vector<std::string> triggers;
 };
 
+Kernel broken(const std::string& name) {
+  return find_kernels(
+             {.name = std::string(BROKEN_KERNELS) + ":" + name, .executable = executable()})
+      .at(0);
+}
+
 Watched watch(const std::string& name, int threads, int64_t cases = 300, double time_left = 0) {
-  const Kernel kernel =
-      find_kernels({.name = std::string(BROKEN_KERNELS) + ":" + name, .executable = executable()})
-          .at(0);
+  const Kernel kernel = broken(name);
   Watched run;
   run.summary =
       verify(kernel,
@@ -163,6 +168,29 @@ Watched watch(const std::string& name, int threads, int64_t cases = 300, double 
              {.on_result = [&](const Result& x, double) { run.cases.push_back(x.c.line()); }});
   for (const Failure& failure : run.summary.failures) run.triggers.push_back(failure.trigger);
   return run;
+}
+
+TEST(Trigger, OwesNothingToTheLaterCallsOfAProperty) {
+  const Kernel kernel = broken("shifts_diagonal");
+  const Setting setting{.kernel = kernel, .shrink_seconds = 600};
+  const Case c = parse_case("softmax_attention tq=5 d=16 causal=top_left grad=none");
+  const Result failed = replay(setting, find_property("history"), c);
+  EXPECT_THAT(isolate(setting, failed, nullptr).trigger, HasSubstr("causal"));
+}
+
+TEST(Shrinking, KeepsToTheCompiledVariantWhereItMayNotCompile) {
+  Kernel kernel = broken("leaves_last_row");
+  const Case c = parse_case("softmax_attention tq=1 d=64 grad=none");
+  const auto variants = std::make_shared<Variants>();
+  variants->shared.push_back({c});
+  variants->spare = 4;
+  kernel.variants = variants;
+  for (const bool may_compile : {false, true}) {
+    const Setting setting{.kernel = kernel, .shrink_seconds = 600, .may_compile = may_compile};
+    const Failure failure =
+        isolate(setting, replay(setting, find_property("accuracy"), c), nullptr);
+    EXPECT_EQ(failure.result.c.integer("d"), may_compile ? 16 : 64);
+  }
 }
 
 TEST(Steering, ReportsEachFaultOnceAndTheGravestFirstOnAnyNumberOfThreads) {
