@@ -131,6 +131,15 @@ const char* wrong_and_raises(const attncheck_call* call) {
   return nullptr;
 }
 
+// With over 20 keys, it is wrong on the data of about one seed in four.
+const char* wrong_by_chance(const attncheck_call* call) {
+  const auto seed = uint32_t(attncheck_find_option(call, "seed")->number);
+  const auto mixed =
+      uint32_t(seed + 7 * length(call, "q") + attncheck_find_tensor(call, "q")->shape[3]);
+  emulate(*call, {.dropped_keys = length(call, "k") > 20 && mixed * 0x9e3779b9U >> 30 == 0});
+  return nullptr;
+}
+
 const char* slow(const attncheck_call* call) {
   usleep(100'000);
   return styled<Style{}>(call);
@@ -170,6 +179,7 @@ const attncheck_kernel* const* attncheck_kernels() {
       describe("overwrites_k", "fp32", nullptr, overwrites_k<false>),
       describe("overwrites_k_and_drops_tail", "fp32", nullptr, overwrites_k<true>),
       describe("wrong_and_raises", "fp32", nullptr, wrong_and_raises),
+      describe("wrong_by_chance", "fp32", nullptr, wrong_by_chance),
       describe("slow", "fp32", nullptr, slow),
       refusing(),
   };

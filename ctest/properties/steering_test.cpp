@@ -220,6 +220,10 @@ TEST(Steering, FindsTheTriggerOfAnErrorAmongCasesWithKnownWrongValues) {
   EXPECT_THAT(watch("wrong_and_raises", 1).triggers, testing::Contains("hkv!=hq"));
 }
 
+TEST(Steering, ReportsOnceAFaultThatShowsOnlyOnSomeData) {
+  EXPECT_THAT(watch("wrong_by_chance", 2).triggers, ElementsAre(testing::StartsWith("tk>=2")));
+}
+
 TEST(Steering, FindsASteadyFaultBehindOneThatComesAndGoes) {
   const Watched run = watch("flaky_and_steady", 1);
   EXPECT_THAT(run.triggers, ElementsAre("", HasSubstr("hkv!=hq")));

@@ -15,9 +15,8 @@ constexpr int64_t kOneTile = 64;  // tokens. Below it, a least length says littl
 
 // The keys of a trigger that tell one fault from another. An error near its bound shows or not by
 // the data, the dtype and the sizes of a sum, so for such a fault those are left out.
-std::set<std::string> features(const Failure& failure) {
+std::set<std::string> features(const Failure& failure, bool subtle) {
   const Case& c = failure.result.c;
-  const bool subtle = is_subtle(failure.result);
   std::set<std::string> keys;
   for (const Clause& x : trigger_of(failure).value_or(Where{})) {
     const auto& dimensions = c.signature->dimensions;
@@ -29,6 +28,10 @@ std::set<std::string> features(const Failure& failure) {
     keys.insert(x.modulus.empty() ? x.key : x.key + "%");
   }
   return keys;
+}
+
+std::set<std::string> features(const Failure& failure) {
+  return features(failure, is_subtle(failure.result));
 }
 
 // A fault that always shows may well have been found at an edge.
@@ -104,8 +107,8 @@ bool have_one_cause(const Failure& a, const Failure& b) {
            (std::ranges::includes(features(y), features(x)) ||
             std::ranges::none_of(y.passing, refutes));
   };
-  return (features(a) == features(b) || covers(a, b) || covers(b, a)) &&
-         (!by_values || look_alike(a.result, b.result));
+  const bool same = features(a) == features(b) || features(a, false) == features(b, false);
+  return (same || covers(a, b) || covers(b, a)) && (!by_values || look_alike(a.result, b.result));
 }
 
 Rank rank_of(const Failure& failure) {

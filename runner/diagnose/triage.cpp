@@ -24,6 +24,11 @@ constexpr int kConfirmations = 5;
 constexpr int kPatientConfirmations = 20;  // when the first ones all pass
 constexpr int kFlakyTries = 4;             // for each candidate while shrinking
 constexpr int kRunsBesideFlaky = 4;        // in all of which a candidate must fail
+// A fault may show only on some data, as a missing rescale does where a later tile holds the
+// maximum. The smallest case is drawn anew until it has failed so often, or with so many seeds.
+constexpr int kHitsOfRate = 3;
+constexpr int kMostSeeds = 64;
+constexpr double kShareForSeeds = 0.01;  // of the time, for the seeds of one case
 constexpr double kShareForShrinking =
     2.0 / 3;  // of the time; the search for the trigger gets the rest
 
@@ -274,26 +279,53 @@ class Triage {
   }
 
   // Any finding with the fault's mark counts: its error may be smaller in another case.
+  Shows shows_with_seed(const Case& c, int step) {
+    const Result result = attempt(c.with("seed", c.integer("seed") ^ step), {}, false);
+    // Only a later call of the property failed, and that is another case.
+    if (!result.after.empty()) return Shows::no;
+    const std::string mark = mark_of(failure_.result.findings.front());
+    if (std::ranges::count(result.findings, mark, mark_of) > 0) return Shows::yes;
+    if (result.outcome == Outcome::unsupported) return Shows::refused;
+    const bool passes = (result.outcome == Outcome::pass && !result.weak) || is_clear_of_it(result);
+    return passes ? Shows::no : Shows::unknown;
+  }
+
+  [[nodiscard]] bool has_time_for_seeds(Clock::time_point since) const {
+    return has_time() && std::chrono::duration<double>(Clock::now() - since).count() <
+                             kShareForSeeds * setting_.shrink_seconds;
+  }
+
+  // With how many seeds a case must pass before the fault counts as absent from it.
+  int seeds_needed() {
+    if (!is_about_values(failure_.result.findings.front())) return 1;
+    int seeds = 0;
+    int hits = 0;
+    for (const auto start = Clock::now();
+         hits < kHitsOfRate && seeds < kMostSeeds && has_time_for_seeds(start);) {
+      hits += shows_with_seed(failure_.result.c, ++seeds) == Shows::yes;
+    }
+    return hits == seeds ? 1 : 2 * seeds;
+  }
+
   Shows shows(const Case& c) {
     const auto [known, is_new] = answers_.try_emplace(c.line(), Shows::unknown);
+    Shows& answer = known->second;
     const bool is_taken = setting_.kernel.takes(c);
-    if (!is_new) return known->second;
+    if (!is_new) return answer;
     if ((!is_taken && !setting_.kernel.guards_domain) || !has_time() || !compilations_.admits(c)) {
       failure_.is_hurried |= is_taken;
-      return known->second = is_taken ? Shows::unknown : Shows::refused;
+      return answer = is_taken ? Shows::unknown : Shows::refused;
     }
-    const Result result = attempt(c, {}, false);
-    const std::string mark = mark_of(failure_.result.findings.front());
-    // Only a later call of the property failed, and that is another case.
-    if (!result.after.empty()) return known->second = Shows::no;
-    if (std::ranges::count(result.findings, mark, mark_of) > 0) known->second = Shows::yes;
-    if (result.outcome == Outcome::unsupported) known->second = Shows::refused;
-    if ((result.outcome == Outcome::pass && !result.weak) || is_clear_of_it(result))
-      known->second = Shows::no;
-    return known->second;
+    answer = shows_with_seed(c, 0);
+    const auto start = Clock::now();
+    for (int step = 1; answer == Shows::no && step < seeds_ && has_time_for_seeds(start); ++step) {
+      if (shows_with_seed(c, step) == Shows::yes) answer = Shows::yes;
+    }
+    return answer;
   }
 
   Where trigger() {
+    seeds_ = seeds_needed();
     const bool subtle = is_subtle(failure_.result);
     // A search that gets no answers shows which cases the real one will probably ask for.
     std::vector<Case> asked;
@@ -332,6 +364,7 @@ class Triage {
   Failure failure_;
   std::vector<Case> suspected_;           // the calls that its property made just before it
   std::map<std::string, Shows> answers_;  // by case line
+  int seeds_ = 1;                         // see `seeds_needed`
   double share_ = kShareForShrinking;     // of the time that may have passed
   Clock::time_point start_ = Clock::now();
 };
