@@ -198,7 +198,7 @@ class Search {
     const auto both_at = [&](int64_t size) {
       return ask(c_.with(dimension.fallback, size).without(dimension.name));
     };
-    // Head dims seldom differ, so like an option that stays where there is no answer.
+    // Few cases have two head dims, so that stays in the trigger if there is no answer.
     const Shows larger = both_at(std::max(own, others));
     const bool stays = larger == Shows::no || (larger == Shows::unknown && axis == Axis::channel);
     if (!stays || both_at(std::min(own, others)) == Shows::yes) return;
